@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+
+#include "compiler/ir/trace.h"
+
+namespace kiln::runtime {
+
+/// One node of a Trace, resolved against LibTorch's dispatcher once so that it can be called often, from any thread.
+class AtenCall {
+ public:
+  /// Throws `FormatError` where the op is unknown or the arguments do not fit its schema.
+  explicit AtenCall(const ir::TraceNode& node);
+
+  /// Calls the op on the tensors that `read` gives, and hands each tensor of the result to `define`. Returns false
+  /// where the result is not the recorded one: a value guard missed, or a list has another length.
+  [[nodiscard]] bool operator()(c10::function_ref<at::Tensor(ir::ValueId)> read,
+                                c10::function_ref<void(ir::ValueId, at::Tensor)> define) const;
+
+ private:
+  struct Resolved;
+  std::shared_ptr<const Resolved> resolved_;
+};
+
+}  // namespace kiln::runtime

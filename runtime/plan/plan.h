@@ -1,0 +1,70 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/recording.h"
+
+namespace kiln::runtime {
+
+/// Packed and folded weights, which the plans of one wrapper share. Safe to use from many threads.
+class FoldCache;
+std::shared_ptr<FoldCache> make_fold_cache();
+
+struct PlanSettings {
+  /// Beside `trace.captures`: whether the plan may pack or fold that tensor. The others are read on every call.
+  std::vector<bool> foldable;
+  bool frozen_weights = false;
+  std::shared_ptr<FoldCache> folds;
+};
+
+/// How many of the trace's ops run as generated code, and how many through ATen, by name ("aten::linear").
+struct OpCounts {
+  std::map<std::string, std::int64_t> generated;
+  std::map<std::string, std::int64_t> aten;
+};
+
+struct PlanResult {
+  enum class Status : std::uint8_t {
+    Done,
+    /// At `node`, a value guard or the size of an ATen result differed from the trace.
+    Missed,
+    /// A kernel met what eager rejects, such as an index out of range. The interpreter will raise eager's own error.
+    Faulted,
+  };
+  /// Unless it is `Done`, the call has had no effect: nothing was written, and the generator is as it was.
+  Status status = Status::Done;
+  std::int32_t node = -1;
+  /// Beside `trace.outputs`. They have eager's strides, alias as eager's do, and carry no autograd history of the plan's.
+  std::vector<at::Tensor> outputs;
+};
+
+/// The compiled form of one Recording. Any number of threads may run it at once.
+class Plan {
+ public:
+  /// Compiles for this CPU, within `KILN_CPU` as it is set now.
+  Plan(const ir::Recording& recording, const PlanSettings& settings);
+  ~Plan();
+  Plan(const Plan&) = delete;
+  Plan& operator=(const Plan&) = delete;
+
+  /// `inputs` and `captures` stand beside the trace's. The caller has checked that their dtypes, sizes, strides and
+  /// overlaps are those recorded. The plan itself notices where a capture is another tensor than before, or has other
+  /// values. `threads` is as in `Options`.
+  [[nodiscard]] PlanResult run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures,
+                               int threads) const;
+
+  [[nodiscard]] const OpCounts& op_counts() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kiln::runtime

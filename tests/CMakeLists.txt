@@ -1,0 +1,18 @@
+find_package(GTest REQUIRED)
+
+# Parsing <torch/torch.h> costs more than most test files do, so all of them share one precompiled header.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(kiln_test_support STATIC ${support_sources})
+target_link_libraries(kiln_test_support PUBLIC kiln_internal GTest::gtest_main)
+target_compile_options(kiln_test_support PUBLIC -O0)
+target_precompile_headers(kiln_test_support PRIVATE <torch/torch.h> <gtest/gtest.h>)
+
+foreach(folder compiler serialize runtime)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
+  if(sources)
+    add_executable(${folder}_tests ${sources})
+    target_link_libraries(${folder}_tests PRIVATE kiln_test_support)
+    target_precompile_headers(${folder}_tests REUSE_FROM kiln_test_support)
+    add_test(NAME ${folder} COMMAND ${folder}_tests)
+  endif()
+endforeach()
