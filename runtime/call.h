@@ -1,0 +1,85 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/signature.h"
+
+namespace kiln::runtime {
+
+/// What a trace assumes about the host language's own state, such as attributes and hooks. It is never saved. The
+/// engine asks and destroys it only from within the host's calls, outside `Call::unlocked` and its own locks.
+class HostGuard {
+ public:
+  virtual ~HostGuard() = default;
+  [[nodiscard]] virtual bool holds() const = 0;
+};
+
+/// The host's account of a run of the original that was just recorded.
+struct TracedRun {
+  ir::Tree results;
+  /// The leaves of `results`.
+  std::vector<at::Tensor> outputs;
+  /// Also kept with a refusal, which lasts while it holds. Without one, the engine itself refuses a run that keeps a
+  /// tensor it computed, so the host must then hold no reference to `outputs`.
+  std::shared_ptr<const HostGuard> guard;
+  /// Why this run cannot stand for later ones, with the user's line: "it draws from Python's generator (net.py:12)".
+  std::string refusal;
+  /// The refusal may be the first call's alone, as where a cache was filled: the next call is recorded once more.
+  bool may_settle = false;
+};
+
+/// One call of a wrapper, as C++ or Python made it. It lives on the caller's stack.
+class Call {
+ public:
+  /// `inputs` are the tensor leaves of the arguments, and `training` is as in `ir::Signature`. Both outlive the call.
+  Call(std::span<const at::Tensor> inputs, const std::vector<bool>& training) : inputs_(inputs), training_(&training) {}
+  virtual ~Call() = default;
+
+  [[nodiscard]] std::span<const at::Tensor> inputs() const { return inputs_; }
+  [[nodiscard]] const std::vector<bool>& training() const { return *training_; }
+
+  /// The arguments as they were before the original ran. A call that finds its plan asks only `has_arguments`.
+  virtual const ir::Tree& arguments() = 0;
+  /// Whether `arguments()` is `tree`, with numbers compared bit by bit. Override it to answer without building a Tree.
+  virtual bool has_arguments(const ir::Tree& tree);
+
+  /// Runs the original on the caller's own arguments and keeps its result. It is called at most once, with no lock
+  /// held.
+  virtual void run_original() = 0;
+  /// These two bracket a `run_original` that is recorded, and are not recorded themselves. Where the original throws,
+  /// `end_trace` is not called.
+  virtual void begin_trace() {}
+  virtual TracedRun end_trace() = 0;
+  /// The user's file and line that is running now, or nothing. Asked inside a recorded run, perhaps from within an op.
+  virtual std::string location() { return {}; }
+
+  /// Runs `work`, which builds or runs a plan, without the host's global lock. `work` may throw.
+  virtual void unlocked(c10::function_ref<void()> work) { work(); }
+  /// Called once for each cause. It may throw.
+  virtual void warn(const std::string& message) = 0;
+
+ private:
+  std::span<const at::Tensor> inputs_;
+  const std::vector<bool>* training_;
+};
+
+/// How a call was served.
+struct Outcome {
+  /// Null where the call's result is the one that `run_original` kept. Otherwise the result is `trace->results` with
+  /// `outputs` as its leaves, even where the original ran as well.
+  std::shared_ptr<const ir::GuardedTrace> trace;
+  /// Also set without `trace`, after `end_trace` handed them over.
+  std::vector<at::Tensor> outputs;
+  /// The one that came with `trace`, in which a host can keep what rebuilds the results. Null for a loaded trace.
+  std::shared_ptr<const HostGuard> guard;
+  /// The original ran because it cannot be traced, so its children are worth compiling.
+  bool untraceable = false;
+};
+
+}  // namespace kiln::runtime
