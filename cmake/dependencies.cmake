@@ -1,6 +1,7 @@
 find_package(Torch REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(ZLIB REQUIRED)
 find_package(LLVM REQUIRED CONFIG)
 
 # LLVM is linked statically with its symbols hidden, because a user's process often holds another one.

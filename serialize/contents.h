@@ -42,7 +42,10 @@ enum class UnlistedOps : std::uint8_t {
   Accept,  ///< Keeps it: the caller runs code from the file anyway.
 };
 
-/// The tensors are the state's own, not copies.
+/// Throws `FormatError` for a format that this version does not read.
+void check_format(std::int64_t format);
+
+/// The tensors are the state's own, not copies. Throws `FormatError` for a state that `from_contents` would refuse.
 Contents to_contents(const State& state);
 
 /// Throws `FormatError` unless the program is well formed: ids are in range, each value is defined once and before

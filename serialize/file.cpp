@@ -1,0 +1,209 @@
+#include "serialize/file.h"
+
+#include <ostream>
+
+#include "serialize/archive_layout.h"
+#include "serialize/errors.h"
+#include "serialize/limits.h"
+#include "serialize/text.h"
+#include "serialize/torch_file/foreign.h"
+#include "serialize/torch_file/reader.h"
+#include "serialize/torch_file/writer.h"
+
+namespace kiln::serialize {
+namespace {
+
+using pickle::Object;
+
+std::string path_in_quotes(const std::filesystem::path& path) { return "'" + printable(path.string()) + "'"; }
+
+/// The code below knows the cause of an error, and only this level knows the file.
+template <typename Load>
+auto explain_load_errors(const std::string& file, const Load& load) {
+  try {
+    return load();
+  } catch (const FormatError& error) {
+    throw FormatError("kiln cannot load " + file + ": " + error.what());
+  } catch (const Error& error) {
+    throw Error("kiln cannot load " + file + ": " + error.what());
+  }
+}
+
+template <typename Save>
+void explain_save_errors(const std::string& file, const Save& save) {
+  try {
+    save();
+  } catch (const Error& error) {
+    throw Error("kiln cannot save to " + file + ": " + error.what());
+  }
+}
+
+void write_contents(const Contents& contents, const Sink& sink) {
+  TorchFileWriter file;
+  pickle::Writer& pickle = file.pickle();
+  // As in any state dict, the tensors are detached. The program says which of them require gradients.
+  const auto push_dict = [&](std::string_view key, const NamedTensors& tensors) {
+    pickle.text(key);
+    pickle.dict([&] {
+      for (const auto& [name, tensor] : tensors) {
+        pickle.text(name);
+        file.tensor(tensor, name, /*requires_grad=*/false);
+      }
+    });
+  };
+  pickle.dict([&] {
+    pickle.text("kiln_format");
+    pickle.integer(contents.format);
+    pickle.text("program");
+    pickle.text(contents.program);
+    push_dict("state_dict", contents.state_dict);
+    push_dict("constants", contents.constants);
+    if (!contents.original) return;
+    check_limit(contents.original->tensors.size(), limits::kTensors, "tensors");
+    pickle.text("original");
+    pickle.bytes(contents.original->pickle);
+    pickle.text("original_tensors");
+    pickle.list([&] {
+      for (const at::Tensor& tensor : contents.original->tensors) {
+        file.tensor(tensor, "(an attribute of the original)", tensor.defined() && tensor.requires_grad());
+      }
+    });
+  });
+  std::move(file).finish(sink);
+}
+
+/// The items of the saved dict, wherever the file keeps them. Null for one that it lacks.
+class SavedItems {
+ public:
+  explicit SavedItems(const TorchFileReader& file) {
+    const Object& root = file.root();
+    if (root.is_call_of("kiln", "_rebuild")) {
+      dict_ = root.items[1]->as_sequence("what kiln._rebuild is called with", 1)[0];
+    } else if (root.kind == Object::Kind::Call && root.items.size() > 2) {
+      tuple_ = root.items[2]->find(archive_layout::kAttribute);
+    } else {
+      dict_ = &root;
+    }
+  }
+
+  [[nodiscard]] const Object* find(const char* key, std::size_t position) const {
+    if (tuple_ == nullptr) return dict_ == nullptr ? nullptr : dict_->find(key);
+    const Object::Items& items = tuple_->as_sequence("kiln's part of the archive");
+    return position < items.size() ? items[position] : nullptr;
+  }
+
+  [[nodiscard]] const Object& at(const char* key, std::size_t position) const {
+    const Object* item = find(key, position);
+    if (item == nullptr) fail_damaged("it lacks " + in_quotes(key));
+    return *item;
+  }
+
+ private:
+  const Object* dict_ = nullptr;
+  const Object* tuple_ = nullptr;
+};
+
+enum class OtherValues : std::uint8_t { Refuse, Skip };
+
+NamedTensors read_named_tensors(TorchFileReader& file, const Object& dict, OtherValues others) {
+  const bool alternates = dict.kind == Object::Kind::Dict || dict.kind == Object::Kind::Tuple;
+  if (!alternates || dict.items.size() % 2 != 0) dict.fail_expecting("its weights", "a dict");
+  check_limit(dict.items.size() / 2, limits::kTensors, "tensors");
+  NamedTensors tensors;
+  for (std::size_t i = 0; i < dict.items.size(); i += 2) {
+    if (others == OtherValues::Skip && !TorchFileReader::is_tensor(*dict.items[i + 1])) continue;
+    const std::string_view name = dict.items[i]->as_text("a tensor's name");
+    check_limit(name.size(), limits::kNameBytes, "bytes in a tensor's name");
+    tensors.emplace_back(name, file.tensor(*dict.items[i + 1]));
+  }
+  return tensors;
+}
+
+OpaqueOriginal read_original(TorchFileReader& file, const Object& pickle, const Object& tensors) {
+  // An archive has no bytes, only strings that need not be UTF-8.
+  const bool is_string = pickle.kind == Object::Kind::Text;
+  OpaqueOriginal original{.pickle = is_string ? std::string(pickle.text) : pickle.as_bytes("its original")};
+  const Object::Items& items = tensors.as_sequence("its original's tensors");
+  check_limit(items.size(), limits::kTensors, "tensors");
+  for (const Object* item : items) original.tensors.push_back(file.tensor(*item));
+  return original;
+}
+
+Contents read_contents(TorchFileReader& file) {
+  const SavedItems items(file);
+  const Object* format = items.find("kiln_format", archive_layout::kFormat);
+  if (format == nullptr) {
+    throw FormatError(file.is_archive() ? describe_foreign_archive() : describe_foreign_pickle(file.root()));
+  }
+  Contents contents{.format = format->as_integer("its format number")};
+  check_format(contents.format);
+  contents.program = items.at("program", archive_layout::kProgram).as_text("its program");
+  contents.state_dict =
+      read_named_tensors(file, items.at("state_dict", archive_layout::kStateDict), OtherValues::Refuse);
+  contents.constants = read_named_tensors(file, items.at("constants", archive_layout::kConstants), OtherValues::Refuse);
+  if (const Object* original = items.find("original", archive_layout::kOriginal)) {
+    contents.original = read_original(file, *original, items.at("original_tensors", archive_layout::kOriginalTensors));
+  }
+  return contents;
+}
+
+State read_state(Source& source, const LoadOptions& options) {
+  TorchFileReader file(source);
+  State state = from_contents(read_contents(file), options.unlisted_ops);
+  file.read_storages(options.map);
+  return state;
+}
+
+const Object& find_state_dict(const TorchFileReader& file) {
+  if (const Object* own = SavedItems(file).find("state_dict", archive_layout::kStateDict)) return *own;
+  for (const char* key : {"model_state_dict", "model"}) {
+    const Object* nested = file.root().find(key);
+    if (nested != nullptr && nested->kind == Object::Kind::Dict) return *nested;
+  }
+  if (file.root().kind == Object::Kind::Dict) return file.root();
+  if (file.is_archive()) throw FormatError("it is a TorchScript archive, not a state dict. Read it with torch::load");
+  throw FormatError("it holds " + file.root().description() + ", not a state dict. Save model.state_dict() instead");
+}
+
+}  // namespace
+
+void save(const State& state, const std::filesystem::path& path) {
+  explain_save_errors(path_in_quotes(path), [&] {
+    const Contents contents = to_contents(state);
+    write_atomically(path, [&](const Sink& sink) { write_contents(contents, sink); });
+  });
+}
+
+void save(const State& state, std::ostream& stream) {
+  explain_save_errors("the stream", [&] {
+    const auto check_stream = [&] {
+      if (stream.fail()) throw Error("writing to it failed");
+    };
+    write_contents(to_contents(state), [&](std::string_view bytes) {
+      stream.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+      check_stream();
+    });
+    stream.flush();
+    check_stream();
+  });
+}
+
+State load(const std::filesystem::path& path, const LoadOptions& options) {
+  return explain_load_errors(path_in_quotes(path), [&] { return read_state(*open_source(path), options); });
+}
+
+State load(std::istream& stream, const LoadOptions& options) {
+  return explain_load_errors("the stream", [&] { return read_state(*open_source(stream), options); });
+}
+
+NamedTensors load_state_dict(const std::filesystem::path& path) {
+  return explain_load_errors(path_in_quotes(path), [&] {
+    const auto source = open_source(path);
+    TorchFileReader file(*source);
+    NamedTensors tensors = read_named_tensors(file, find_state_dict(file), OtherValues::Skip);
+    file.read_storages(/*map=*/false);
+    return tensors;
+  });
+}
+
+}  // namespace kiln::serialize

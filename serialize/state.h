@@ -29,6 +29,11 @@ struct OpaqueOriginal {
   std::vector<at::Tensor> tensors;
 };
 
+struct Versions {
+  std::string kiln;
+  std::string torch;
+};
+
 /// The half of a wrapper that is saved: plain data, with nothing that points at code or at this process.
 struct State {
   Options options;
@@ -40,6 +45,8 @@ struct State {
   std::vector<TableEntry> tensors;
   std::vector<std::shared_ptr<const ir::GuardedTrace>> traces;
   std::optional<OpaqueOriginal> original;
+  /// Of the file that this was loaded from. A save writes the running versions instead.
+  Versions written_by;
 };
 
 }  // namespace kiln::serialize

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <kiln/error.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <string>
+#include <system_error>
+#include <utility>
+
+namespace kiln::serialize {
+
+/// Owns a file descriptor, or the -1 of a failed `open`.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (is_open()) ::close(number_);
+  }
+
+  [[nodiscard]] bool is_open() const { return number_ >= 0; }
+  [[nodiscard]] int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// Reports `errno` after `action`, such as "reading it".
+[[noreturn]] inline void fail_with_errno(const char* action) {
+  const int code = errno;
+  throw Error(std::string(action) + " failed: " + std::generic_category().message(code));
+}
+
+}  // namespace kiln::serialize

@@ -1,0 +1,188 @@
+#include "serialize/pickle/reader.h"
+
+#include <utility>
+
+#include "serialize/bytes.h"
+#include "serialize/limits.h"
+#include "serialize/pickle/opcode.h"
+
+namespace kiln::serialize::pickle {
+namespace {
+
+using Kind = Object::Kind;
+
+/// Pickle's stack machine.
+class Machine {
+ public:
+  Machine(std::string_view bytes, std::deque<Object>& objects) : bytes_(bytes, "its pickle"), objects_(&objects) {}
+
+  const Object* run() {
+    for (std::size_t count = 1;; ++count) {
+      check_limit(count, limits::kPickleOpcodes, "pickle opcodes");
+      const auto opcode = bytes_.integer<Opcode>();
+      if (opcode == Opcode::Stop) return &top();
+      step(opcode);
+    }
+  }
+
+ private:
+  void step(Opcode opcode) {
+    using std::uint16_t, std::uint32_t, std::uint64_t, std::uint8_t;
+    // One line for each opcode reads as the table that it is.
+    // clang-format off
+    switch (opcode) {
+      case Opcode::Protocol: bytes_.take(1); break;
+      case Opcode::Frame: bytes_.take(8); break;
+      case Opcode::Mark: marks_.push_back(stack_.size()); break;
+      case Opcode::Pop: pop(1); break;
+      case Opcode::PopMark: pop_to_mark(); break;
+
+      case Opcode::None: push({Kind::None}); break;
+      case Opcode::True: push({Kind::Bool, 1}); break;
+      case Opcode::False: push({Kind::Bool, 0}); break;
+      case Opcode::UInt8: push({Kind::Integer, bytes_.integer<uint8_t>()}); break;
+      case Opcode::UInt16: push({Kind::Integer, bytes_.integer<uint16_t>()}); break;
+      case Opcode::Int32: push({Kind::Integer, bytes_.integer<std::int32_t>()}); break;
+      case Opcode::Long8: push_long(counted<uint8_t>()); break;
+      case Opcode::Long32: push_long(counted<uint32_t>()); break;
+      case Opcode::Float: bytes_.take(8); push({Kind::Other}); break;
+
+      case Opcode::Text8: case Opcode::OldString8: push({Kind::Text, 0, counted<uint8_t>()}); break;
+      case Opcode::Text32: case Opcode::OldString32: push({Kind::Text, 0, counted<uint32_t>()}); break;
+      case Opcode::Text64: push({Kind::Text, 0, counted<uint64_t>()}); break;
+      case Opcode::Bytes8: push({Kind::Bytes, 0, counted<uint8_t>()}); break;
+      case Opcode::Bytes32: push({Kind::Bytes, 0, counted<uint32_t>()}); break;
+      case Opcode::Bytes64: case Opcode::ByteArray64: push({Kind::Bytes, 0, counted<uint64_t>()}); break;
+
+      case Opcode::EmptyTuple: push({Kind::Tuple}); break;
+      case Opcode::Tuple: push_holding(Kind::Tuple, pop_to_mark()); break;
+      case Opcode::Tuple1: push_holding(Kind::Tuple, pop(1)); break;
+      case Opcode::Tuple2: push_holding(Kind::Tuple, pop(2)); break;
+      case Opcode::Tuple3: push_holding(Kind::Tuple, pop(3)); break;
+      case Opcode::EmptyList: push({Kind::List}); break;
+      case Opcode::Append: extend(Kind::List, pop(1)); break;
+      case Opcode::Appends: extend(Kind::List, pop_to_mark()); break;
+      case Opcode::EmptyDict: push({Kind::Dict}); break;
+      case Opcode::SetItem: extend(Kind::Dict, pop(2)); break;
+      case Opcode::SetItems: extend(Kind::Dict, pop_to_mark()); break;
+      case Opcode::EmptySet: push({Kind::Other}); break;
+      case Opcode::AddItems: extend(Kind::Other, pop_to_mark()); break;
+      case Opcode::FrozenSet: push_holding(Kind::Other, pop_to_mark()); break;
+
+      case Opcode::Put8: remember(bytes_.integer<uint8_t>()); break;
+      case Opcode::Put32: remember(bytes_.integer<uint32_t>()); break;
+      case Opcode::Memoize: remember(memo_.size()); break;
+      case Opcode::Get8: recall(bytes_.integer<uint8_t>()); break;
+      case Opcode::Get32: recall(bytes_.integer<uint32_t>()); break;
+
+      case Opcode::Global: push_line(); push_line(); push_global(); break;
+      case Opcode::StackGlobal: push_global(); break;
+      case Opcode::Reduce: case Opcode::NewObject: push_call(); break;
+      case Opcode::NewObjectWithKeywords: pop(1); push_call(); break;
+      case Opcode::Build: set_state(); break;
+      case Opcode::PersistentId: push_holding(Kind::PersistentId, pop(1)); break;
+
+      default: fail_damaged("its pickle has the unknown opcode " + std::to_string(static_cast<int>(opcode)));
+    }
+    // clang-format on
+  }
+
+  template <typename Length>
+  std::string_view counted() {
+    return bytes_.take(bytes_.integer<Length>());
+  }
+
+  void push(Object object) { stack_.push_back(&objects_->emplace_back(std::move(object))); }
+  void push_holding(Kind kind, Object::Items items) { push({.kind = kind, .items = std::move(items)}); }
+
+  void push_long(std::string_view digits) {
+    if (digits.size() > sizeof(std::int64_t)) {
+      push({Kind::Other});
+      return;
+    }
+    std::int64_t value = !digits.empty() && (digits.back() & 0x80) != 0 ? -1 : 0;
+    std::memcpy(&value, digits.data(), digits.size());
+    push({Kind::Integer, value});
+  }
+
+  void push_line() {
+    push({Kind::Text, 0, bytes_.take(bytes_.rest().find('\n'))});
+    bytes_.take(1);
+  }
+
+  void push_global() {
+    Object::Items parts = pop(2);
+    if (parts[0]->kind != Kind::Text || parts[1]->kind != Kind::Text) fail_damaged("its pickle misspells a name");
+    push_holding(Kind::Global, std::move(parts));
+  }
+
+  void push_call() {
+    Object::Items parts = pop(2);
+    if (parts[0]->is_global("collections", "OrderedDict") && parts[1]->items.empty()) {
+      push({Kind::Dict});
+    } else {
+      push_holding(Kind::Call, std::move(parts));
+    }
+  }
+
+  /// A dict's state is dropped: it is the `_metadata` of a `state_dict`.
+  void set_state() {
+    const Object* state = pop(1).front();
+    if (top().kind == Kind::Call) top().items.push_back(state);
+  }
+
+  void extend(Kind kind, const Object::Items& items) {
+    Object& container = top();
+    if (container.kind == Kind::Call) return;  // A subclass, whose items kiln never needs.
+    if (container.kind != kind || (kind == Kind::Dict && items.size() % 2 != 0)) {
+      fail_damaged("its pickle adds items to " + container.description() + " that do not fit it");
+    }
+    container.items.insert(container.items.end(), items.begin(), items.end());
+  }
+
+  void need(std::size_t count) const {
+    if (stack_.size() - (marks_.empty() ? 0 : marks_.back()) < count) fail_damaged("its pickle lacks an operand");
+  }
+
+  Object& top() {
+    need(1);
+    return *stack_.back();
+  }
+
+  Object::Items pop(std::size_t count) {
+    need(count);
+    Object::Items items(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
+    stack_.resize(stack_.size() - count);
+    return items;
+  }
+
+  Object::Items pop_to_mark() {
+    if (marks_.empty()) fail_damaged("its pickle ends a container that it never began");
+    Object::Items items = pop(stack_.size() - marks_.back());
+    marks_.pop_back();
+    return items;
+  }
+
+  void remember(std::size_t slot) {
+    check_limit(slot, limits::kPickleOpcodes, "pickled objects");
+    if (slot >= memo_.size()) memo_.resize(slot + 1);
+    memo_[slot] = &top();
+  }
+
+  void recall(std::size_t slot) {
+    if (slot >= memo_.size() || memo_[slot] == nullptr) fail_damaged("its pickle refers to an object that it lacks");
+    stack_.push_back(memo_[slot]);
+  }
+
+  ByteCursor bytes_;
+  std::deque<Object>* objects_;
+  std::vector<Object*> stack_;
+  std::vector<std::size_t> marks_;
+  std::vector<Object*> memo_;
+};
+
+}  // namespace
+
+Document::Document(std::string bytes) : bytes_(std::move(bytes)), root_(Machine(bytes_, objects_).run()) {}
+
+}  // namespace kiln::serialize::pickle

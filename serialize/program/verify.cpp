@@ -1,0 +1,156 @@
+#include "serialize/program/verify.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "serialize/errors.h"
+#include "serialize/limits.h"
+#include "serialize/text.h"
+
+namespace kiln::serialize {
+namespace {
+
+void require(bool holds, const char* otherwise) {
+  if (!holds) throw FormatError(std::string("its program is malformed: ") + otherwise);
+}
+
+template <typename Integer>
+bool is_index(Integer index, std::size_t count) {
+  return index >= 0 && std::cmp_less(index, count);
+}
+
+void verify_constant(const ir::Argument& constant) {
+  ir::for_each_value(constant, [](ir::ValueId) { require(false, "a constant holds a tensor"); });
+}
+
+/// Returns the number of its tensors.
+std::size_t verify_tree(const ir::Tree& tree) {
+  using Kind = ir::Tree::Kind;
+  const bool is_leaf = tree.kind == Kind::Tensor || tree.kind == Kind::Constant;
+  const bool has_keys = tree.kind == Kind::Dict || tree.kind == Kind::Record || tree.kind == Kind::Call;
+  require(!is_leaf || tree.children.empty(), "a tensor or a constant has children");
+  require(tree.keys.size() == (has_keys ? tree.children.size() : 0), "a container's keys do not match its children");
+  verify_constant(tree.constant);
+  for (const ir::Argument& key : tree.keys) verify_constant(key);
+  std::size_t count = tree.kind == Kind::Tensor ? 1 : 0;
+  for (const ir::Tree& child : tree.children) count += verify_tree(child);
+  return count;
+}
+
+void verify_signature(const ir::Signature& signature) {
+  require(verify_tree(signature.arguments) == signature.inputs.size(), "a call's tensors do not match its inputs");
+  for (const ir::InputSpec& input : signature.inputs) verify_layout({input.sizes, input.strides});
+  for (const ir::InputOverlap& overlap : signature.overlaps) {
+    require(is_index(overlap.input, signature.inputs.size()) && is_index(overlap.earlier_input, overlap.input),
+            "an overlap names an input that the call lacks");
+    require(overlap.byte_distance >= -limits::kElements && overlap.byte_distance <= limits::kElements,
+            "overlapping inputs are too far apart");
+  }
+}
+
+void verify_values(const ir::Trace& trace, std::size_t table_size) {
+  std::vector<bool> defined(trace.value_count);
+  const auto is_defined = [&](ir::ValueId id) {
+    require(is_index(id, defined.size()), "a value's number is out of range");
+    return static_cast<bool>(defined[id]);
+  };
+  const auto use = [&](ir::ValueId id) { require(is_defined(id), "a value is used before it is defined"); };
+  const auto define = [&](ir::ValueId id) {
+    require(!is_defined(id), "a value is defined twice");
+    defined[id] = true;
+  };
+
+  for (const ir::ValueId input : trace.inputs) {
+    if (!is_defined(input)) define(input);
+  }
+  for (const ir::Capture& capture : trace.captures) {
+    require(is_index(capture.tensor, table_size), "a trace reads a tensor that the table lacks");
+    define(capture.value);
+  }
+  for (const ir::TraceNode& node : trace.nodes) {
+    std::set<std::string_view> names;
+    for (const ir::NamedArgument& argument : node.arguments) {
+      require(names.insert(argument.name).second, "an op is given one argument twice");
+      ir::for_each_value(argument.value, use);
+    }
+    for (const ir::Argument& result : node.results) ir::for_each_value(result, define);
+  }
+  for (const ir::ValueId output : trace.outputs) use(output);
+}
+
+void verify_table(const std::vector<TableEntry>& table) {
+  check_limit(table.size(), limits::kTensors, "tensors");
+  std::set<std::string_view> names;
+  for (const TableEntry& entry : table) {
+    check_limit(entry.name.size(), limits::kNameBytes, "bytes in a tensor's name");
+    if (!is_utf8(entry.name)) throw FormatError("the tensor name " + in_quotes(entry.name) + " is not UTF-8");
+    if (!names.insert(entry.name).second) throw FormatError("it has two tensors named " + in_quotes(entry.name));
+  }
+}
+
+}  // namespace
+
+void verify_text_limits(std::string_view text) {
+  check_limit(text.size(), limits::kProgramBytes, "bytes of program");
+  std::size_t depth = 0;
+  std::size_t values = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (c == '\\') ++i;
+    } else if (c == '[' || c == '{') {
+      check_limit(++depth, limits::kProgramDepth, "levels of nesting in its program");
+      ++values;
+    } else if (c == ']' || c == '}') {
+      if (depth > 0) --depth;
+    } else if (c == ',') {
+      ++values;
+    }
+  }
+  check_limit(values, limits::kProgramValues, "JSON values in its program");
+}
+
+std::int64_t verify_layout(const ir::Layout& layout) {
+  const auto bounded = [](std::int64_t value) {
+    if (value < 0 || value > limits::kElements) fail_damaged("a tensor's size, stride or offset is out of range");
+    return value;
+  };
+  const auto product = [&](std::int64_t a, std::int64_t b) {
+    std::int64_t result = 0;
+    return bounded(__builtin_mul_overflow(a, b, &result) ? -1 : result);
+  };
+  check_limit(layout.sizes.size(), limits::kRank, "dimensions in a tensor");
+  if (layout.sizes.size() != layout.strides.size()) fail_damaged("a tensor's sizes and strides differ in number");
+  std::int64_t count = 1;
+  std::int64_t last = bounded(layout.offset);
+  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
+    const std::int64_t size = std::max<std::int64_t>(bounded(layout.sizes[d]), 1);
+    count = product(count, size);
+    last = bounded(last + product(size - 1, bounded(layout.strides[d])));
+  }
+  return layout.end();
+}
+
+void verify(const State& state) {
+  require(state.options.threads >= 0 && state.options.max_plans >= 0, "an option is negative");
+  verify_table(state.tensors);
+  std::size_t nodes = 0;
+  std::size_t values = 0;
+  for (const auto& guarded : state.traces) {
+    const ir::Trace& trace = guarded->trace;
+    require(trace.value_count >= 0, "a trace has a negative number of values");
+    check_limit(nodes += trace.nodes.size(), limits::kNodes, "ops in its traces");
+    check_limit(values += trace.value_count, limits::kValues, "values in its traces");
+    verify_signature(guarded->signature);
+    require(trace.inputs.size() == guarded->signature.inputs.size(), "a trace's inputs do not match its signature");
+    require(verify_tree(guarded->results) == trace.outputs.size(), "a trace's outputs do not match its results");
+    verify_values(trace, state.tensors.size());
+  }
+}
+
+}  // namespace kiln::serialize

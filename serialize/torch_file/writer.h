@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <cstddef>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "serialize/io/atomic_file.h"
+#include "serialize/pickle/writer.h"
+
+namespace kiln::serialize {
+
+/// Writes what `torch.save` does: a zip of one pickle and the storages that its tensors refer to.
+class TorchFileWriter {
+ public:
+  /// For all but tensors. Push exactly one value, the root.
+  pickle::Writer& pickle() { return pickle_; }
+
+  /// Pushes a tensor, which must outlive the writer. One pushed again is the same object, as it was the first time,
+  /// and tensors that share a storage still do. Throws `kiln::Error`, naming it, for one that is not plain dense data.
+  void tensor(const at::Tensor& tensor, std::string_view name, bool requires_grad);
+
+  void finish(const Sink& sink) &&;
+
+ private:
+  void push_new_tensor(const at::Tensor& tensor, bool requires_grad);
+
+  pickle::Writer pickle_;
+  std::vector<c10::Storage> storages_;
+  struct StorageUse {
+    std::size_t key = 0;
+    at::ScalarType first_dtype = at::kByte;
+  };
+  std::map<const c10::StorageImpl*, StorageUse> uses_;
+};
+
+}  // namespace kiln::serialize
