@@ -6,7 +6,8 @@ dependencies:
   - python=3.12
   - pytorch=2.13.0=cpu_mkl*
   - libtorch=2.13.0=cpu_mkl*
-  - llvmdev=22
+  # The patch release that conda-forge has clang-tools for, so that adding those replaces nothing.
+  - llvmdev=22.1.0
   - zlib
   - zstd
   - gxx_linux-64=15

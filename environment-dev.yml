@@ -1,0 +1,24 @@
+# What the tests, the benchmarks and the linters need beside environment.yml. `./dev` adds it when one of them first runs.
+name: kiln
+channels:
+  - conda-forge
+dependencies:
+  - pytest
+  - pytest-xdist
+  - torchvision=0.28.0=cpu*
+  - timm
+  - transformers
+  - sentence-transformers
+  - lightning
+  - distributed
+  - numba
+  - scikit-build-core
+  - clang-tools=22
+  - clangxx=22
+  - compiler-rt=22
+  - ruff
+  - mypy
+  - pip:
+      - expecttest
+      # conda-forge's build needs an older protobuf than LibTorch does.
+      - mlflow-skinny
