@@ -1,6 +1,8 @@
 find_package(GTest REQUIRED)
 
 # Parsing <torch/torch.h> costs more than most test files do, so all of them share one precompiled header.
+# With this on, a library gets -fPIC and an executable -fPIE, and GCC would not reuse the header between them.
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(kiln_test_support STATIC ${support_sources})
 target_link_libraries(kiln_test_support PUBLIC kiln_internal GTest::gtest_main)
@@ -16,3 +18,5 @@ foreach(folder compiler serialize runtime)
     add_test(NAME ${folder} COMMAND ${folder}_tests)
   endif()
 endforeach()
+target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
+target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB)

@@ -107,7 +107,7 @@ class Draft {
 
 void write_atomically(const fs::path& path, const std::function<void(const Sink&)>& produce) {
   if (path.empty()) throw Error("the path is empty");
-  struct stat old {};
+  struct stat old{};
   const bool exists = ::stat(path.c_str(), &old) == 0;
   if (!exists && errno != ENOENT) fail_with_errno("opening it");
   if (exists && !S_ISREG(old.st_mode)) {
