@@ -1,0 +1,18 @@
+#pragma once
+
+#include <mutex>
+#include <shared_mutex>
+
+namespace kiln::trace {
+
+/// Locks a mutex chosen by `owner`, which `fork` never leaves held in the child. Hold it for a few steps only: take no
+/// second one, and destroy nothing under it that may need Python's lock.
+[[nodiscard]] std::unique_lock<std::mutex> brief_lock(const void* owner);
+
+/// Makes `fork` wait, so that long work which takes locks of its own is never cut in two. It does not nest.
+[[nodiscard]] std::shared_lock<std::shared_mutex> delay_fork();
+
+/// Whether this process came from `fork`, after which an OpenMP pool may hang.
+bool in_forked_child();
+
+}  // namespace kiln::trace

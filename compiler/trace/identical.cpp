@@ -1,0 +1,72 @@
+#include "compiler/trace/identical.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace kiln::trace {
+namespace {
+
+bool same_bits(double a, double b) { return std::bit_cast<std::uint64_t>(a) == std::bit_cast<std::uint64_t>(b); }
+
+template <typename Item>
+bool all_identical(const std::vector<Item>& a, const std::vector<Item>& b) {
+  return std::ranges::equal(a, b, [](const Item& x, const Item& y) { return identical(x, y); });
+}
+
+bool holds_a_constant(const ir::Argument& result) {
+  if (const auto* list = std::get_if<ir::Argument::List>(&result.value)) {
+    return std::ranges::any_of(*list, holds_a_constant);
+  }
+  return !std::holds_alternative<ir::ValueRef>(result.value) && !std::holds_alternative<std::monostate>(result.value);
+}
+
+}  // namespace
+
+bool identical(const ir::Argument& a, const ir::Argument& b) {
+  if (a.value.index() != b.value.index()) return false;
+  if (const auto* real = std::get_if<double>(&a.value)) return same_bits(*real, std::get<double>(b.value));
+  if (const auto* complex = std::get_if<std::complex<double>>(&a.value)) {
+    const auto& other = std::get<std::complex<double>>(b.value);
+    return same_bits(complex->real(), other.real()) && same_bits(complex->imag(), other.imag());
+  }
+  if (const auto* list = std::get_if<ir::Argument::List>(&a.value)) {
+    return all_identical(*list, std::get<ir::Argument::List>(b.value));
+  }
+  return a == b;
+}
+
+bool identical(const ir::Tree& a, const ir::Tree& b) {
+  return a.kind == b.kind && identical(a.constant, b.constant) && a.type == b.type && all_identical(a.keys, b.keys) &&
+         all_identical(a.children, b.children);
+}
+
+bool identical(const ir::TraceNode& a, const ir::TraceNode& b) {
+  const auto same_argument = [](const ir::NamedArgument& x, const ir::NamedArgument& y) {
+    return x.name == y.name && identical(x.value, y.value);
+  };
+  return a.op == b.op && a.grad_enabled == b.grad_enabled &&
+         std::ranges::equal(a.arguments, b.arguments, same_argument) && all_identical(a.results, b.results);
+}
+
+bool identical(const ir::Signature& a, const ir::Signature& b) {
+  return a.inputs == b.inputs && a.overlaps == b.overlaps && a.training == b.training &&
+         a.default_dtype == b.default_dtype && identical(a.arguments, b.arguments);
+}
+
+bool identical(const ir::GuardedTrace& a, const ir::GuardedTrace& b) {
+  return a.differentiable == b.differentiable && identical(a.signature, b.signature) &&
+         identical(a.results, b.results) && a.trace.inputs == b.trace.inputs && a.trace.captures == b.trace.captures &&
+         a.trace.outputs == b.trace.outputs && all_identical(a.trace.nodes, b.trace.nodes);
+}
+
+bool is_value_guard(const ir::TraceNode& node) { return std::ranges::any_of(node.results, holds_a_constant); }
+
+bool part_at_value_guard(const ir::Trace& a, const ir::Trace& b) {
+  const auto [in_a, in_b] = std::ranges::mismatch(
+      a.nodes, b.nodes, [](const ir::TraceNode& x, const ir::TraceNode& y) { return identical(x, y); });
+  if (in_a != a.nodes.end() && in_b != b.nodes.end() && is_value_guard(*in_a) && is_value_guard(*in_b)) return true;
+  // A guard on a tensor's elements keeps them in a constant, so its sides differ in no node.
+  return std::any_of(a.nodes.begin(), in_a, [](const ir::TraceNode& node) { return node.op == "aten::equal"; });
+}
+
+}  // namespace kiln::trace

@@ -1,0 +1,87 @@
+#include "compiler/trace/interception.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
+#include <kiln/error.h>
+#include <torch/library.h>
+
+#include <string_view>
+
+namespace kiln::trace {
+namespace {
+
+/// It lies above autograd and autocast, so composite ops such as `linear` arrive whole.
+constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+
+thread_local Interception::Observer* thread_observer = nullptr;
+thread_local bool thread_is_inside_op = false;
+
+struct InsideOp {
+  InsideOp() { thread_is_inside_op = true; }
+  ~InsideOp() { thread_is_inside_op = false; }
+  InsideOp(const InsideOp&) = delete;
+  InsideOp& operator=(const InsideOp&) = delete;
+};
+
+void intercept_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard hidden(kKey);
+  const auto run = [&] {
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  };
+  // LibTorch copies the key to the threads that it starts, but not the observer.
+  if (thread_observer == nullptr || thread_is_inside_op) {
+    run();
+    return;
+  }
+  const InsideOp inside;
+  thread_observer->on_op(op, *stack, run);
+}
+
+std::unique_ptr<at::ObserverContext> intercept_hidden_item(const at::RecordFunction& call) {
+  if (thread_observer == nullptr || thread_is_inside_op || !c10::impl::tls_is_dispatch_key_excluded(kKey)) return {};
+  if (std::string_view(call.name()) == "aten::item") {
+    const InsideOp inside;
+    thread_observer->on_hidden_item(call.inputs()[0].toTensor());
+  }
+  return {};
+}
+
+/// The registration is never undone, since other threads may be recording while the process exits.
+const torch::Library* claim_key() {
+  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) {
+    throw Error(
+        "kiln cannot record: another library, such as torchdistx or a second copy of kiln, has taken PyTorch's "
+        "DeferredInit dispatch key. Use the two in separate processes.");
+  }
+  auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept_op>());
+  return library;
+}
+
+c10::DispatchKey claimed_key() {
+  [[maybe_unused]] static const torch::Library* const registration = claim_key();
+  return kKey;
+}
+
+}  // namespace
+
+Interception::Interception(Observer& observer)
+    : key_(claimed_key()),
+      callback_(at::addThreadLocalCallback(
+          at::RecordFunctionCallback(intercept_hidden_item).needsInputs(true).scopes({at::RecordScope::FUNCTION}))) {
+  thread_observer = &observer;
+  Tripwire::listen(&observer);
+}
+
+Interception::~Interception() {
+  Tripwire::listen(nullptr);
+  thread_observer = nullptr;
+  at::removeCallback(callback_);
+}
+
+bool Interception::is_active() { return thread_observer != nullptr; }
+
+bool Interception::is_inside_op() { return thread_is_inside_op; }
+
+}  // namespace kiln::trace

@@ -1,0 +1,65 @@
+#include "compiler/trace/tripwire.h"
+
+#include <c10/core/impl/COW.h>
+
+#include <unordered_map>
+
+#include "compiler/trace/fork_safety.h"
+
+namespace kiln::trace {
+namespace {
+
+thread_local Tripwire::Listener* thread_listener = nullptr;
+
+void tell_listener(c10::StorageImpl* storage) {
+  if (thread_listener != nullptr) thread_listener->on_trip(*storage);
+}
+
+bool is_copy_on_write(c10::StorageImpl& storage) {
+  return c10::impl::cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks());
+}
+
+}  // namespace
+
+/// An address here is never reused, because each of its tripwires holds a weak reference.
+struct Tripwire::Table : std::unordered_map<const c10::StorageImpl*, Shared> {};
+
+Tripwire::Table& Tripwire::table() {
+  // Never destroyed: a wrapper with static lifetime may outlive it otherwise.
+  static auto* const instance = new Table;
+  return *instance;
+}
+
+void Tripwire::listen(Listener* listener) { thread_listener = listener; }
+
+Tripwire::Tripwire(c10::StorageImpl& storage) : storage_(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)) {
+  {
+    const auto lock = brief_lock(&table());
+    if (is_copy_on_write(storage) || (storage.has_materializer() && !table().contains(&storage))) return;
+    shared_ = &table()[&storage];
+    ++shared_->users;
+  }
+  rearm(storage);
+}
+
+Tripwire::~Tripwire() {
+  if (shared_ == nullptr) return;
+  const auto storage = storage_.lock();
+  const auto lock = brief_lock(&table());
+  if (--shared_->users > 0) return;
+  table().erase(storage_._unsafe_get_target());
+  if (storage && !is_copy_on_write(*storage)) storage->clear_materializer();
+}
+
+void Tripwire::rearm(c10::StorageImpl& storage) {
+  if (shared_ == nullptr) return;
+  const auto lock = brief_lock(&table());
+  if (!storage.has_materializer()) {
+    // The epoch moves first, so that no reader sees the new hook beside the old epoch.
+    ++shared_->epoch;
+    storage.set_materializer(tell_listener);
+  }
+  epoch_ = shared_->epoch;
+}
+
+}  // namespace kiln::trace
