@@ -7,6 +7,10 @@
 
 #include "compiler/ir/trace.h"
 
+namespace kiln::trace {
+class UndoLog;
+}
+
 namespace kiln::runtime {
 
 /// One node of a Trace, resolved against LibTorch's dispatcher once so that it can be called often, from any thread.
@@ -16,9 +20,11 @@ class AtenCall {
   explicit AtenCall(const ir::TraceNode& node);
 
   /// Calls the op on the tensors that `read` gives, and hands each tensor of the result to `define`. Returns false
-  /// where the result is not the recorded one: a value guard missed, or a list has another length.
+  /// where the result is not the recorded one: a value guard missed, or a list has another length. `undo`, if given, is
+  /// told of the call first.
   [[nodiscard]] bool operator()(c10::function_ref<at::Tensor(ir::ValueId)> read,
-                                c10::function_ref<void(ir::ValueId, at::Tensor)> define) const;
+                                c10::function_ref<void(ir::ValueId, at::Tensor)> define,
+                                trace::UndoLog* undo = nullptr) const;
 
  private:
   struct Resolved;

@@ -32,6 +32,8 @@ struct TracedRun {
   std::string refusal;
   /// The refusal may be the first call's alone, as where a cache was filled: the next call is recorded once more.
   bool may_settle = false;
+  /// False where the host knows of something that a replay's gradients would lack, such as a backward hook.
+  bool differentiable = true;
 };
 
 /// One call of a wrapper, as C++ or Python made it. It lives on the caller's stack.
@@ -56,6 +58,9 @@ class Call {
   /// `end_trace` is not called.
   virtual void begin_trace() {}
   virtual TracedRun end_trace() = 0;
+  /// Asked after `begin_trace`: the inputs as the original will get them. A host may give it an alias of each, so that
+  /// an argument is told apart from the same tensor held by the model.
+  virtual std::span<const at::Tensor> traced_inputs() { return inputs_; }
   /// The user's file and line that is running now, or nothing. Asked inside a recorded run, perhaps from within an op.
   virtual std::string location() { return {}; }
 

@@ -38,6 +38,10 @@ class Engine {
   /// warns, or throws under `Options::strict`.
   void record_example(Call& call);
 
+  /// The same, but it builds the plan and packs its weights too, so that the next such call is as quick as any. Without
+  /// an original it throws `InputMismatch` where no trace fits.
+  void warm_up(Call& call);
+
   /// Counts a call that the host will give to the original itself, as for an argument that no Tree can hold, and throws
   /// `NotTraceable` under `Options::strict`. Returns the warning to give, or nothing where it has been given.
   [[nodiscard]] std::string note_fallback(const std::string& reason);
@@ -64,7 +68,7 @@ class Engine {
   std::unique_ptr<Impl> impl_;
 };
 
-/// What to warn of when `state` is saved: no inference trace, or only one side of a value guard.
+/// What to warn of when `state` is saved: no inference trace, one side of a value guard, an op off the allowlist.
 std::vector<std::string> save_warnings(const serialize::State& state);
 
 }  // namespace kiln::runtime

@@ -1,0 +1,392 @@
+#include "runtime/engine.h"
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+#include <kiln/error.h>
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <optional>
+
+#include "compiler/trace/eligibility.h"
+#include "compiler/trace/recorder.h"
+#include "compiler/trace/undo_log.h"
+#include "runtime/lazy_backward.h"
+#include "runtime/planner.h"
+#include "runtime/replay.h"
+#include "runtime/signature.h"
+#include "runtime/trace_budget.h"
+#include "runtime/tracing.h"
+
+namespace kiln::runtime {
+namespace {
+
+using Service = Entry::Service;
+
+/// Why a call is left to its source.
+struct Fallback {
+  enum class Kind : std::uint8_t {
+    Expected,  ///< No warning: the user can hardly want anything else.
+    Circumstance,
+    Untraceable,
+  };
+  Kind kind = Kind::Circumstance;
+  std::string reason;
+};
+
+constexpr const char* kMetNoTensor = "it neither takes nor makes a tensor";
+
+Fallback fallback_of(const Entry& entry) {
+  if (entry.service == Service::Gradients) return {Fallback::Kind::Expected, "gradients are needed"};
+  return {entry.refusal == kMetNoTensor ? Fallback::Kind::Expected : Fallback::Kind::Untraceable, entry.refusal};
+}
+
+/// What keeps any trace from standing for this call.
+std::optional<Fallback> obstacle_to(const Call& call) {
+  if (const char* mode = trace::active_mode()) return Fallback{.reason = std::string("it is called under ") + mode};
+  for (const at::Tensor& input : call.inputs()) {
+    const char* kind = trace::unusual_external_kind(input);
+    if (kind == nullptr && input._fw_grad(0).defined()) kind = "a tensor with a forward-mode gradient";
+    if (kind != nullptr) return Fallback{.reason = std::string("it is given ") + kind};
+  }
+  return std::nullopt;
+}
+
+/// The stored entries that bear on one call.
+struct Candidates {
+  /// The sides of the value guards, the one last used first.
+  c10::SmallVector<const Entry*, TraceBudget::kMostSides> planned;
+  const Entry* unplanned = nullptr;
+  /// Entries for such a call that the model's state left behind before they served any.
+  std::size_t outdated = 0;
+
+  Candidates(Call& call, const Store::Version& version) {
+    for (const EntryPtr& entry : version.entries) {
+      if (!entry->matches(call)) continue;
+      if (!entry->is_current()) {
+        outdated += entry->usage->reused ? 0 : 1;
+      } else if (!entry->is_planned()) {
+        unplanned = entry.get();
+      } else if (entry->access.empty() ||
+                 trace::written_overlaps(call.inputs(), entry->captures, entry->access) == entry->overlaps) {
+        planned.push_back(entry.get());
+      }
+    }
+    // Other threads move the times, so a sort could see an order that contradicts itself.
+    const auto latest =
+        std::ranges::max_element(planned, {}, [](const Entry* e) { return e->usage->last_call.load(); });
+    if (latest != planned.end()) std::iter_swap(planned.begin(), latest);
+  }
+};
+
+std::size_t hash_of(const ir::Signature& signature) { return std::hash<std::string>()(describe(signature)); }
+
+}  // namespace
+
+class Engine::Impl {
+ public:
+  Impl(const serialize::State& state, bool has_original, const std::shared_ptr<const HostGuard>& loaded_guard)
+      : options(state.options),
+        name(state.name),
+        has_original(has_original),
+        store(state, has_original, loaded_guard),
+        planner_(options, store, ledger),
+        budget_(std::max(options.max_plans, 1)) {}
+
+  Outcome call(Call& call) {
+    const Store::VersionPtr version = store.current();
+    // Inside another wrapper's trace, this one's ops belong to that trace.
+    if (trace::Recorder::is_recording()) {
+      return with_source(call, *version, [](Call& source) {
+        source.run_original();
+        return Outcome();
+      });
+    }
+    if (const auto obstacle = obstacle_to(call)) return fall_back(call, *version, *obstacle);
+    if (call.inputs().empty() && passes_plain_data_)
+      return fall_back(call, *version, {Fallback::Kind::Expected, kMetNoTensor});
+
+    const Candidates candidates(call, *version);
+    const bool has_all_sides = candidates.planned.size() >= TraceBudget::kMostSides;
+    if (!has_all_sides || !is_hopeless()) {
+      for (const Entry* entry : candidates.planned) {
+        if (auto outcome = try_plan(*entry, call, *version)) return std::move(*outcome);
+      }
+    }
+    if (candidates.unplanned != nullptr) {
+      note_reuse(*candidates.unplanned);
+      return fall_back(call, *version, fallback_of(*candidates.unplanned));
+    }
+    if (has_all_sides) {
+      budget_.note_guards_missed();
+      return fall_back(call, *version, {.reason = "the tensor values that steer it keep changing"});
+    }
+    if (const auto excess = over_budget(call, candidates)) return fall_back(call, *version, *excess);
+    return with_source(call, *version, [&](Call& source) { return trace_and_serve(source, *version); });
+  }
+
+  void prepare(Call& call, bool with_plan) {
+    if (trace::Recorder::is_recording()) return;
+    if (const auto obstacle = obstacle_to(call)) {
+      announce(call, *obstacle);
+      return;
+    }
+    const Store::VersionPtr version = store.current();
+    if (has_original) {
+      pin(call, with_plan);
+      return;
+    }
+    const auto pin_replay = [&](Call& replay) {
+      pin(replay, with_plan);
+      return Outcome();
+    };
+    const auto prepare_again = [&](Call& adapted) {
+      prepare(adapted, with_plan);
+      return Outcome();
+    };
+    serve_from_loaded(name, call, *version, {pin_replay, prepare_again});
+  }
+
+  /// Throws under `strict`. Returns the warning that is due, if any.
+  std::string note(const Fallback& fallback) {
+    const bool is_new = ledger.add_reason(fallback.reason);
+    if (options.strict && has_original && fallback.reason != kMetNoTensor) {
+      throw NotTraceable(name + " cannot run compiled, because " + fallback.reason +
+                         ". Turn the strict option off to run the original instead.");
+    }
+    if (!is_new || fallback.kind == Fallback::Kind::Expected) return {};
+    return "kiln runs " + name + (has_original ? " uncompiled" : " op by op") + ", because " + fallback.reason + ".";
+  }
+
+  const Options options;
+  const std::string name;
+  const bool has_original;
+  Store store;
+  Ledger ledger;
+
+ private:
+  using Serve = c10::function_ref<Outcome(Call&)>;
+
+  bool is_hopeless() { return !options.strict && budget_.guards_keep_missing() && !budget_.is_time_to_retry(); }
+
+  std::optional<Fallback> over_budget(Call& call, const Candidates& candidates) {
+    if (!has_original) return std::nullopt;
+    if (candidates.outdated >= TraceBudget::kMostOutdated && !budget_.is_time_to_retry()) {
+      return Fallback{.reason = "its attributes or the shapes of its weights change between calls"};
+    }
+    if (!options.strict && !budget_.admits_all() && !budget_.admits(hash_of(signature_of(call)))) {
+      return Fallback{.reason = "its arguments' shapes or scalars keep changing; one that comes again is compiled"};
+    }
+    return std::nullopt;
+  }
+
+  void touch(const Entry& entry) {
+    // Only a change of entry moves the clock, so the threads of a steady server write to no shared line here.
+    if (entry.usage->last_call.load(std::memory_order_relaxed) != clock_.load(std::memory_order_relaxed)) {
+      entry.usage->last_call.store(++clock_, std::memory_order_relaxed);
+    }
+  }
+
+  void note_reuse(const Entry& entry) {
+    touch(entry);
+    if (!entry.usage->reused.load(std::memory_order_relaxed) && !entry.usage->reused.exchange(true))
+      budget_.repay(entry);
+  }
+
+  /// Nothing where a value guard missed.
+  std::optional<Outcome> try_plan(const Entry& stored, Call& call, const Store::Version& version) {
+    EntryPtr completed;
+    if (!stored.plan) {
+      touch(stored);
+      completed = planner_.complete(stored, call, version, &stored);
+      if (!completed->is_planned()) return fall_back(call, version, fallback_of(*completed));
+    }
+    const Entry& entry = completed ? *completed : stored;
+    PlanResult result = planner_.run(entry, call);
+    if (result.status == PlanResult::Status::Missed) return std::nullopt;
+    if (result.status == PlanResult::Status::Faulted) return rerun_after_fault(call, version);
+    note_reuse(entry);
+    budget_.note_guards_held();
+    ledger.count_compiled_call();
+    return Outcome{entry.guarded, std::move(result.outputs), entry.guard};
+  }
+
+  /// The source nearly always throws eager's own error here, which `strict` must not hide.
+  Outcome rerun_after_fault(Call& call, const Store::Version& version) {
+    return with_source(call, version, [&](Call& source) {
+      source.run_original();
+      return count_fallback(source, {.reason = "its plan met an error that the model handles or avoids"});
+    });
+  }
+
+  void announce(Call& call, const Fallback& fallback) {
+    if (const std::string warning = note(fallback); !warning.empty()) call.warn(warning);
+  }
+
+  Outcome count_fallback(Call& call, const Fallback& fallback) {
+    announce(call, fallback);
+    ledger.count_fallback_call();
+    return {.untraceable = fallback.kind == Fallback::Kind::Untraceable};
+  }
+
+  Outcome fall_back(Call& call, const Store::Version& version, const Fallback& fallback) {
+    if (has_original) {
+      Outcome outcome = count_fallback(call, fallback);
+      call.run_original();
+      return outcome;
+    }
+    return with_source(call, version, [&](Call& source) {
+      source.run_original();
+      return count_fallback(source, fallback);
+    });
+  }
+
+  /// Nothing where the next call should be recorded afresh.
+  std::optional<Entry> entry_from(Tracing& tracing, const Store::Version& version) {
+    if (has_original) ledger.count_trace();
+    Entry entry = tracing.entry;
+    if (tracing.met_no_tensor && has_original) {
+      refuse(entry, kMetNoTensor);
+      entry.is_saved = false;
+      passes_plain_data_ = true;
+    }
+    if (entry.service != Service::Refused && store.current()->table != version.table) {
+      // What was recorded refers to rows that are gone.
+      return std::nullopt;
+    }
+    if (tracing.may_settle && !tracing.met_no_tensor && !budget_.had_second_chance(hash_of(entry.guarded->signature))) {
+      return std::nullopt;
+    }
+    entry.usage->last_call = ++clock_;
+    return entry;
+  }
+
+  Outcome trace_and_serve(Call& source, const Store::Version& version) {
+    Tracing tracing = trace_call(source, *version.table, !has_original, nullptr);
+    Outcome outcome;
+    if (auto fresh = entry_from(tracing, version)) {
+      budget_.borrow(*fresh);
+      const EntryPtr entry = planner_.complete(std::move(*fresh), source, version);
+      if (!entry->is_planned()) {
+        outcome = count_fallback(source, fallback_of(*entry));
+      } else if (!entry->has_effects()) {
+        // The plan's outputs, not the recorded ones, so that the first call agrees with later ones to the bit.
+        PlanResult result = planner_.run(*entry, source);
+        if (result.status == PlanResult::Status::Done) {
+          ledger.count_compiled_call();
+          return {entry->guarded, std::move(result.outputs), entry->guard};
+        }
+      }
+    }
+    if (tracing.lost_history) attach_lazy_backward(tracing.entry, source.inputs(), tracing.outputs);
+    outcome.outputs = std::move(tracing.outputs);
+    return outcome;
+  }
+
+  Tracing trace_and_take_back(Call& source, const Store::Version& version) {
+    trace::UndoLog undo;
+    try {
+      Tracing tracing = trace_call(source, *version.table, !has_original, &undo);
+      undo.roll_back();
+      return tracing;
+    } catch (...) {
+      undo.roll_back();
+      throw;
+    }
+  }
+
+  void pin(Call& source, bool with_plan) {
+    Store::VersionPtr version = store.current();
+    Tracing tracing = trace_and_take_back(source, *version);
+    auto fresh = entry_from(tracing, *version);
+    if (!fresh) {
+      version = store.current();
+      tracing = trace_and_take_back(source, *version);
+      fresh = entry_from(tracing, *version);
+      if (!fresh) return;
+    }
+    const auto twin = std::ranges::find_if(
+        version->entries, [&](const EntryPtr& stored) { return stored->is_twin_of(*fresh) && stored->is_current(); });
+    const Entry* replaced = twin == version->entries.end() ? nullptr : twin->get();
+    if (replaced != nullptr) fresh->plan = replaced->plan;
+    fresh->is_pinned = true;
+    fresh->usage->reused = true;
+
+    EntryPtr entry;
+    if (with_plan && !fresh->plan) {
+      entry = planner_.complete(std::move(*fresh), source, *version, replaced);
+    } else {
+      entry = std::make_shared<const Entry>(std::move(*fresh));
+      const Store::VersionPtr outdated = store.add(entry, version->table.get(), replaced);
+    }
+    if (entry->service == Service::Refused) announce(source, fallback_of(*entry));
+    if (with_plan && entry->is_planned() && !entry->has_effects()) static_cast<void>(planner_.run(*entry, source));
+  }
+
+  /// Calls `serve` with a call whose original is the wrapper's source: the host's own, or the loaded trace that fits.
+  Outcome with_source(Call& call, const Store::Version& version, Serve serve) {
+    if (has_original) return serve(call);
+    return serve_from_loaded(name, call, version, {serve, [&](Call& adapted) { return this->call(adapted); }});
+  }
+
+  Planner planner_;
+  TraceBudget budget_;
+  /// A call without tensors made none either, as a label's lookup does, so the like of it is not recorded again.
+  std::atomic<bool> passes_plain_data_ = false;
+  /// Orders the entries by their last use.
+  std::atomic<std::uint64_t> clock_ = 0;
+};
+
+Engine::Engine(serialize::State state, bool has_original, std::shared_ptr<const HostGuard> loaded_guard)
+    : impl_(std::make_unique<Impl>(state, has_original, loaded_guard)) {}
+
+Engine::~Engine() = default;
+
+Outcome Engine::call(Call& call) { return impl_->call(call); }
+
+void Engine::record_example(Call& call) { impl_->prepare(call, /*with_plan=*/false); }
+
+void Engine::warm_up(Call& call) { impl_->prepare(call, /*with_plan=*/true); }
+
+std::string Engine::note_fallback(const std::string& reason) {
+  std::string warning = impl_->note({.reason = reason});
+  impl_->ledger.count_fallback_call();
+  return warning;
+}
+
+void Engine::bind(std::vector<serialize::TableEntry> tensors) { impl_->store.bind(std::move(tensors)); }
+
+void Engine::reset() { impl_->store.reset(); }
+
+serialize::State Engine::snapshot(std::vector<bool> training) const {
+  serialize::State state{impl_->options, impl_->name, std::move(training)};
+  impl_->store.export_to(state);
+  return state;
+}
+
+std::vector<std::shared_ptr<const ir::GuardedTrace>> Engine::traces() const {
+  const Store::VersionPtr version = impl_->store.current();
+  std::vector<std::shared_ptr<const ir::GuardedTrace>> traces;
+  for (const EntryPtr& entry : version->entries) {
+    if (entry->is_saved) traces.push_back(entry->guarded);
+  }
+  return traces;
+}
+
+Report Engine::report() const {
+  Report report = impl_->ledger.report();
+  report.name = impl_->name;
+  for (const auto& guarded : traces()) {
+    std::string line = describe(guarded->signature);
+    if (std::ranges::find(report.signatures, line) == report.signatures.end())
+      report.signatures.push_back(std::move(line));
+  }
+  return report;
+}
+
+const Options& Engine::options() const { return impl_->options; }
+
+bool Engine::has_original() const { return impl_->has_original; }
+
+}  // namespace kiln::runtime

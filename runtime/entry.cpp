@@ -1,0 +1,79 @@
+#include "runtime/entry.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "compiler/trace/eligibility.h"
+#include "compiler/trace/identical.h"
+#include "compiler/trace/memory.h"
+#include "runtime/signature.h"
+
+namespace kiln::runtime {
+namespace {
+
+bool repeats_as(std::span<const at::Tensor> inputs, const std::vector<ir::ValueId>& ids) {
+  // Comparing each pair needs no memory, which matters for the usual few.
+  constexpr std::size_t kFewInputs = 16;
+  if (inputs.size() > kFewInputs) return number_inputs(inputs) == ids;
+  for (std::size_t later = 1; later < inputs.size(); ++later) {
+    for (std::size_t earlier = 0; earlier < later; ++earlier) {
+      if (inputs[earlier].is_same(inputs[later]) != (ids[earlier] == ids[later])) return false;
+    }
+  }
+  return true;
+}
+
+bool needs_gradients_as(const Entry& entry, std::span<const at::Tensor> inputs) {
+  if (entry.grad_enabled != c10::GradMode::is_enabled()) return false;
+  for (std::size_t i = 0; i < entry.requires_grad.size(); ++i) {
+    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : entry.captures[i - inputs.size()];
+    if (tensor.requires_grad() != entry.requires_grad[i]) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<ir::ValueId> number_inputs(std::span<const at::Tensor> inputs) {
+  std::unordered_map<const c10::TensorImpl*, ir::ValueId> known;
+  std::vector<ir::ValueId> ids;
+  ids.reserve(inputs.size());
+  for (const at::Tensor& input : inputs) {
+    ids.push_back(known.try_emplace(input.unsafeGetTensorImpl(), std::ssize(known)).first->second);
+  }
+  return ids;
+}
+
+bool Entry::matches(Call& call) const {
+  return service != Service::Loaded && fits_but_for_strides(guarded->signature, call) &&
+         has_strides(call.inputs(), guarded->signature.inputs) && repeats_as(call.inputs(), guarded->trace.inputs) &&
+         needs_gradients_as(*this, call.inputs());
+}
+
+bool Entry::is_current() const {
+  const auto is_as_recorded = [](const at::Tensor& capture, const ir::InputSpec& spec) {
+    return trace::unusual_external_kind(capture) == nullptr && has_shape_and_strides(capture, spec);
+  };
+  return std::ranges::equal(captures, capture_specs, is_as_recorded) && (!guard || guard->holds());
+}
+
+bool Entry::captures_keep_their_shapes() const { return std::ranges::equal(captures, capture_specs, has_shape); }
+
+bool Entry::has_trace_of(const Entry& other) const {
+  if (rows != other.rows || capture_specs != other.capture_specs || !trace::identical(*guarded, *other.guarded)) {
+    return false;
+  }
+  return std::ranges::equal(captures, other.captures, [](const at::Tensor& a, const at::Tensor& b) {
+    return a.is_same(b) || (trace::unusual_external_kind(a) == nullptr && trace::unusual_external_kind(b) == nullptr &&
+                            std::ranges::equal(trace::bytes_of(a), trace::bytes_of(b)));
+  });
+}
+
+bool Entry::is_twin_of(const Entry& other) const {
+  return service == other.service && grad_enabled == other.grad_enabled && requires_grad == other.requires_grad &&
+         overlaps == other.overlaps && has_trace_of(other);
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "compiler/ir/trace.h"
+
+namespace kiln::runtime {
+
+/// Replays a trace through ATen, under the caller's modes and so with autograd. `inputs` and `captures` stand beside
+/// the trace's. Returns nothing where a value guard misses, having taken back its writes and random draws.
+std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::span<const at::Tensor> inputs,
+                                                 std::span<const at::Tensor> captures);
+
+}  // namespace kiln::runtime

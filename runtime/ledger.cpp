@@ -1,0 +1,35 @@
+#include "runtime/ledger.h"
+
+#include <algorithm>
+
+#include "compiler/trace/fork_safety.h"
+
+namespace kiln::runtime {
+
+void Ledger::count_plan(const OpCounts& ops) {
+  const auto lock = trace::brief_lock(this);
+  ++rest_.compilations;
+  for (const auto& [op, count] : ops.generated) rest_.jit_ops[op] += count;
+  for (const auto& [op, count] : ops.aten) rest_.aten_ops[op] += count;
+}
+
+bool Ledger::add_reason(const std::string& reason) {
+  // A reason may quote a size or a name that differs on every call.
+  constexpr std::size_t kMostReasons = 32;
+  const auto lock = trace::brief_lock(this);
+  std::vector<std::string>& reasons = rest_.fallback_reasons;
+  if (reasons.size() == kMostReasons || std::ranges::find(reasons, reason) != reasons.end()) return false;
+  reasons.push_back(reason);
+  return true;
+}
+
+Report Ledger::report() const {
+  const auto lock = trace::brief_lock(this);
+  Report report = rest_;
+  report.traces = traces_;
+  report.compiled_calls = compiled_calls_;
+  report.fallback_calls = fallback_calls_;
+  return report;
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <kiln/report.h>
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+
+#include "runtime/plan/plan.h"
+
+namespace kiln::runtime {
+
+/// A wrapper's counts for its `Report`. Many threads may keep it at once.
+class Ledger {
+ public:
+  void count_trace() { ++traces_; }
+  void count_compiled_call() { compiled_calls_.fetch_add(1, std::memory_order_relaxed); }
+  void count_fallback_call() { ++fallback_calls_; }
+  void count_plan(const OpCounts& ops);
+  /// Whether the reason is new.
+  bool add_reason(const std::string& reason);
+
+  [[nodiscard]] Report report() const;
+
+ private:
+  std::atomic<std::int64_t> traces_ = 0;
+  std::atomic<std::int64_t> compiled_calls_ = 0;
+  std::atomic<std::int64_t> fallback_calls_ = 0;
+  /// The rest, under the ledger's brief lock.
+  Report rest_;
+};
+
+}  // namespace kiln::runtime

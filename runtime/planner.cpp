@@ -1,0 +1,104 @@
+#include "runtime/planner.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <new>
+#include <string_view>
+
+#include "compiler/trace/fork_safety.h"
+#include "runtime/lazy_backward.h"
+#include "runtime/tracing.h"
+
+namespace kiln::runtime {
+namespace {
+
+bool is_out_of_memory(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         std::string_view(error.what()).find("allocate memory") != std::string_view::npos;
+}
+
+std::string first_line_of(const std::exception& error) {
+  const std::string_view text = error.what();
+  return std::string(text.substr(0, text.find('\n')));
+}
+
+const Entry* twin_stored_since(const Entry& entry, const Store::Version& seen, const Store::Version& now) {
+  const auto twin = std::ranges::find_if(now.entries, [&](const EntryPtr& other) {
+    return std::ranges::find(seen.entries, other) == seen.entries.end() && other->is_twin_of(entry) &&
+           (other->plan || !entry.is_planned());
+  });
+  return twin == now.entries.end() ? nullptr : twin->get();
+}
+
+/// Tells autograd of the plan's writes, so that a graph which saved an overwritten tensor fails as it does in eager.
+void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
+  for (std::size_t i = 0; i < entry.access.size(); ++i) {
+    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : entry.captures[i - inputs.size()];
+    if (entry.access[i] == trace::Access::Write && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+}  // namespace
+
+bool Planner::build(Entry& entry) {
+  PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, folds_};
+  const ir::Recording& recording = *entry.recording;
+  std::vector<bool> is_written(recording.storages.size(), false);
+  for (const ir::ObservedNode& node : recording.nodes) {
+    for (const ir::ValueId value : node.writes) is_written[recording.values[value].storage] = true;
+  }
+  for (std::size_t i = 0; i < entry.captures.size(); ++i) {
+    settings.foldable[i] = !is_written[recording.values[recording.trace.captures[i].value].storage];
+  }
+
+  try {
+    const c10::AutoGradMode no_grad(false);
+    entry.plan = std::make_shared<const Plan>(recording, settings);
+    ledger_->count_plan(entry.plan->op_counts());
+    if (!entry.is_pinned) entry.recording.reset();
+    return true;
+  } catch (const std::exception& error) {
+    const bool may_pass = is_out_of_memory(error);
+    refuse(entry, may_pass ? "memory ran out while it was compiled" : "compiling it failed: " + first_line_of(error));
+    return !may_pass;
+  }
+}
+
+EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, const Entry* replaced) {
+  const auto completed = std::make_shared<Entry>(std::move(entry));
+  // These may come to hold the last reference to a host's guard, so they end outside `unlocked`.
+  Store::VersionPtr latest;
+  Store::VersionPtr outdated;
+  call.unlocked([&] {
+    const auto no_fork = trace::delay_fork();
+    const std::lock_guard lock(building_);
+    latest = store_->current();
+    if (const Entry* twin = twin_stored_since(*completed, seen, *latest)) {
+      completed->plan = twin->plan;
+    } else if (!completed->is_planned() || build(*completed)) {
+      outdated = store_->add(completed, seen.table.get(), replaced);
+    }
+  });
+  return completed;
+}
+
+PlanResult Planner::run(const Entry& entry, Call& call) const {
+  PlanResult result;
+  call.unlocked([&] {
+    const c10::AutoGradMode no_grad(false);
+    try {
+      result = entry.plan->run(call.inputs(), entry.captures, trace::in_forked_child() ? 1 : options_.threads);
+    } catch (const std::exception&) {
+      result.status = PlanResult::Status::Faulted;
+    }
+  });
+  if (result.status != PlanResult::Status::Done) return result;
+  bump_versions(entry, call.inputs());
+  if (entry.service == Entry::Service::PlanWithLazyBackward) attach_lazy_backward(entry, call.inputs(), result.outputs);
+  return result;
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,195 @@
+#include "runtime/replay.h"
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <kiln/error.h>
+
+#include <algorithm>
+#include <exception>
+#include <set>
+
+#include "runtime/interpreter.h"
+#include "runtime/lazy_backward.h"
+#include "runtime/signature.h"
+
+namespace kiln::runtime {
+namespace {
+
+class GuardMissed : public std::exception {};
+
+/// The host's call on `inputs`, with a loaded trace as its original.
+class Replay final : public Call {
+ public:
+  Replay(Call& host, std::span<const at::Tensor> inputs, const Entry& loaded)
+      : Call(inputs, host.training()), host_(&host), loaded_(&loaded) {}
+
+  const ir::Tree& arguments() override { return host_->arguments(); }
+  bool has_arguments(const ir::Tree& tree) override { return host_->has_arguments(tree); }
+  void unlocked(c10::function_ref<void()> work) override { host_->unlocked(work); }
+  void warn(const std::string& message) override { host_->warn(message); }
+
+  void run_original() override {
+    auto outputs = interpret(loaded_->guarded->trace, inputs(), loaded_->captures);
+    if (!outputs) throw GuardMissed();
+    outputs_ = std::move(*outputs);
+  }
+  TracedRun end_trace() override { return {loaded_->guarded->results, outputs_}; }
+  Outcome take_result() { return {loaded_->guarded, std::move(outputs_)}; }
+
+ private:
+  Call* host_;
+  const Entry* loaded_;
+  std::vector<at::Tensor> outputs_;
+};
+
+/// A trace that was given one tensor twice reads it under one name, so it needs the same again.
+bool has_repeats_of(const ir::Trace& trace, std::span<const at::Tensor> inputs) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const auto first = std::ranges::find(trace.inputs, trace.inputs[i]) - trace.inputs.begin();
+    if (!inputs[i].is_same(inputs[first])) return false;
+  }
+  return true;
+}
+
+/// The loaded entries that could serve `call`, whatever its strides. Those recorded in its grad mode come first.
+std::vector<const Entry*> loaded_entries_for(Call& call, const Store::Version& version) {
+  std::vector<const Entry*> fitting;
+  for (const EntryPtr& entry : version.entries) {
+    if (entry->service == Entry::Service::Loaded && fits_but_for_strides(entry->guarded->signature, call) &&
+        has_repeats_of(entry->guarded->trace, call.inputs()) && entry->captures_keep_their_shapes()) {
+      fitting.push_back(entry.get());
+    }
+  }
+  std::ranges::stable_partition(
+      fitting, [](const Entry* entry) { return entry->guarded->differentiable == c10::GradMode::is_enabled(); });
+  return fitting;
+}
+
+std::string describe_stored(const Entry& loaded) {
+  std::string line = describe(loaded.guarded->signature);
+  const std::vector<ir::ValueId>& inputs = loaded.guarded->trace.inputs;
+  if (std::set(inputs.begin(), inputs.end()).size() != inputs.size()) line += ", with one tensor passed twice";
+  if (!loaded.captures_keep_their_shapes()) line += ", for weights of another dtype or shape";
+  return line;
+}
+
+[[noreturn]] void throw_mismatch(const std::string& name, Call& call, const Store::Version& version,
+                                 const std::string& cause = "") {
+  std::vector<std::string> stored;
+  for (const EntryPtr& entry : version.entries) {
+    if (entry->service != Entry::Service::Loaded) continue;
+    if (std::string line = describe_stored(*entry); std::ranges::find(stored, line) == stored.end()) {
+      stored.push_back(std::move(line));
+    }
+  }
+  if (stored.empty()) stored.emplace_back("nothing");
+  std::string message = name + " was loaded without its original, and no stored trace fits this call";
+  message += (cause.empty() ? "" : ": " + cause) + ".\n  given:  " + describe(signature_of(call));
+  for (const std::string& line : stored) message += "\n  stored: " + line;
+  throw InputMismatch(message + "\nLoad it with its original, or make a call like this one before saving it.");
+}
+
+/// The inputs with the strides that `specs` have, copied where they have others. Empty where one cannot be.
+std::vector<at::Tensor> restrided(std::span<const at::Tensor> inputs, const std::vector<ir::InputSpec>& specs) {
+  // The copies need a version counter, which tensors made in inference mode lack.
+  const bool gradients = c10::GradMode::is_enabled();
+  const c10::InferenceMode ordinary(false);
+  const c10::AutoGradMode as_called(gradients);
+
+  const std::vector<ir::ValueId> ids = number_inputs(inputs);
+  std::vector<at::Tensor> tensors;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const ir::InputSpec& spec = specs[i];
+    const auto first = static_cast<std::size_t>(std::ranges::find(ids, ids[i]) - ids.begin());
+    if (inputs[i].strides() == spec.strides) {
+      tensors.push_back(inputs[i]);
+    } else if (first != i && tensors[first].strides() == spec.strides) {
+      tensors.push_back(tensors[first]);
+    } else if (ir::Layout{spec.sizes, spec.strides}.may_overlap_itself()) {
+      return {};
+    } else {
+      tensors.push_back(inputs[i].new_empty_strided(spec.sizes, spec.strides).copy_(inputs[i]));
+    }
+  }
+  return tensors;
+}
+
+std::vector<std::int64_t> versions_of(std::span<const at::Tensor> tensors) {
+  std::vector<std::int64_t> versions;
+  versions.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) versions.push_back(version_of(tensor));
+  return versions;
+}
+
+Outcome serve_on_copies(const std::string& name, Call& call, const Store::Version& version,
+                        const std::vector<const Entry*>& fitting, const ReplayHandlers& handlers) {
+  for (const Entry* loaded : fitting) {
+    const std::vector<at::Tensor> inputs = restrided(call.inputs(), loaded->guarded->signature.inputs);
+    if (inputs.empty()) continue;
+    const std::vector<std::int64_t> versions = versions_of(inputs);
+    Replay adapted(call, inputs, *loaded);
+    Outcome outcome = handlers.restart(adapted);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const auto is_view_of_copy = [&](const at::Tensor& output) { return output.is_alias_of(inputs[i]); };
+      if (!inputs[i].is_same(call.inputs()[i]) &&
+          (version_of(inputs[i]) != versions[i] || std::ranges::any_of(outcome.outputs, is_view_of_copy))) {
+        throw_mismatch(name, call, version, "it writes to or returns an argument, whose strides must then match");
+      }
+    }
+    return outcome;
+  }
+  throw_mismatch(name, call, version);
+}
+
+bool wants_gradients(const Call& call, const Entry& loaded) {
+  return c10::GradMode::is_enabled() && (std::ranges::any_of(call.inputs(), &at::Tensor::requires_grad) ||
+                                         std::ranges::any_of(loaded.captures, &at::Tensor::requires_grad));
+}
+
+/// A trace recorded without gradients does not show the model's own `no_grad` blocks or custom functions.
+Outcome serve_without_gradients(const std::string& name, Call& call, const Entry& loaded,
+                                const ReplayHandlers& handlers) {
+  const std::string message =
+      name +
+      " was loaded without its original, and its trace for this call cannot give gradients: it was recorded without "
+      "them, or it uses a custom autograd function or hook. Load it with its original, or make such a call with "
+      "gradients enabled before saving it.";
+  const std::vector<std::int64_t> versions = versions_of(call.inputs());
+  Outcome outcome = [&] {
+    const c10::AutoGradMode no_grad(false);
+    return handlers.restart(call);
+  }();
+  std::vector<at::Tensor> sources(call.inputs().begin(), call.inputs().end());
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i].requires_grad() && version_of(sources[i]) != versions[i]) throw Error(message);
+  }
+  sources.insert(sources.end(), loaded.captures.begin(), loaded.captures.end());
+  attach_failing_backward(message, sources, outcome.outputs);
+  return outcome;
+}
+
+}  // namespace
+
+Outcome serve_from_loaded(const std::string& name, Call& call, const Store::Version& version, ReplayHandlers handlers) {
+  const std::vector<const Entry*> fitting = loaded_entries_for(call, version);
+  bool any_has_strides = false;
+  for (const Entry* loaded : fitting) {
+    if (!has_strides(call.inputs(), loaded->guarded->signature.inputs)) continue;
+    any_has_strides = true;
+    if (!loaded->guarded->differentiable && wants_gradients(call, *loaded)) {
+      return serve_without_gradients(name, call, *loaded, handlers);
+    }
+    Replay replay(call, call.inputs(), *loaded);
+    try {
+      Outcome outcome = handlers.serve(replay);
+      return outcome.trace ? std::move(outcome) : replay.take_result();
+    } catch (const GuardMissed&) {
+      continue;
+    }
+  }
+  if (any_has_strides) throw_mismatch(name, call, version, "its values steer the model to a side that was not saved");
+  return serve_on_copies(name, call, version, fitting, handlers);
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,131 @@
+#include "runtime/signature.h"
+
+#include <c10/core/DefaultDtype.h>
+
+#include <algorithm>
+#include <format>
+
+namespace kiln::runtime {
+namespace {
+
+ir::DType default_dtype() { return static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()); }
+
+template <typename Item, typename Describe>
+std::string comma_separated(const std::vector<Item>& items, const Describe& describe_item) {
+  std::string text;
+  for (std::size_t i = 0; i < items.size(); ++i) text += (i == 0 ? "" : ", ") + describe_item(items[i], i);
+  return text;
+}
+
+std::string describe_shape(const ir::Shape& shape) {
+  return "[" + comma_separated(shape, [](std::int64_t size, std::size_t) { return std::to_string(size); }) + "]";
+}
+
+std::string describe_input(const ir::InputSpec& input) {
+  const bool is_known = ir::dtype_numbered(static_cast<int>(input.dtype)).has_value();
+  std::string text(is_known ? ir::name_of(input.dtype) : c10::toString(static_cast<c10::ScalarType>(input.dtype)));
+  text += describe_shape(input.sizes);
+  if (input.strides != ir::row_major_strides(input.sizes)) text += " with strides " + describe_shape(input.strides);
+  return text;
+}
+
+std::string describe_constant(const ir::Argument& constant) {
+  if (const auto* flag = std::get_if<bool>(&constant.value)) return *flag ? "True" : "False";
+  if (const auto* integer = std::get_if<std::int64_t>(&constant.value)) return std::to_string(*integer);
+  if (const auto* real = std::get_if<double>(&constant.value)) {
+    const std::string text = std::format("{}", *real);
+    return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+  }
+  if (const auto* complex = std::get_if<std::complex<double>>(&constant.value)) {
+    return std::format("({}{:+}j)", complex->real(), complex->imag());
+  }
+  if (const auto* text = std::get_if<std::string>(&constant.value)) return "'" + *text + "'";
+  if (const auto* list = std::get_if<ir::Argument::List>(&constant.value)) {
+    return "[" + comma_separated(*list, [](const ir::Argument& item, std::size_t) { return describe_constant(item); }) +
+           "]";
+  }
+  return "None";
+}
+
+std::string describe_label(const ir::Tree& parent, std::size_t child) {
+  if (child >= parent.keys.size()) return "";
+  if (parent.kind == ir::Tree::Kind::Dict) return describe_constant(parent.keys[child]) + ": ";
+  const auto* name = std::get_if<std::string>(&parent.keys[child].value);
+  if (name == nullptr) return "";
+  return *name + (parent.children[child].kind == ir::Tree::Kind::Constant ? "=" : ": ");
+}
+
+/// Takes the tree's tensors off the front of `inputs`.
+std::string describe_tree(const ir::Tree& tree, std::span<const ir::InputSpec>& inputs) {
+  using Kind = ir::Tree::Kind;
+  if (tree.kind == Kind::Constant) return describe_constant(tree.constant);
+  if (tree.kind == Kind::Tensor) {
+    const std::string text = describe_input(inputs.front());
+    inputs = inputs.subspan(1);
+    return text;
+  }
+  const std::string children = comma_separated(tree.children, [&](const ir::Tree& child, std::size_t i) {
+    return describe_label(tree, i) + describe_tree(child, inputs);
+  });
+  if (tree.kind == Kind::List) return "[" + children + "]";
+  if (tree.kind == Kind::Dict) return "{" + children + "}";
+  return (tree.kind == Kind::Record ? tree.type.substr(tree.type.find(':') + 1) : "") + "(" + children + ")";
+}
+
+std::string describe_modes(const std::vector<bool>& training) {
+  if (training.empty()) return "";
+  std::string text = training.front() ? " in training mode" : " in eval mode";
+  if (const auto others = std::ranges::count(training, !training.front()); others != 0) {
+    text += std::format(", but for {} of its modules", others);
+  }
+  return text;
+}
+
+}  // namespace
+
+ir::InputSpec spec_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  ir::InputSpec spec{static_cast<ir::DType>(tensor.scalar_type()), {}, {}};
+  if (tensor.is_nested()) return spec;
+  spec.sizes = tensor.sizes().vec();
+  if (tensor.layout() == c10::kStrided) spec.strides = tensor.strides().vec();
+  return spec;
+}
+
+ir::Signature signature_of(Call& call) {
+  ir::Signature signature{call.arguments(), {}, {}, call.training(), default_dtype()};
+  for (const at::Tensor& input : call.inputs()) signature.inputs.push_back(spec_of(input));
+  return signature;
+}
+
+bool has_shape(const at::Tensor& tensor, const ir::InputSpec& spec) {
+  return tensor.defined() && tensor.scalar_type() == static_cast<c10::ScalarType>(spec.dtype) && !tensor.is_nested() &&
+         tensor.layout() == c10::kStrided && tensor.sizes() == spec.sizes;
+}
+
+bool has_shape_and_strides(const at::Tensor& tensor, const ir::InputSpec& spec) {
+  return has_shape(tensor, spec) && tensor.strides() == spec.strides;
+}
+
+bool fits_but_for_strides(const ir::Signature& signature, Call& call) {
+  return std::ranges::equal(call.inputs(), signature.inputs, has_shape) && signature.training == call.training() &&
+         signature.default_dtype == default_dtype() && call.has_arguments(signature.arguments);
+}
+
+bool has_strides(std::span<const at::Tensor> tensors, std::span<const ir::InputSpec> specs) {
+  return std::ranges::equal(tensors, specs, [](const at::Tensor& tensor, const ir::InputSpec& spec) {
+    return tensor.strides() == spec.strides;
+  });
+}
+
+std::string describe(const ir::Signature& signature) {
+  std::span<const ir::InputSpec> inputs = signature.inputs;
+  std::string text = describe_tree(signature.arguments, inputs) + describe_modes(signature.training);
+  if (!signature.overlaps.empty()) text += ", with overlapping inputs";
+  if (signature.default_dtype != ir::DType::Float32) {
+    text += std::format(", with {} as the default dtype", ir::name_of(signature.default_dtype));
+  }
+  return text;
+}
+
+}  // namespace kiln::runtime

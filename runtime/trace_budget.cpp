@@ -1,0 +1,62 @@
+#include "runtime/trace_budget.h"
+
+#include <algorithm>
+
+#include "compiler/trace/fork_safety.h"
+
+namespace kiln::runtime {
+namespace {
+
+/// In nodes: it allows 32 unused plans of a small model, or 4 of a large one.
+constexpr std::int64_t kCredit = 1024;
+
+std::int64_t cost_of(const Entry& entry) {
+  return std::clamp<std::int64_t>(std::ssize(entry.guarded->trace.nodes), kCredit / 32, kCredit / 4);
+}
+
+}  // namespace
+
+void TraceBudget::borrow(const Entry& entry) {
+  ++entries_made_;
+  debt_ = std::min(debt_ + cost_of(entry), kCredit);
+}
+
+void TraceBudget::repay(const Entry& entry) { debt_ = std::max<std::int64_t>(debt_ - cost_of(entry), 0); }
+
+bool TraceBudget::is_thrashing() const {
+  constexpr std::uint64_t kRefills = 4;
+  constexpr std::uint64_t kLeastMemory = 64;
+  return entries_made_ > kRefills * std::max<std::uint64_t>(memory_, kLeastMemory);
+}
+
+bool TraceBudget::admits_all() const { return debt_ < kCredit && !is_thrashing(); }
+
+bool TraceBudget::admits(std::size_t signature) {
+  return recall_or_note(turned_away_, signature) && (!is_thrashing() || is_time_to_retry());
+}
+
+bool TraceBudget::had_second_chance(std::size_t signature) { return recall_or_note(second_chances_, signature); }
+
+bool TraceBudget::recall_or_note(std::deque<std::size_t>& recent, std::size_t signature) {
+  const auto lock = trace::brief_lock(this);
+  if (std::erase(recent, signature) != 0) return true;
+  recent.push_back(signature);
+  if (recent.size() > memory_) recent.pop_front();
+  return false;
+}
+
+bool TraceBudget::is_time_to_retry() {
+  constexpr std::uint64_t kPeriod = 64;
+  return ++retries_asked_ % kPeriod == 0;
+}
+
+void TraceBudget::note_guards_held() {
+  if (calls_missed_in_a_row_.load(std::memory_order_relaxed) != 0) calls_missed_in_a_row_ = 0;
+}
+
+bool TraceBudget::guards_keep_missing() const {
+  constexpr std::uint64_t kPatience = 8;
+  return calls_missed_in_a_row_.load(std::memory_order_relaxed) >= kPatience;
+}
+
+}  // namespace kiln::runtime

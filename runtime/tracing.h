@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <string>
+#include <vector>
+
+#include "runtime/call.h"
+#include "runtime/entry.h"
+#include "runtime/store.h"
+
+namespace kiln::trace {
+class UndoLog;
+}
+
+namespace kiln::runtime {
+
+/// One recorded run of a call's source, and what follows from it.
+struct Tracing {
+  /// It has its recording but no plan yet.
+  Entry entry;
+  std::vector<at::Tensor> outputs;
+  /// The entry is a refusal that the next call may not meet.
+  bool may_settle = false;
+  /// The outputs gave up their history, and need the entry's lazy backward whatever becomes of the entry.
+  bool lost_history = false;
+  /// The run neither took a tensor nor called an op.
+  bool met_no_tensor = false;
+};
+
+/// Runs `call.run_original()` under the recorder. `is_replay` tells that the source is a stored trace, which does
+/// nothing unseen. `undo`, if given, learns how to take the run back.
+Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace::UndoLog* undo);
+
+/// Makes the entry one that sends its calls to the source.
+void refuse(Entry& entry, std::string reason);
+
+}  // namespace kiln::runtime
