@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "python/binding/flatten.h"
+#include "python/binding/state_guard.h"
+#include "runtime/engine.h"
+
+namespace kiln::python {
+
+/// The part of a Python wrapper that every call passes through. What is rare it leaves to its Python subclass, `Host`
+/// in kiln/_host.py, which is the `host` of each member here. Every member needs the GIL.
+class Dispatcher {
+ public:
+  /// `loaded_checks` say for how long the traces in `state` are worth saving again, where there is an original.
+  Dispatcher(serialize::State state, bool has_original, const py::list& loaded_checks);
+
+  /// `module` is the wrapper, where this is its `__call__` and so must run its hooks, and otherwise None.
+  py::object call(py::handle host, py::handle module, py::handle args, py::handle kwargs);
+  void record_example(py::handle host, const py::tuple& args, const py::dict& kwargs);
+  serialize::State snapshot(py::handle host);
+
+  /// Takes the host's account of the original's tensors, modes and parameters, which stands while `checks` hold.
+  void bind(std::vector<serialize::TableEntry> tensors, std::vector<bool> training, std::string parameters, bool hooked,
+            const py::list& checks);
+  /// Asks the host for a new account where the last one no longer stands. Returns whether it had to.
+  bool refresh(py::handle host);
+
+  /// A guard whose objects the garbage collector finds through this one.
+  std::shared_ptr<StateGuard> make_guard(const py::list& checks);
+  int traverse(visitproc visit, void* arg) const;
+  void clear();
+
+  runtime::Engine& engine() { return engine_; }
+
+ private:
+  struct Binding {
+    std::shared_ptr<StateGuard> guard;
+    std::vector<bool> training;
+    Parameters parameters;
+    bool hooked;
+  };
+
+  py::object fall_back(py::handle host, const std::string& reason, bool warn, py::handle args, py::handle kwargs);
+
+  std::vector<std::weak_ptr<StateGuard>> guards_;
+  /// A call keeps the one that it began with.
+  std::shared_ptr<const Binding> binding_;
+  /// The last call ran the original because it cannot be traced.
+  bool untraceable_ = false;
+  runtime::Engine engine_;
+};
+
+}  // namespace kiln::python

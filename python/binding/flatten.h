@@ -1,0 +1,59 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "compiler/ir/signature.h"
+#include "python/binding/torch_bridge.h"
+
+namespace kiln::python {
+
+/// The parameters of the original, by which a call's arguments get their names and their order.
+struct Parameters {
+  /// From text such as "x,mask,*,scale", in which those after the star are given by keyword only.
+  explicit Parameters(std::string text);
+
+  std::string text;
+  std::vector<std::string> names;
+  std::size_t positional_count = 0;
+};
+
+/// Takes nested Python values apart into Trees and tensors.
+class Flattener {
+ public:
+  Flattener() = default;
+  /// For results. An argument's container that turns up again is described as that one, with the contents it has now.
+  explicit Flattener(const Flattener* arguments) : arguments_(arguments) {}
+
+  ir::Tree describe_call(const Parameters& parameters, py::handle args, py::handle kwargs);
+  /// A result, together with those of the arguments' containers that differ from `before`, their earlier `contents`.
+  ir::Tree describe_result(py::handle result, const py::list& before);
+
+  /// What each of `containers` holds now.
+  [[nodiscard]] py::list contents() const;
+
+  /// The leaves of the trees, in order.
+  std::vector<at::Tensor> tensors;
+  /// The lists, dicts and other containers met that could be changed, in order.
+  std::vector<py::object> containers;
+  /// The classes and constants met that a Tree only names.
+  std::vector<py::object> named;
+  /// The first thing met that no Tree can hold, such as "an object of type set". The trees are then of no use.
+  std::string unlisted;
+
+ private:
+  ir::Tree describe(py::handle value, int depth);
+  ir::Tree describe_other(py::handle value, int depth);
+  void add_children(ir::Tree& tree, py::handle sequence, int depth);
+  void add_keys(ir::Tree& tree, py::handle sequence);
+  void note_container(ir::Tree& tree, py::handle container);
+  void refuse(const std::string& what);
+
+  const Flattener* arguments_ = nullptr;
+};
+
+/// The Python value of a result tree. Containers among the call's `arguments` that the original changed are changed
+/// again.
+py::object rebuild(const ir::Tree& tree, std::vector<at::Tensor> leaves, const Flattener& arguments);
+
+}  // namespace kiln::python

@@ -1,0 +1,103 @@
+#include <pybind11/stl.h>
+
+#include <sstream>
+#include <utility>
+
+#include "python/binding/dispatcher.h"
+#include "python/binding/state_binding.h"
+
+namespace kiln::python {
+namespace {
+
+/// `call(host, module, args, kwargs)`. It bypasses pybind11's argument parsing, which would cost more than all the
+/// rest.
+PyObject* call_host(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) {
+  return translating_errors([&] {
+    if (count != 4 || !PyTuple_CheckExact(arguments[2]) || !PyDict_CheckExact(arguments[3])) {
+      throw py::type_error("call takes a host, a module or None, a tuple and a dict");
+    }
+    return py::handle(arguments[0]).cast<Dispatcher&>().call(arguments[0], arguments[1], arguments[2], arguments[3]);
+  });
+}
+
+/// Guards refer to the original's state, which may refer to the wrapper, so the collector must see through them.
+void make_collectable(PyHeapTypeObject* heap_type) {
+  PyTypeObject& type = heap_type->ht_type;
+  type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+  type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    return py::detail::is_holder_constructed(self) ? py::handle(self).cast<Dispatcher&>().traverse(visit, arg) : 0;
+  };
+  type.tp_clear = [](PyObject* self) {
+    if (py::detail::is_holder_constructed(self)) py::handle(self).cast<Dispatcher&>().clear();
+    return 0;
+  };
+}
+
+/// The arguments of the traces as a `Parameters` text, for a wrapper that has no original to ask.
+std::string traced_parameters(Dispatcher& dispatcher) {
+  const auto traces = dispatcher.engine().traces();
+  return traces.empty() ? std::string() : traces.front()->signature.arguments.type;
+}
+
+/// Changes where `.data` is assigned or the tensor is resized, neither of which the recorder sees as an op.
+py::tuple memory_identity(py::handle object) {
+  const at::Tensor& tensor = tensor_of(object);
+  if (!tensor.has_storage() || tensor.unsafeGetTensorImpl()->is_python_dispatch() || tensor.is_nested())
+    return py::tuple();
+  return py::make_tuple(reinterpret_cast<std::uintptr_t>(tensor.storage().unsafeGetStorageImpl()),
+                        tensor.storage_offset(), tensor.sizes().vec(), tensor.strides().vec(), tensor.requires_grad());
+}
+
+void bind_report(py::module_& module) {
+  const auto text = [](const Report& report) { return (std::ostringstream() << report).str(); };
+  py::class_<Report>(module, "Report", "What a wrapper has done in this process. It prints for a person.")
+      .def(py::init<>())
+      .def_readwrite("name", &Report::name)
+      .def_readwrite("traces", &Report::traces)
+      .def_readwrite("compilations", &Report::compilations)
+      .def_readwrite("compiled_calls", &Report::compiled_calls)
+      .def_readwrite("fallback_calls", &Report::fallback_calls)
+      .def_readwrite("fallback_reasons", &Report::fallback_reasons)
+      .def_readwrite("jit_ops", &Report::jit_ops)
+      .def_readwrite("aten_ops", &Report::aten_ops)
+      .def_readwrite("signatures", &Report::signatures)
+      .def("__str__", text);
+}
+
+void bind_dispatcher(py::module_& module) {
+  py::class_<Dispatcher>(module, "Dispatcher", py::custom_type_setup(make_collectable))
+      .def(py::init<serialize::State, bool, const py::list&>())
+      .def("bind",
+           [](Dispatcher& self, const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
+              const py::list& checks) {
+             self.bind(table_from(rows), std::move(training), std::move(parameters), hooked, checks);
+           })
+      .def("record_example",
+           [](py::handle self, const py::tuple& args, const py::dict& kwargs) {
+             self.cast<Dispatcher&>().record_example(self, args, kwargs);
+           })
+      .def("snapshot", [](py::handle self) { return self.cast<Dispatcher&>().snapshot(self); })
+      .def("report", [](Dispatcher& self) { return self.engine().report(); })
+      .def("reset", [](Dispatcher& self) { self.engine().reset(); })
+      .def("options", [](Dispatcher& self) { return self.engine().options(); })
+      .def("traced_parameters", &traced_parameters);
+
+  static PyMethodDef call{"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(&call_host)),
+                          METH_FASTCALL, nullptr};
+  module.attr("call") = py::reinterpret_steal<py::object>(PyCFunction_New(&call, nullptr));
+}
+
+}  // namespace
+}  // namespace kiln::python
+
+PYBIND11_MODULE(_C, module) {
+  using namespace kiln::python;  // NOLINT(google-build-using-namespace)
+  py::register_local_exception_translator([](std::exception_ptr error) { set_python_error(error); });
+  bind_state(module);
+  bind_report(module);
+  bind_dispatcher(module);
+  module.def("same_value", &same_value);
+  module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });
+  module.def("memory_identity", &memory_identity);
+}

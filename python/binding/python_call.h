@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "python/binding/dispatcher.h"
+#include "python/binding/flatten.h"
+#include "runtime/call.h"
+
+namespace kiln::python {
+
+/// A call as Python made it, and what it has been taken apart into.
+struct CallSite {
+  py::handle host;
+  py::handle args;
+  py::handle kwargs;
+  Flattener flattened;
+  ir::Tree tree;
+};
+
+class PythonCall final : public runtime::Call {
+ public:
+  /// With `compile_children`, a run of the original that is not recorded goes through its compiled children.
+  PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::vector<bool>& training, bool compile_children);
+
+  const ir::Tree& arguments() override { return site_->tree; }
+  void run_original() override;
+  void begin_trace() override;
+  runtime::TracedRun end_trace() override;
+  std::string location() override;
+  void unlocked(c10::function_ref<void()> work) override;
+  void warn(const std::string& message) override;
+
+  /// What the original returned, where it ran.
+  [[nodiscard]] const py::object& result() const { return result_; }
+
+ private:
+  Dispatcher* dispatcher_;
+  const CallSite* site_;
+  bool compile_children_;
+  CallFacts facts_;
+  CallScope scope_;
+  py::object watch_;
+  py::object contents_before_;
+  py::object result_;
+};
+
+}  // namespace kiln::python

@@ -1,0 +1,158 @@
+#include "python/binding/state_binding.h"
+
+#include <pybind11/stl.h>
+
+#include <istream>
+#include <ostream>
+#include <string>
+#include <utility>
+
+#include "python/binding/file_stream.h"
+#include "runtime/engine.h"
+#include "serialize/allowlist.h"
+#include "serialize/contents.h"
+#include "serialize/file.h"
+
+namespace kiln::python {
+namespace {
+
+using serialize::State;
+using serialize::UnlistedOps;
+
+py::dict wrap_named(const serialize::NamedTensors& tensors) {
+  py::dict dict;
+  for (const auto& [name, tensor] : tensors) dict[py::str(name)] = wrap(tensor);
+  return dict;
+}
+
+serialize::NamedTensors unwrap_named(const py::dict& dict) {
+  serialize::NamedTensors tensors;
+  for (const auto [name, tensor] : dict) tensors.emplace_back(name.cast<std::string>(), tensor_of(tensor));
+  return tensors;
+}
+
+serialize::OpaqueOriginal opaque_original(const py::bytes& pickle, const py::list& tensors) {
+  serialize::OpaqueOriginal original{.pickle = pickle};
+  for (const py::handle tensor : tensors) original.tensors.push_back(tensor_of(tensor));
+  return original;
+}
+
+py::dict state_to_dict(const State& state) {
+  const serialize::Contents contents = serialize::to_contents(state);
+  py::dict dict;
+  dict["kiln_format"] = contents.format;
+  dict["program"] = contents.program;
+  dict["state_dict"] = wrap_named(contents.state_dict);
+  dict["constants"] = wrap_named(contents.constants);
+  if (contents.original) {
+    dict["original"] = py::bytes(contents.original->pickle);
+    dict["original_tensors"] = wrap_all(contents.original->tensors);
+  }
+  return dict;
+}
+
+UnlistedOps unlisted_ops(bool trusted) { return trusted ? UnlistedOps::Accept : UnlistedOps::Refuse; }
+
+State state_from_dict(const py::dict& dict, bool trusted) {
+  serialize::Contents contents{.format = dict["kiln_format"].cast<std::int64_t>(),
+                               .program = dict["program"].cast<std::string>(),
+                               .state_dict = unwrap_named(dict["state_dict"]),
+                               .constants = unwrap_named(dict["constants"])};
+  if (dict.contains("original")) contents.original = opaque_original(dict["original"], dict["original_tensors"]);
+  return serialize::from_contents(std::move(contents), unlisted_ops(trusted));
+}
+
+/// Runs `use` on a stream over `file`. An error of the file's own takes the place of the one that it caused.
+template <typename Use>
+void through_stream(py::handle file, const Use& use) {
+  FileBuffer buffer(file);
+  std::iostream stream(&buffer);
+  try {
+    use(stream);
+  } catch (const std::exception&) {
+    buffer.rethrow();
+    throw;
+  }
+  buffer.rethrow();
+}
+
+/// `file` is a path as bytes, or a file object.
+void save_state(const State& state, py::handle file) {
+  if (!py::isinstance<py::bytes>(file)) {
+    through_stream(file, [&](std::ostream& stream) { serialize::save(state, stream); });
+    return;
+  }
+  const std::filesystem::path path = file.cast<std::string>();
+  const py::gil_scoped_release unlocked;
+  serialize::save(state, path);
+}
+
+State load_state(py::handle file, bool trusted, bool has_original, bool map) {
+  serialize::LoadOptions options{.map = map, .unlisted_ops = unlisted_ops(trusted)};
+  if (has_original && !trusted) options.unlisted_ops = UnlistedOps::Drop;
+  if (!py::isinstance<py::bytes>(file)) {
+    State state;
+    through_stream(file, [&](std::istream& stream) { state = serialize::load(stream, options); });
+    return state;
+  }
+  const std::filesystem::path path = file.cast<std::string>();
+  const py::gil_scoped_release unlocked;
+  return serialize::load(path, options);
+}
+
+py::list table_rows(const State& state) {
+  py::list rows;
+  for (const auto& row : state.tensors)
+    rows.append(py::make_tuple(static_cast<int>(row.kind), row.name, wrap(row.tensor)));
+  return rows;
+}
+
+py::object original_of(const State& state) {
+  if (!state.original) return py::none();
+  return py::make_tuple(py::bytes(state.original->pickle), wrap_all(state.original->tensors));
+}
+
+void set_original(State& state, const py::object& original) {
+  state.original.reset();
+  if (!original.is_none()) state.original = opaque_original(original[py::int_(0)], original[py::int_(1)]);
+}
+
+}  // namespace
+
+std::vector<serialize::TableEntry> table_from(const py::list& rows) {
+  std::vector<serialize::TableEntry> table;
+  for (const py::handle row : rows) {
+    const auto [kind, name, tensor] = row.cast<std::tuple<int, std::string, py::object>>();
+    table.push_back({static_cast<serialize::TableEntry::Kind>(kind), name, tensor_of(tensor)});
+  }
+  return table;
+}
+
+void bind_state(py::module_& module) {
+  py::class_<Options>(module, "Options")
+      .def(py::init<>())
+      .def_readwrite("frozen_weights", &Options::frozen_weights)
+      .def_readwrite("strict", &Options::strict)
+      .def_readwrite("threads", &Options::threads)
+      .def_readwrite("max_plans", &Options::max_plans);
+
+  py::class_<State>(module, "State")
+      .def(py::init(
+          [](std::string name, const Options& options) { return State{.options = options, .name = std::move(name)}; }))
+      .def_readwrite("name", &State::name)
+      .def_readwrite("options", &State::options)
+      .def_readonly("training", &State::training)
+      .def_property("rows", &table_rows, [](State& state, const py::list& rows) { state.tensors = table_from(rows); })
+      .def_property("original", &original_of, &set_original)
+      .def("drop_traces", [](State& state) { state.traces.clear(); })
+      .def("warnings", &runtime::save_warnings)
+      .def("to_dict", &state_to_dict)
+      .def_static("from_dict", &state_from_dict, py::arg("contents"), py::kw_only(), py::arg("trusted"))
+      .def("save", &save_state)
+      .def_static("load", &load_state, py::arg("file"), py::kw_only(), py::arg("trusted"), py::arg("has_original"),
+                  py::arg("mmap"));
+
+  module.def("allow_op", &serialize::allow_op);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,211 @@
+#include "python/binding/state_guard.h"
+
+#include <algorithm>
+#include <bit>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace kiln::python {
+namespace {
+
+thread_local const CallFacts* current_facts = nullptr;
+
+/// A number that changes with every write to `dict`, or 0 where Python keeps none that can be trusted.
+std::uint64_t version_of([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#pragma GCC diagnostic pop
+#else
+  return 0;
+#endif
+}
+
+bool same_items(PyObject* sequence, PyObject* tuple) {
+  const Py_ssize_t size = PyTuple_GET_SIZE(tuple);
+  if (PySequence_Fast_GET_SIZE(sequence) != size) return false;
+  return std::ranges::equal(
+      std::span(PySequence_Fast_ITEMS(sequence), size), std::span(PySequence_Fast_ITEMS(tuple), size),
+      [](PyObject* first, PyObject* second) { return first == second || same_value(first, second); });
+}
+
+bool same_optional(PyObject* first, PyObject* second) {
+  return first == second || (first != nullptr && second != nullptr && same_value(first, second));
+}
+
+bool contains(PyObject* set, PyObject* key) {
+  const int found = PySet_Contains(set, key);
+  if (found < 0) throw py::error_already_set();
+  return found == 1;
+}
+
+bool same_by_lookup(const check::Entries& entries) {
+  for (const py::handle key : py::handle(entries.keys)) {
+    if (!same_optional(PyDict_GetItem(entries.mapping, key.ptr()), PyDict_GetItem(entries.expected, key.ptr()))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool same_in_order(const check::Entries& entries) {
+  const bool every_key = entries.inverted && PySet_GET_SIZE(entries.keys) == 0;
+  Py_ssize_t position = 0;
+  Py_ssize_t expected_position = 0;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  PyObject* expected_key = nullptr;
+  PyObject* expected_value = nullptr;
+  while (PyDict_Next(entries.mapping, &position, &key, &value) != 0) {
+    if (!every_key && contains(entries.keys, key) == entries.inverted) continue;
+    if (PyDict_Next(entries.expected, &expected_position, &expected_key, &expected_value) == 0) return false;
+    if (!same_value(key, expected_key) || !same_value(value, expected_value)) return false;
+  }
+  return PyDict_Next(entries.expected, &expected_position, &expected_key, &expected_value) == 0;
+}
+
+bool passes(const check::Entries& entries) {
+  const std::uint64_t version = version_of(entries.mapping);
+  if (version != 0 && version == entries.version) return true;
+  const bool few_keys = !entries.inverted && PySet_GET_SIZE(entries.keys) < PyDict_GET_SIZE(entries.mapping);
+  if (!(few_keys ? same_by_lookup(entries) : same_in_order(entries))) return false;
+  entries.version = version;
+  return true;
+}
+
+bool passes(const check::Instance& instance) {
+  if (reinterpret_cast<PyObject*>(Py_TYPE(instance.value)) != instance.type) return false;
+  PyObject** attributes = _PyObject_GetDictPtr(instance.value);
+  return attributes == nullptr || *attributes == instance.attributes;
+}
+
+bool passes(const check::Items& list) { return same_items(list.items, list.expected); }
+
+bool passes(const check::Cell& cell) { return same_optional(PyCell_GET(cell.cell), cell.expected); }
+
+bool passes(const check::Function& function) {
+  return PyFunction_GET_CODE(function.function) == function.code &&
+         same_optional(PyFunction_GET_DEFAULTS(function.function), function.defaults) &&
+         PyFunction_GET_KW_DEFAULTS(function.function) == function.keyword_defaults;
+}
+
+/// Sparse and nested tensors have no strides, and a subclass may keep its sizes in Python.
+bool has_plain_layout(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+std::vector<std::int64_t> layout_of(const at::Tensor& tensor) {
+  if (!has_plain_layout(tensor)) return {};
+  std::vector<std::int64_t> layout = tensor.sizes().vec();
+  layout.insert(layout.end(), tensor.strides().begin(), tensor.strides().end());
+  return layout;
+}
+
+bool passes(const check::Metadata& metadata) {
+  const at::Tensor& tensor = *metadata.tensor;
+  if (tensor.dtype() != metadata.dtype || tensor.key_set() != metadata.keys) return false;
+  if (metadata.with_requires_grad && tensor.requires_grad() != metadata.requires_grad) return false;
+  if (metadata.layout.empty()) return layout_of(tensor).empty();
+  const std::size_t rank = metadata.layout.size() / 2;
+  const at::IntArrayRef layout = metadata.layout;
+  return tensor.sizes() == layout.slice(0, rank) && tensor.strides() == layout.slice(rank);
+}
+
+bool passes(const check::Probe& probe) {
+  if (probe.ambient && current_facts == nullptr) return true;
+  const auto value = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(probe.read));
+  if (value) return same_value(value, probe.expected);
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw py::error_already_set();
+  PyErr_Clear();
+  return false;
+}
+
+bool passes(const check::InputsRequireGrad& inputs) {
+  return current_facts == nullptr || std::ranges::equal(current_facts->inputs, inputs.flags, {},
+                                                        [](const at::Tensor& input) { return input.requires_grad(); });
+}
+
+bool passes(const check::InputIs& input) {
+  return current_facts == nullptr || (input.position < current_facts->inputs.size() &&
+                                      current_facts->inputs[input.position].is_same(*input.tensor));
+}
+
+bool passes(const check::PositionalCount& positional) {
+  return current_facts == nullptr || current_facts->positional_count == positional.count;
+}
+
+bool passes_any(const check::Any& any) {
+  return std::visit([](const auto& one) { return passes(one); }, any);
+}
+
+check::Any parse_check(py::handle source) {
+  const std::string_view kind = Py_TYPE(source.ptr())->tp_name;
+  const auto fields = source.cast<py::tuple>();
+  const auto field = [&](std::size_t index) { return fields[index].ptr(); };
+  const auto optional = [&](std::size_t index) { return fields[index].is_none() ? nullptr : field(index); };
+  const auto flag = [&](std::size_t index) { return fields[index].cast<bool>(); };
+  if (kind == "Entries") return check::Entries{field(0), field(1), field(2), flag(3)};
+  if (kind == "Instance") return check::Instance{field(0), field(1), field(2)};
+  if (kind == "Items") return check::Items{field(0), field(1)};
+  if (kind == "Cell") return check::Cell{field(0), py::len(field(1)) == 0 ? nullptr : PyTuple_GetItem(field(1), 0)};
+  if (kind == "Function") return check::Function{field(0), field(1), optional(2), optional(3)};
+  if (kind == "Probe") return check::Probe{field(0), field(1), flag(2)};
+  if (kind == "InputIs") return check::InputIs{fields[0].cast<std::size_t>(), &tensor_of(field(1))};
+  if (kind == "Metadata") {
+    const at::Tensor& tensor = tensor_of(field(0));
+    return check::Metadata{&tensor,           tensor.dtype(), tensor.key_set(),
+                           layout_of(tensor), flag(1),        tensor.requires_grad()};
+  }
+  if (kind == "InputsRequireGrad" && current_facts != nullptr) {
+    check::InputsRequireGrad inputs;
+    for (const at::Tensor& input : current_facts->inputs) inputs.flags.push_back(input.requires_grad());
+    return inputs;
+  }
+  if (kind == "PositionalCount" && current_facts != nullptr)
+    return check::PositionalCount{current_facts->positional_count};
+  throw py::type_error("not a check that can be made here: " + std::string(kind));
+}
+
+}  // namespace
+
+CallScope::CallScope(const CallFacts* facts) : outer_(std::exchange(current_facts, facts)) {}
+
+CallScope::~CallScope() { current_facts = outer_; }
+
+bool same_value(py::handle first, py::handle second) {
+  if (first.is(second)) return true;
+  PyTypeObject* type = Py_TYPE(first.ptr());
+  if (type != Py_TYPE(second.ptr())) return false;
+  if (type == &PyFloat_Type) {
+    return std::bit_cast<std::uint64_t>(PyFloat_AS_DOUBLE(first.ptr())) ==
+           std::bit_cast<std::uint64_t>(PyFloat_AS_DOUBLE(second.ptr()));
+  }
+  if (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyBytes_Type) return first.equal(second);
+  const std::string_view name = type->tp_name;
+  if (type == &PyTuple_Type || name == "torch.Size") return same_items(first.ptr(), second.ptr());
+  return name == "torch.device" && first.equal(second);
+}
+
+StateGuard::StateGuard(const py::list& checks) : source_(py::tuple(checks)) {
+  checks_.reserve(checks.size());
+  for (const py::handle source : source_) checks_.push_back(parse_check(source));
+}
+
+bool StateGuard::holds() const { return source_ && std::ranges::all_of(checks_, passes_any); }
+
+std::vector<std::size_t> StateGuard::failing() const {
+  std::vector<std::size_t> positions;
+  for (std::size_t position = 0; position < checks_.size(); ++position) {
+    if (!passes_any(checks_[position])) positions.push_back(position);
+  }
+  return positions;
+}
+
+void StateGuard::clear() {
+  checks_.clear();
+  source_ = py::object();
+}
+
+}  // namespace kiln::python

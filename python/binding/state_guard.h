@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "python/binding/torch_bridge.h"
+#include "runtime/call.h"
+
+namespace kiln::python {
+
+/// What a guard may know of the call that asks it.
+struct CallFacts {
+  std::span<const at::Tensor> inputs;
+  std::size_t positional_count = 0;
+};
+
+/// Makes `facts` those of this thread's call. With null, as while saving, the checks about the caller pass.
+class CallScope {
+ public:
+  explicit CallScope(const CallFacts* facts);
+  ~CallScope();
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
+
+ private:
+  const CallFacts* outer_;
+};
+
+/// Whether no code could tell the two apart, short of `is`: the same object, or equal immutable values.
+bool same_value(py::handle first, py::handle second);
+
+/// The checks of kiln/_guards/checks.py, in the form in which they are run. The objects are borrowed from that file's.
+namespace check {
+
+struct Entries {
+  PyObject* mapping;
+  PyObject* expected;
+  PyObject* keys;
+  bool inverted;
+  /// Of `mapping`, when it last passed.
+  mutable std::uint64_t version = 0;
+};
+struct Instance {
+  PyObject* value;
+  PyObject* type;
+  PyObject* attributes;
+};
+struct Items {
+  PyObject* items;
+  PyObject* expected;
+};
+struct Cell {
+  PyObject* cell;
+  PyObject* expected;
+};
+struct Function {
+  PyObject* function;
+  PyObject* code;
+  PyObject* defaults;
+  PyObject* keyword_defaults;
+};
+struct Metadata {
+  const at::Tensor* tensor;
+  caffe2::TypeMeta dtype;
+  c10::DispatchKeySet keys;
+  /// Its sizes, then its strides.
+  std::vector<std::int64_t> layout;
+  bool with_requires_grad;
+  bool requires_grad;
+};
+struct Probe {
+  PyObject* read;
+  PyObject* expected;
+  bool ambient;
+};
+struct InputsRequireGrad {
+  std::vector<bool> flags;
+};
+struct InputIs {
+  std::size_t position;
+  const at::Tensor* tensor;
+};
+struct PositionalCount {
+  std::size_t count;
+};
+
+using Any = std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputsRequireGrad, InputIs,
+                         PositionalCount>;
+
+}  // namespace check
+
+/// Assumptions about Python state. Every member needs the GIL.
+class StateGuard final : public runtime::HostGuard {
+ public:
+  explicit StateGuard(const py::list& checks);
+
+  [[nodiscard]] bool holds() const override;
+  /// The positions of the checks that do not hold.
+  [[nodiscard]] std::vector<std::size_t> failing() const;
+
+  /// The one reference that it owns, for the garbage collector. Null after `clear`.
+  [[nodiscard]] PyObject* referent() const { return source_.ptr(); }
+  /// Lets go of every object. It never holds again.
+  void clear();
+
+ private:
+  py::object source_;
+  std::vector<check::Any> checks_;
+};
+
+}  // namespace kiln::python

@@ -1,0 +1,28 @@
+"""A JIT compiler for PyTorch models whose result can still be saved, copied and sent to another process."""
+
+from . import _compatibility  # noqa: F401  It must run before the extension module is imported.
+from ._api import compile, original, reset
+from ._build import VERSION as __version__
+from ._C import allow_op
+from ._errors import Error, FallbackWarning, FormatError, InputMismatch, NotTraceable, SaveWarning
+from ._loading import _rebuild, load  # noqa: F401  Pickles name `kiln._rebuild`.
+from ._report import Report, explain
+from ._saving import save
+
+__all__ = [
+    "Error",
+    "FallbackWarning",
+    "FormatError",
+    "InputMismatch",
+    "NotTraceable",
+    "Report",
+    "SaveWarning",
+    "__version__",
+    "allow_op",
+    "compile",
+    "explain",
+    "load",
+    "original",
+    "reset",
+    "save",
+]

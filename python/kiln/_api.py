@@ -1,0 +1,169 @@
+"""`kiln.compile`, and the questions that can be asked of what it returns."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, overload
+
+import torch
+
+from . import _C
+from ._errors import Error
+from ._function import CompiledFunction
+from ._host import Host
+from ._module import blank_module_wrapper
+from ._wrapper import Wrapper, host_of
+
+_NO_TARGET: Any = object()
+_EQUIVALENTS = {
+    "fullgraph": "use strict=True, which raises where a call would fall back to the original",
+    "dynamic": "kiln traces each new shape by itself; its option for ranges of sizes is dynamic_shapes",
+    "mode": "kiln always runs its fastest kernels; the nearest option is frozen_weights=True",
+    "backend": "kiln has one backend, its own",
+    "options": "kiln's options are example_inputs, dynamic_shapes, frozen_weights, strict, threads and max_plans",
+    "disable": "call kiln.original(fast) to run the model without kiln",
+}
+
+
+@overload
+def compile[Target: Callable[..., Any]](
+    target: Target,
+    *,
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    frozen_weights: bool = False,
+    strict: bool = False,
+    threads: int = 0,
+    max_plans: int = 64,
+) -> Target: ...
+
+
+@overload
+def compile[Target: Callable[..., Any]](
+    *,
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    frozen_weights: bool = False,
+    strict: bool = False,
+    threads: int = 0,
+    max_plans: int = 64,
+) -> Callable[[Target], Target]: ...
+
+
+def compile(
+    target: Any = _NO_TARGET,
+    *,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
+    frozen_weights: bool = False,
+    strict: bool = False,
+    threads: int = 0,
+    max_plans: int = 64,
+    **unknown: Any,
+) -> Any:
+    """Returns a faster `target` that can still be pickled, copied and saved. It is also a decorator.
+
+    A module's wrapper is an instance of the module's class, and shares its parameters and attributes. Each new kind of
+    call is traced and compiled when it is first made.
+
+    Args:
+        target: A module or any other callable.
+        example_inputs: A tuple of arguments, or a dict of keyword arguments. Their inference trace is recorded at
+            once, so that a wrapper which is saved before any call runs without its class.
+        dynamic_shapes: Reserved for ranges of sizes in `torch.export`'s form, which are not supported yet.
+        frozen_weights: Promises that weights which kiln cannot watch, as in shared memory, do not change.
+        strict: Raises `NotTraceable` where a call would otherwise fall back to the original.
+        threads: The most threads that one call uses; 0 follows `torch.get_num_threads()`.
+        max_plans: How many compiled plans are kept.
+    """
+    for name in unknown:
+        advice = f"it is torch.compile's; {_EQUIVALENTS[name]}" if name in _EQUIVALENTS else _EQUIVALENTS["options"]
+        raise TypeError(f"kiln.compile has no option {name!r}: {advice}")
+    if dynamic_shapes is not None:
+        raise Error("kiln.compile: dynamic_shapes is not supported yet. Leave it out, and each new shape is traced.")
+    options = _options(frozen_weights, strict, threads, max_plans)
+    if target is _NO_TARGET:
+        return functools.partial(_compile, options=options, example_inputs=example_inputs)
+    return _compile(target, options, example_inputs)
+
+
+def original(fast: Any) -> Any:
+    """The object that was compiled, or None where only its traces were loaded."""
+    return host_of(fast, "original").original
+
+
+def reset(fast: Any) -> None:
+    """Forgets the plans, and the traces too where there is an original. It is for changes that no guard can see."""
+    hosts = [host_of(fast, "reset")]
+    for host in hosts:
+        host.reset()
+        hosts += host.children.hosts()
+
+
+def _options(frozen_weights: bool, strict: bool, threads: int, max_plans: int) -> _C.Options:
+    for name, value, least in (("threads", threads, 0), ("max_plans", max_plans, 1)):
+        if not isinstance(value, int) or not least <= value < 2**31:
+            raise ValueError(f"kiln.compile: {name} must be an integer of at least {least}, not {value!r}")
+    options = _C.Options()
+    options.frozen_weights, options.strict = bool(frozen_weights), bool(strict)
+    options.threads, options.max_plans = threads, max_plans
+    return options
+
+
+def _compile(target: Any, options: _C.Options, example_inputs: Any) -> Wrapper:
+    if isinstance(target, type) and issubclass(target, torch.nn.Module):
+        raise TypeError(f"kiln.compile takes a module, not the class {target.__name__}: pass an instance of it")
+    if not callable(target):
+        raise TypeError(f"kiln.compile takes a module or another callable, not a {type(target).__name__}")
+    if isinstance(target, Wrapper) and target._kiln_original is None:
+        return target
+    wrapper = wrap(target._kiln_original if isinstance(target, Wrapper) else target, options)
+    if example_inputs is not None:
+        with _for_inference(wrapper._kiln.module):
+            wrapper._kiln.record_example(*_as_call(example_inputs))
+    return wrapper
+
+
+def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:
+    return CompiledFunction() if module_class is None else blank_module_wrapper(module_class)
+
+
+def module_class_of(target: object) -> type[torch.nn.Module] | None:
+    return type(target) if isinstance(target, torch.nn.Module) else None
+
+
+def wrap(target: Any, options: _C.Options) -> Wrapper:
+    is_module = isinstance(target, torch.nn.Module)
+    name = type(target).__name__ if is_module else str(getattr(target, "__name__", type(target).__name__))
+    wrapper = blank_wrapper(module_class_of(target))
+    wrapper._kiln_attach(Host(_C.State(name, options), target))
+    return wrapper
+
+
+def _as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    if isinstance(example_inputs, torch.Tensor):
+        return (example_inputs,), {}
+    raise TypeError(
+        "kiln.compile: example_inputs must be a tuple of arguments or a dict of keyword arguments, "
+        f"not a {type(example_inputs).__name__}"
+    )
+
+
+@contextlib.contextmanager
+def _for_inference(module: torch.nn.Module | None) -> Iterator[None]:
+    """A module that is in eval mode already keeps the modes of its parts, such as a dropout that was left on."""
+    modes = [(part, part.training) for part in module.modules()] if module is not None and module.training else []
+    try:
+        if module is not None and modes:
+            module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        if module is not None and modes:
+            module.train()
+            for part, mode in modes:
+                part.training = mode

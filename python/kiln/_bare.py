@@ -1,0 +1,88 @@
+"""A wrapper that was loaded without its original, and so runs from its traces alone."""
+
+from typing import Any, Self
+
+import torch
+
+from . import _C
+from ._errors import Error
+from ._function import CompiledFunction
+from ._host import Host
+from ._module import blank_module_wrapper
+from ._table import Row, RowKind, rows_of
+from ._wrapper import Wrapper
+
+
+class Traced(torch.nn.Module):
+    """Holds the saved tensors under the original's names."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise Error(
+            "kiln: this is a part of a model that was loaded without its original; only the whole can be called"
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        # Where the saved modules were in different modes, these hold until a mode is chosen for the whole.
+        vars(self).pop("_saved_modes", None)
+        return super().train(mode)
+
+
+class BareHost(Host):
+    def __init__(self, state: _C.State) -> None:
+        super().__init__(state, None)
+        rows = [Row(*row) for row in state.rows if row[0] != RowKind.CONSTANT]
+        self._mode_count = len(state.training)
+        self._module = _stand_in(rows, state.training) if state.training or rows else None
+        self._opaque = state.original
+        names = {id(row.tensor): row.name for row in rows}
+        self._opaque_names = [names.get(id(tensor), "") for tensor in self._opaque[1]] if self._opaque else []
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        return self._module
+
+    def parameters(self) -> str:
+        return self.traced_parameters()
+
+    def modes(self) -> list[bool]:
+        if self._module is None:
+            return []
+        if len(set(super().modes())) > 1:
+            raise Error("kiln: a model that was loaded without its original takes train() and eval() only as a whole")
+        return list(vars(self._module).get("_saved_modes", [self._module.training] * self._mode_count))
+
+    def opaque_original(self) -> tuple[bytes, list[torch.Tensor]] | None:
+        """The pickle that the file held, with the tensors that now stand where its own did."""
+        if self._opaque is None:
+            return None
+        now = {row.name: row.tensor for row in rows_of(self._module)}
+        pickled, tensors = self._opaque
+        return pickled, [now.get(name, tensor) for name, tensor in zip(self._opaque_names, tensors, strict=True)]
+
+
+def _stand_in(rows: list[Row], modes: list[bool]) -> Traced:
+    root = Traced()
+    for kind, name, tensor in rows:
+        *path, leaf = name.split(".")
+        module: Any = root
+        for part in path:
+            module = module._modules.get(part) or module._modules.setdefault(part, Traced())
+        if kind == RowKind.PARAMETER:
+            if type(tensor) is torch.Tensor:
+                tensor.__class__ = torch.nn.Parameter
+            module._parameters[leaf] = tensor
+        else:
+            module._buffers[leaf] = tensor
+            if kind == RowKind.NON_PERSISTENT_BUFFER:
+                module._non_persistent_buffers_set.add(leaf)
+    root.train(bool(modes) and modes[0])
+    if len(set(modes)) > 1:
+        vars(root)["_saved_modes"] = modes
+    return root
+
+
+def restore_bare(state: _C.State) -> Wrapper:
+    host = BareHost(state)
+    wrapper = blank_module_wrapper(Traced) if host.module is not None else CompiledFunction()
+    wrapper._kiln_attach(host)
+    return wrapper

@@ -1,0 +1,66 @@
+"""What a code object can name, read from its instructions."""
+
+import dis
+import functools
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+_GLOBAL_OPS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"})
+_SINGLE_LOADS = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"})
+
+
+@dataclass(frozen=True)
+class Names:
+    # Includes string constants, any of which may reach `getattr`.
+    attributes: frozenset[str]
+    globals: frozenset[str]
+    # With their leading dots.
+    imports: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    return tuple(instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG")
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    attributes, global_names, imports = set(), set(), []
+    instructions = _instructions(code)
+    for index, instruction in enumerate(instructions):
+        if instruction.opname in _GLOBAL_OPS:
+            global_names.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            imports.append("." * instructions[index - 2].argval + instruction.argval)
+        elif instruction.opcode in dis.hasname:
+            attributes.add(instruction.argval)
+    for constant in code.co_consts:
+        items = constant if isinstance(constant, tuple | frozenset) else (constant,)
+        attributes.update(item for item in items if isinstance(item, str) and item.isidentifier())
+    return Names(frozenset(attributes), frozenset(global_names), tuple(imports))
+
+
+def second_argument(frame: FrameType, offset: int) -> str | None:
+    """The name that the `getattr`-like call at `offset` is about to be given, where the instructions show it."""
+    instructions = _instructions(frame.f_code)
+    index = next((index for index, instruction in enumerate(instructions) if instruction.offset == offset), None)
+    if index is None or instructions[index].opname != "CALL" or instructions[index].argval not in (2, 3):
+        return None
+    name, *rest = instructions[index - instructions[index].argval + 1 : index + 1]
+    if any(later.is_jump_target for later in rest) or any(load.opname not in _SINGLE_LOADS for load in rest[:-1]):
+        return None
+    value = None
+    if name.opname == "LOAD_CONST":
+        value = name.argval
+    elif name.opname in ("LOAD_FAST", "LOAD_DEREF"):
+        value = frame.f_locals.get(name.argval)
+    return value if isinstance(value, str) else None
+
+
+def line_naming(code: CodeType, name: str, *, store: bool) -> int | None:
+    """The first line of `code` that assigns to `name`, or with `store=False` that mentions it."""
+    for instruction in _instructions(code):
+        mentions = isinstance(instruction.argval, str) and instruction.argval == name
+        if mentions and instruction.positions and (not store or instruction.opname.startswith(("STORE", "DELETE"))):
+            return instruction.positions.lineno
+    return None

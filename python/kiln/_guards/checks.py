@@ -1,0 +1,84 @@
+"""The kinds of assumption that the binding checks on each call. It reads their fields by position."""
+
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+# Stands for an absent key, an empty cell or an unset variable.
+MISSING: Any = object()
+
+
+class Entries(NamedTuple):
+    """The entries of `mapping` whose keys are in `keys`, or with `inverted` all the others, are `expected`."""
+
+    mapping: dict[Any, Any]
+    expected: dict[Any, Any]
+    keys: frozenset[str]
+    inverted: bool
+
+
+class Instance(NamedTuple):
+    """`value` keeps its class and its `__dict__`."""
+
+    value: object
+    cls: type
+    attributes: dict[str, Any]
+
+
+class Items(NamedTuple):
+    items: list[Any]
+    expected: tuple[Any, ...]
+
+
+class Cell(NamedTuple):
+    cell: CellType
+    # Empty where the cell is.
+    expected: tuple[Any, ...]
+
+
+class Function(NamedTuple):
+    function: FunctionType
+    code: CodeType
+    defaults: tuple[Any, ...] | None
+    keyword_defaults: dict[str, Any] | None
+
+
+class Metadata(NamedTuple):
+    """`tensor` keeps the dtype, device, sizes and strides that it has when the guard is made."""
+
+    tensor: torch.Tensor
+    with_requires_grad: bool
+
+
+class Probe(NamedTuple):
+    """`read()` gives `expected`. An ambient probe asks about the caller, not the model, so saving skips it."""
+
+    read: Callable[[], object]
+    expected: object
+    ambient: bool = False
+
+
+class InputsRequireGrad(NamedTuple):
+    """The call's tensors require gradients where those of the recorded call did."""
+
+
+class InputIs(NamedTuple):
+    position: int
+    tensor: torch.Tensor
+
+
+class PositionalCount(NamedTuple):
+    """The call gives as many arguments by position as the recorded call did."""
+
+
+Check = Entries | Instance | Items | Cell | Function | Metadata | Probe | InputsRequireGrad | InputIs | PositionalCount
+
+
+def all_entries(mapping: dict[Any, Any]) -> Entries:
+    return Entries(mapping, dict(dict.items(mapping)), frozenset(), inverted=True)
+
+
+def named_entries(mapping: dict[str, Any], keys: frozenset[str]) -> Entries:
+    return Entries(mapping, {key: value for key, value in mapping.items() if key in keys}, keys, inverted=False)

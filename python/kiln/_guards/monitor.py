@@ -1,0 +1,100 @@
+"""Delivers the interpreter's events to the listener of the thread on which they happen."""
+
+import gc
+import os
+import sys
+import threading
+from threading import get_ident
+from types import CodeType, FrameType, FunctionType
+from typing import Protocol
+
+NO_ARGUMENT = sys.monitoring.MISSING
+
+_EVENTS = sys.monitoring.events
+# The ids that Python reserves for debuggers, coverage and profilers come last.
+_TOOL_IDS = (4, 3, 5, 2, 1, 0)
+
+
+class Listener(Protocol):
+    # While this frame runs, only the starts of functions are delivered.
+    quiet_frame: FrameType | None
+
+    def on_start(self, frame: FrameType) -> None: ...
+    def on_call(self, frame: FrameType, offset: int, function: object, first_argument: object) -> None: ...
+    def on_quiet_end(self) -> None: ...
+
+
+_listeners: dict[int, Listener] = {}
+_lock = threading.RLock()
+_tool: int | None = None
+_collecting = False
+
+
+def _on_start(code: CodeType, offset: int) -> None:
+    if listener := _listeners.get(get_ident()):
+        listener.on_start(sys._getframe(1))
+
+
+def _on_call(code: CodeType, offset: int, function: object, first_argument: object) -> None:
+    if type(function) is not FunctionType and (listener := _listeners.get(get_ident())) and not listener.quiet_frame:
+        listener.on_call(sys._getframe(1), offset, function, first_argument)
+
+
+def _on_leave(code: CodeType, offset: int, result: object) -> None:
+    if (listener := _listeners.get(get_ident())) and listener.quiet_frame is sys._getframe(1):
+        listener.quiet_frame = None
+        listener.on_quiet_end()
+
+
+_CALLBACKS = {
+    _EVENTS.PY_START: _on_start,
+    _EVENTS.CALL: _on_call,
+    _EVENTS.PY_RETURN: _on_leave,
+    _EVENTS.PY_YIELD: _on_leave,
+    _EVENTS.PY_UNWIND: _on_leave,
+}
+
+
+def listen(listener: Listener) -> None:
+    """Starts to deliver this thread's events, unless other tools have taken every id."""
+    global _tool, _collecting
+    with _lock:
+        if _tool is None:
+            _tool = next((tool for tool in _TOOL_IDS if sys.monitoring.get_tool(tool) is None), None)
+            if _tool is None:
+                return
+            sys.monitoring.use_tool_id(_tool, "kiln")
+            for event, callback in _CALLBACKS.items():
+                sys.monitoring.register_callback(_tool, event, callback)  # type: ignore[arg-type]
+            sys.monitoring.set_events(_tool, sum(_CALLBACKS))
+            # The finalisers that a collection runs would look like the model's own doing.
+            _collecting = gc.isenabled()
+            gc.disable()
+        _listeners[get_ident()] = listener
+
+
+def stop() -> None:
+    with _lock:
+        _listeners.pop(get_ident(), None)
+        _release_if_idle()
+
+
+def _release_if_idle() -> None:
+    global _tool
+    if _tool is not None and not _listeners:
+        sys.monitoring.set_events(_tool, 0)
+        sys.monitoring.free_tool_id(_tool)
+        _tool = None
+        if _collecting:
+            gc.enable()
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for thread in _listeners.keys() - {get_ident()}:
+        del _listeners[thread]
+    _release_if_idle()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

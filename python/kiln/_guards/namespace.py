@@ -1,0 +1,77 @@
+"""A set of named variables, of which a run depends on those that its code names."""
+
+import functools
+import threading
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .checks import Check, Entries, Probe
+
+
+@dataclass
+class Namespace:
+    """The attributes of an object, class or module, or the globals of some functions."""
+
+    # The dict itself, or a function that gathers attributes which lie in none.
+    live: dict[str, Any] | Callable[[], dict[str, Any]]
+    # The attribute or variable through which it was reached.
+    via: str
+    ambient: bool = False
+    # The code may read any name, as through `vars`.
+    whole: bool = False
+    before: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.before = dict(self.live) if isinstance(self.live, dict) else self.live()
+
+    def check(self, names: frozenset[str], ignored: frozenset[str]) -> Check:
+        """That the variables in `names`, which lacks those in `ignored`, are as they were before the run."""
+        keys = ignored if self.whole else names
+        expected = _select(self.before, keys, self.whole)
+        if isinstance(self.live, dict):
+            return Entries(self.live, expected, keys, self.whole)
+        read = functools.partial(_selected_items, self.live, keys, self.whole)
+        return Probe(read, tuple(expected.items()), self.ambient)
+
+
+def _select(variables: dict[str, Any], keys: frozenset[str], inverted: bool) -> dict[str, Any]:
+    return {key: value for key, value in variables.items() if (key in keys) != inverted}
+
+
+def _selected_items(gather: Callable[[], dict[str, Any]], keys: frozenset[str], inverted: bool) -> tuple[Any, ...]:
+    return tuple(_select(gather(), keys, inverted).items())
+
+
+def instance_dict(value: object) -> dict[str, Any] | None:
+    """`vars(value)`, without running the class's own attribute hooks."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return attributes if isinstance(attributes, dict) else None
+
+
+def slots_of(cls: type) -> dict[str, types.MemberDescriptorType]:
+    return {
+        name: member
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType
+    }
+
+
+def slot_values(value: object, slots: dict[str, types.MemberDescriptorType]) -> dict[str, Any]:
+    values = {}
+    for name, member in slots.items():
+        try:
+            values[name] = member.__get__(value)
+        except AttributeError:
+            continue
+    return values
+
+
+def thread_values(value: threading.local) -> dict[str, Any]:
+    return dict(vars(value))

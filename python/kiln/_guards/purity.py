@@ -1,0 +1,90 @@
+"""Which compiled functions a recorded run may call.
+
+Python code is watched as it runs. Compiled code cannot be, so it must be known to depend on nothing but its arguments
+and to change nothing else: anything unknown refuses the trace.
+"""
+
+import functools
+import re
+import types
+from typing import Any
+
+_PURE_PACKAGES = frozenset(
+    "abc bisect builtins cmath collections contextvars decimal functools hashlib heapq itertools json math numpy "
+    "operator optree re sre string struct torch types typing unicodedata warnings weakref".split()
+)
+_PURE_ELSEWHERE = re.compile(
+    r"sys\.(_getframe|_getframemodulename|exc_info|exception|intern|getrecursionlimit)$|posix\.fspath$"
+    r"|_thread\.(lock|RLock|_local|allocate_lock)\b"
+)
+_RANDOM = re.compile(r"_random\.|numpy\.random\.|posix\.urandom")
+_IMPURE = re.compile(
+    r"builtins\.(print|input|breakpoint|globals)$"
+    r"|numpy\.(fromfile|ndarray\.tofile)"
+    r"|torch\._C\.(_dynamo|_distributed|Generator|ScriptMethod|ScriptModule|_EngineBase)"
+    # Settings outlive the call, except those that only the context managers for gradients and precision change.
+    r"|torch(\._C)?\._?set_(?!grad_enabled|fwd_grad|autocast|sdp_|multithreading)"
+)
+_SETTING = re.compile(r"torch(\._C)?\._?(is|get)_")
+# The engine runs no plan unless these are as they were in the recorded run.
+_ENGINE_SETTING = re.compile(r"tracing|autocast|default_dtype|torch_function|dispatch")
+
+_HEAP_TYPE = 1 << 9
+
+
+def _class_name(cls: type) -> str:
+    # Extension classes that name no module of their own claim to be built in.
+    foreign = cls.__module__ == "builtins" and cls.__flags__ & _HEAP_TYPE
+    return cls.__qualname__ if foreign else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _defining_class(cls: type, name: str) -> type:
+    return next((base for base in cls.__mro__ if name in vars(base)), cls)
+
+
+def native_name(function: Any) -> str | None:
+    """The dotted name of the compiled code that calling `function` runs, or None where it is Python code."""
+    kind = type(function)
+    if kind is types.FunctionType:
+        return None
+    if kind is types.MethodType:
+        return native_name(function.__func__)
+    if kind is functools.partial:
+        return native_name(function.func)
+    if isinstance(function, types.BuiltinFunctionType):
+        owner = function.__self__
+        if function.__module__:
+            return f"{function.__module__}.{function.__name__}"
+        if owner is None or isinstance(owner, types.ModuleType):
+            return f"{getattr(owner, '__name__', 'builtins')}.{function.__name__}"
+        is_class_method = isinstance(owner, type) and hasattr(owner, function.__name__)
+        cls = _defining_class(owner if is_class_method else type(owner), function.__name__)
+        return f"{_class_name(cls)}.{function.__name__}"
+    if kind in (types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType):
+        return f"{_class_name(function.__objclass__)}.{function.__name__}"
+    if issubclass(kind, type):
+        cls = _defining_class(function, "__new__")
+        return _class_name(cls) if isinstance(cls.__new__, types.BuiltinFunctionType) else None
+    cls = _defining_class(kind, "__call__")
+    if not isinstance(vars(cls).get("__call__"), types.WrapperDescriptorType):
+        return None
+    if "cython" in kind.__name__:
+        return f"{function.__module__}.{function.__qualname__}"
+    return _class_name(cls)
+
+
+@functools.lru_cache(maxsize=4096)
+def objection_to(name: str) -> str | None:
+    """Why a plan cannot stand for a run that calls the compiled function `name`, or None where it can."""
+    if _RANDOM.match(name):
+        return f"it draws from {'NumPy' if name.startswith('numpy') else 'Python'}'s random generator"
+    package = name.partition(".")[0].lstrip("_")
+    if (package in _PURE_PACKAGES and not _IMPURE.match(name)) or _PURE_ELSEWHERE.match(name):
+        return None
+    return f"it calls {name.removeprefix('builtins.')}(), which a plan would not repeat"
+
+
+@functools.lru_cache(maxsize=4096)
+def reads_setting(name: str) -> bool:
+    """Whether `name`, called without arguments, tells one of PyTorch's settings that needs a guard."""
+    return bool(_SETTING.match(name)) and not _ENGINE_SETTING.search(name)

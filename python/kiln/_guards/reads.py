@@ -1,0 +1,322 @@
+"""The Python state that a run can reach.
+
+Code gets at state only through the attributes and globals that it names and through the containers that those hold. So
+as each function starts, and before it can change anything, whatever its names newly reach is copied. Those copies become
+the guard, and comparing them with the state after the run shows what the run changed.
+"""
+
+import collections
+import contextvars
+import functools
+import gc
+import io
+import logging
+import operator
+import os
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _C
+from . import checks
+from .checks import MISSING, Check
+from .namespace import Namespace, instance_dict, slot_values, slots_of, thread_values
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
+# Their state is guarded another way, or decides no result.
+_OPAQUE = (logging.Logger, io.IOBase, type(os.environ), torch._ops.OpOverloadPacket, torch._ops.OperatorBase)
+_OP_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace)
+_HOLDERS = (
+    types.MethodType,
+    types.MethodWrapperType,
+    types.BuiltinFunctionType,
+    types.MappingProxyType,
+    functools.partial,
+    property,
+    staticmethod,
+    classmethod,
+    slice,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
+_IMMUTABLE_TYPE = 1 << 8
+# Python looks these up without the code naming them.
+_IMPLICIT_NAMES = frozenset(
+    {"forward", "__wrapped__"}
+    | {f"__{name}__" for name in "call get set getattr getattribute setattr init new enter exit iter next len".split()}
+    | {f"__{name}__" for name in "bool missing int float hash torch_function".split()}
+    | {name for name in vars(operator) if name.startswith("__") and callable(getattr(operator, name))}
+)
+# What kiln itself keeps on the user's objects.
+_IGNORED = frozenset({"_compiled_call_impl", "_kiln", "_kiln_methods", "__warningregistry__", "__slotnames__"})
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_MAX_OBJECTS = 500_000
+
+
+class Reads:
+    def __init__(self, moded: Iterable[torch.nn.Module]) -> None:
+        """The `training` flags of the `moded` modules get no guard, since they are part of a call's signature."""
+        self.names = set(_IMPLICIT_NAMES)
+        # Why the state cannot be guarded, and the variable at fault.
+        self.obstacle: tuple[str, str] | None = None
+        self._moded = {id(vars(module)) for module in moded}
+        self._seen: dict[int, object] = {id(sys.modules): sys.modules}
+        self._queue: list[tuple[Any, str]] = []
+        self._namespaces: dict[int, Namespace] = {}
+        self._owned: dict[int, list[Namespace]] = collections.defaultdict(list)
+        self._globals: dict[int, tuple[Namespace, set[str]]] = {}
+        self._started: set[int] = set()
+        self._waiting: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
+        self._tensors: list[tuple[torch.Tensor, str]] = []
+        self._memories: list[object] = []
+        self._caches: list[tuple[object, str]] = []
+        self._checks: list[tuple[Check, str]] = []
+
+    def reach(self, value: object, via: str) -> None:
+        self._queue.append((value, via))
+        self._drain()
+
+    def add(self, check: Check, via: str) -> None:
+        self._checks.append((check, via))
+
+    def name_attributes(self, names: Iterable[str]) -> None:
+        if new := set(names) - self.names - _IGNORED:
+            self.names |= new
+            for namespace in self._namespaces.values():
+                self._follow(namespace, new)
+            self._drain()
+
+    def name_globals(self, variables: dict[str, Any], names: frozenset[str]) -> None:
+        if id(variables) not in self._globals:
+            self._globals[id(variables)] = (Namespace(variables, ""), set())
+        namespace, named = self._globals[id(variables)]
+        self._follow(namespace, names - named)
+        named |= names
+        self._drain()
+
+    def start(self, code: types.CodeType) -> None:
+        """Notes that `code` runs, so that the closures and defaults of its functions count."""
+        self._started.add(id(code))
+        for function in self._waiting.pop(id(code), ()):
+            self._enter_function(function)
+        self._drain()
+
+    def read_attribute_of(self, value: object) -> None:
+        """Tensors and functions seldom have attributes, so their absence is guarded only where code asks."""
+        if id(value) in self._seen and id(value) not in self._owned:
+            if issubclass(type(value), torch.Tensor | types.FunctionType):
+                self._open(value, vars(value), "")
+
+    def read_whole(self, value: object) -> None:
+        """Notes that any attribute of `value` may be read. An object that the run itself made needs no guard."""
+        self.read_attribute_of(value)
+        for owner in (value, *type(value).__mro__, *(value.__mro__ if issubclass(type(value), type) else ())):  # type: ignore[attr-defined]
+            for namespace in self._owned.get(id(owner), ()):
+                self._widen(namespace)
+        self._drain()
+
+    def read_whole_via(self, names: frozenset[str]) -> None:
+        for namespace in list(self._namespaces.values()):
+            if namespace.via in names:
+                self._widen(namespace)
+        self._drain()
+
+    def read_every_object(self) -> None:
+        """Notes that any attribute of any object may be read, short of those of classes and modules."""
+        while narrow := {space.via for space in self._namespaces.values() if space.via and not space.whole}:
+            self.read_whole_via(frozenset(narrow))
+
+    def has_reached(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def moved_tensors(self) -> list[str]:
+        """The variables whose tensors have been given other memory, as by an assignment to `data`."""
+        pairs = zip(self._tensors, self._memories, strict=True)
+        return [via for (tensor, via), memory in pairs if _C.memory_identity(tensor) != memory]
+
+    def finish(self) -> list[tuple[Check, str]]:
+        """Every assumption about the state before the run, each with the name of the variable that leads to it."""
+        for cache, via in self._caches:
+            self._follow_cache(cache, via)
+        self._drain()
+        names = frozenset(self.names)
+        plain, moded = (names, _IGNORED), (names - {"training"}, _IGNORED | {"training"})
+        found = list(self._checks)
+        for key, namespace in self._namespaces.items():
+            found.append((namespace.check(*(moded if key in self._moded else plain)), namespace.via))
+        found += [(namespace.check(frozenset(named), _IGNORED), "") for namespace, named in self._globals.values()]
+        found += [(checks.Metadata(tensor, "requires_grad" in names), via) for tensor, via in self._tensors]
+        if "grad" in names:
+            leaves = [
+                (functools.partial(getattr, tensor, "grad"), via) for tensor, via in self._tensors if tensor.is_leaf
+            ]
+            found += [(checks.Probe(read, read()), via) for read, via in leaves]
+        if names & {"requires_grad", "grad_fn"}:
+            found += [
+                (checks.InputsRequireGrad(), ""),
+                (checks.Probe(torch.is_grad_enabled, torch.is_grad_enabled(), True), ""),
+            ]
+        return found
+
+    def _drain(self) -> None:
+        while self._queue:
+            value, via = self._queue.pop()
+            if type(value) in _ATOMS or id(value) in self._seen:
+                continue
+            if len(self._seen) > _MAX_OBJECTS:
+                self.obstacle = (f"it can reach more than {_MAX_OBJECTS} Python objects", via)
+                self._queue.clear()
+                return
+            self._seen[id(value)] = value
+            self._visit(value, via)
+
+    def _push(self, values: Iterable[object], via: str) -> None:
+        self._queue.extend((value, via) for value in values if type(value) not in _ATOMS)
+
+    def _follow(self, namespace: Namespace, names: Iterable[str]) -> None:
+        self._queue.extend((namespace.before[name], name) for name in namespace.before.keys() & names)
+
+    def _widen(self, namespace: Namespace) -> None:
+        if not namespace.whole:
+            namespace.whole = True
+            self._follow(namespace, namespace.before.keys() - _IGNORED - {"__builtins__"})
+
+    def _open(self, owner: object, live: Any, via: str, ambient: bool = False) -> None:
+        if id(live) not in self._namespaces:
+            self._namespaces[id(live)] = Namespace(live, via, ambient)
+            self._follow(self._namespaces[id(live)], self.names)
+        self._owned[id(owner)].append(self._namespaces[id(live)])
+
+    def _visit(self, value: Any, via: str) -> None:
+        cls = type(value)
+        if issubclass(cls, _OPAQUE + _OP_NAMESPACES):
+            return
+        if issubclass(cls, type):
+            self._visit_class(value)
+        elif cls is types.FunctionType:
+            self._visit_function(value)
+        elif issubclass(cls, torch.Tensor):
+            self._tensors.append((value, via))
+            self._memories.append(_C.memory_identity(value))
+            if vars(value):
+                self._open(value, vars(value), via)
+        elif cls in weakref.ProxyTypes:
+            self._push([getattr(getattr(value, "__repr__", None), "__self__", None)], via)
+        else:
+            self._visit_contents(value, via)
+            self._visit_attributes(value, via)
+
+    def _visit_class(self, cls: type) -> None:
+        if not cls.__flags__ & _IMMUTABLE_TYPE:
+            (attributes,) = gc.get_referents(vars(cls))
+            self._open(cls, attributes, "")
+            self._push((*cls.__mro__, type(cls)), "")
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        if vars(function):
+            self._open(function, vars(function), "")
+        if id(function.__code__) in self._started:
+            self._enter_function(function)
+        else:
+            self._waiting[id(function.__code__)].append(function)
+
+    def _enter_function(self, function: types.FunctionType) -> None:
+        code, name = function.__code__, function.__name__
+        self.add(checks.Function(function, code, function.__defaults__, function.__kwdefaults__), name)
+        defaults = reversed(function.__defaults__ or ())
+        self._queue.extend(zip(defaults, reversed(code.co_varnames[: code.co_argcount]), strict=False))
+        self._push([function.__kwdefaults__], name)
+        if name in code.co_names + code.co_freevars:
+            self.read_attribute_of(function)
+        for cell, variable in zip(function.__closure__ or (), code.co_freevars, strict=True):
+            contents = tuple(gc.get_referents(cell))
+            self.add(checks.Cell(cell, contents), variable)
+            self._push(contents, variable)
+
+    def _visit_attributes(self, value: object, via: str) -> None:
+        cls = type(value)
+        self._push([cls], "")
+        if issubclass(cls, threading.local):
+            self._open(value, functools.partial(thread_values, value), via, ambient=True)
+            return
+        if cls is not collections.OrderedDict and (attributes := instance_dict(value)) is not None:
+            is_module = issubclass(cls, types.ModuleType)
+            if not is_module:
+                self.add(checks.Instance(value, cls, attributes), via)
+            self._open(value, attributes, "" if is_module else via)
+        if hasattr(cls, "_kiln_original"):
+            self._push([value._kiln_original], via)  # type: ignore[attr-defined]
+        elif hasattr(cls, "__slots__") and (slots := slots_of(cls)):
+            self._open(value, functools.partial(slot_values, value, slots), via)
+
+    def _visit_contents(self, value: Any, via: str) -> None:
+        cls = type(value)
+        if issubclass(cls, dict):
+            self._visit_dict(value, via)
+        elif issubclass(cls, list):
+            items = tuple(list.__iter__(value))
+            self.add(checks.Items(value, items), via)
+            self._push(items, via)
+        elif issubclass(cls, tuple | frozenset):
+            self._push(tuple.__iter__(value) if issubclass(cls, tuple) else value, via)
+        elif issubclass(cls, set | collections.deque):
+            self._probe(functools.partial(tuple, value), via)
+        elif cls is contextvars.ContextVar:
+            self._probe(functools.partial(value.get, MISSING), via, ambient=True)
+        elif issubclass(cls, weakref.ref):
+            self._push([weakref.ref.__call__(value)], via)
+        elif issubclass(cls, _HOLDERS):
+            self._push((held for held in gc.get_referents(value) if not isinstance(held, types.ModuleType)), via)
+        elif cls in (operator.attrgetter, operator.methodcaller):
+            self.name_attributes(_strings_in(gc.get_referents(value)))
+        elif cls is functools._lru_cache_wrapper:
+            self._caches.append((value, via))
+            self._follow_cache(value, via)
+        elif hasattr(cls, "__buffer__"):
+            self._probe(functools.partial(_memory_of, value), via)
+        elif isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
+            self.obstacle = (f"it uses the iterator `{via}`, which moves on with each call", via)
+
+    def _visit_dict(self, mapping: dict[Any, Any], via: str) -> None:
+        check = checks.all_entries(mapping)
+        self.add(check, via)
+        self._push(check.expected, via)
+        for key, item in check.expected.items():
+            self._queue.append((item, key if via in _MODULE_TABLES and key.isidentifier() else via))
+        if isinstance(mapping, collections.OrderedDict) and len(check.expected) > 1:
+            # `move_to_end` leaves the underlying dict as it was.
+            self._probe(functools.partial(tuple, collections.OrderedDict.keys(mapping)), via)
+        if isinstance(mapping, collections.defaultdict):
+            self._push([mapping.default_factory], via)
+
+    def _follow_cache(self, cache: object, via: str) -> None:
+        """What a memoised function returns is state, though its table of results may grow without harm."""
+        for held in gc.get_referents(cache):
+            self._push(held.values() if type(held) is dict else [held], via)
+
+    def _probe(self, read: Any, via: str, ambient: bool = False) -> None:
+        expected = read()
+        self.add(checks.Probe(read, expected, ambient), via)
+        self._push([expected], via)
+
+
+def _memory_of(value: Any) -> object:
+    try:
+        with memoryview(value) as view:
+            return view.format, view.shape, view.tobytes()
+    except (ValueError, TypeError):  # NumPy has no buffer format for dates, and a closed map has no memory.
+        return repr(value)
+
+
+def _strings_in(values: Iterable[object]) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _strings_in(value)

@@ -1,0 +1,239 @@
+"""Watches one recorded run of the original, and says under which guard its trace may stand for later calls."""
+
+import functools
+import importlib.util
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from . import bytecode, checks, monitor, purity
+from .changes import Change, separate_changes
+from .location import KILN_FOLDER, is_users, users_line
+from .reads import Reads
+
+# Library code that keeps caches of its own, on which no result depends: whole modules, and single functions.
+_QUIET_MODULES = frozenset({"importlib._bootstrap", "importlib", "abc", "typing", "warnings", "logging"})
+_QUIET_FUNCTIONS = {
+    "re": ("_compile",),
+    "inspect": ("signature",),
+    "os": ("_Environ.",),
+    "torch._ops": ("_Ops.", "_OpNamespace.", "OpOverload"),
+}
+# The parts of kiln through which a nested wrapper reaches its original.
+_PASS_THROUGH = frozenset({"kiln._module", "kiln._function", "kiln._children", "kiln._host"})
+_BY_NAME = (getattr, hasattr, setattr, delattr)
+_READS_EVERY_ATTRIBUTE = ("builtins.vars", "builtins.dir", ".__reduce_ex__", ".__reduce__", ".__getstate__")
+# They use `__dict__` only with keys that they spell out or that their caller names.
+_MODULE_ACCESSORS = frozenset(
+    method.__code__
+    for name, method in vars(torch.nn.Module).items()
+    if name in ("__getattr__", "__setattr__", "register_buffer", "register_parameter")
+)
+_APPLY_CUSTOM_FUNCTION = vars(torch.autograd.Function)["apply"].__func__.__code__
+# A run under `no_grad` may skip these, so naming one is enough.
+_GRADIENT_HOOKS = frozenset({"register_hook", "register_prehook", "retain_grad"})
+_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_WRITE_ENVIRONMENT = type(os.environ).__setitem__.__code__
+_LOG = logging.Logger._log.__code__
+
+
+class Verdict(NamedTuple):
+    checks: list[checks.Check]
+    # Why the run cannot stand for later ones, or nothing where it can.
+    refusal: str
+    # The next run may be free of what caused the refusal.
+    may_settle: bool
+    # Replaying the trace under autograd would run all of the original's backward code.
+    differentiable: bool
+
+
+class Watch:
+    def __init__(self, original: object, forward: Callable[..., Any], modules: Iterable[torch.nn.Module]) -> None:
+        self._forward = forward
+        self.quiet_frame: FrameType | None = None
+        self._reads = Reads(modules)
+        self._reads.reach(original, "self")
+        if hasattr(forward, "__wrapped__"):
+            # A decorator sees whether an argument came by position, which the signature that it shows does not.
+            self._reads.add(checks.PositionalCount(), "")
+        self._started: dict[tuple[int, int], CodeType] = {}
+        self._reads_dict: set[int] = set()
+        self._imports: set[str] = set()
+        self._settings: set[Callable[[], object]] = set()
+        self._variables: set[str] = set()
+        self._grad_enabled = torch.is_grad_enabled()
+        self._differentiable = True
+        self._heard = False
+        self._logged_at = ""
+        self._refusal = ""
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        monitor.listen(self)
+        try:
+            _announce()
+            return self._forward(*args, **kwargs)
+        finally:
+            monitor.stop()
+            self.quiet_frame = None
+
+    def reach(self, value: object) -> None:
+        """Notes something that the run is given and the call's signature does not describe, such as a class."""
+        self._reads.reach(value, "")
+
+    def finish(
+        self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool
+    ) -> Verdict:
+        """`unlisted_result` describes a result that no trace can hold, if there is one."""
+        for read in self._settings:
+            if isinstance(value := read(), bool | int | float | str | None | torch.dtype):
+                self._reads.add(checks.Probe(read, value, ambient=True), "")
+        if self._variables:
+            variables = os.environ._data  # type: ignore[attr-defined]
+            self._reads.add(checks.named_entries(variables, frozenset(map(os.fsencode, self._variables))), "environ")  # type: ignore[arg-type]
+        kept, changes = separate_changes(self._reads.finish())
+        changes += [Change(variable, initialises=True) for variable in self._reads.moved_tensors()]
+        if modules_changed and not changes:
+            changes.append(Change("training", initialises=True))
+        if unlisted_result and not self._refusal:
+            self._refusal = (
+                f"it returns {unlisted_result}, which a trace cannot stand for ({_definition(self._forward)})"
+            )
+        held: list[checks.Check] = [
+            checks.InputIs(*pair) for pair in enumerate(inputs) if self._reads.has_reached(pair[1])
+        ]
+        for tensor in inputs + outputs:
+            if not self._reads.has_reached(tensor) and (named := vars(tensor).keys() & self._reads.names):
+                self._reads.obstacle = (f"it uses the attribute `{min(named)}` of a tensor", min(named))
+        return Verdict(kept + held, *self._verdict(changes, bool(held)), self._differentiable)
+
+    def _verdict(self, changes: list[Change], holds_an_input: bool) -> tuple[str, bool]:
+        if not self._heard:
+            return "Python's monitoring events are not available here, as at a debugger's prompt", False
+        if self._refusal:
+            return self._refusal, False
+        if self._reads.obstacle:
+            return self._located(*self._reads.obstacle), False
+        if torch.is_grad_enabled() != self._grad_enabled:
+            return self._located("it leaves gradients switched on or off", "set_grad_enabled"), False
+        if changes:
+            change = min(changes, key=lambda change: change.initialises)
+            return self._located(f"it changes `{change.variable}`", change.variable), change.initialises
+        if holds_an_input:
+            # The recorder cannot tell which uses of it were the argument's.
+            return f"it is given a tensor that it also holds ({_definition(self._forward)})", True
+        if self._logged_at:
+            return f"it writes to a log ({self._logged_at})", True
+        return "", False
+
+    def _located(self, reason: str, variable: str) -> str:
+        codes = sorted(self._started.values(), key=is_users, reverse=True)
+        for store in (True, False):
+            for code in codes:
+                if (store and not is_users(code)) or not (line := bytecode.line_naming(code, variable, store=store)):
+                    continue
+                return f"{reason} ({code.co_filename}:{line})"
+        return reason
+
+    def _refuse(self, reason: str) -> None:
+        # What was read up to here decides that the run gets here, so the rest needs no watching.
+        self._refusal = f"{reason} ({users_line()})"
+        monitor.stop()
+
+    def on_start(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if self.quiet_frame:
+            if code is _LOG and self.quiet_frame.f_globals["__name__"] == "logging":
+                self._logged_at = users_line()
+            return
+        self._heard = True
+        if (id(code), id(frame.f_globals)) not in self._started:
+            module = frame.f_globals.get("__name__")
+            if module in _PASS_THROUGH:
+                return
+            if _is_quiet(module, code):
+                self._enter_quiet(frame)
+                return
+            self._started[id(code), id(frame.f_globals)] = code
+            self._scan(frame)
+        if id(code) in self._reads_dict:
+            for value in list(frame.f_locals.values()):
+                self._reads.read_whole(value)
+
+    def _enter_quiet(self, frame: FrameType) -> None:
+        self.quiet_frame = frame
+        if frame.f_code is _READ_ENVIRONMENT:
+            self._variables.add(frame.f_locals["key"])
+        elif frame.f_code is _WRITE_ENVIRONMENT:
+            self._refuse("it sets an environment variable")
+
+    def _scan(self, frame: FrameType) -> None:
+        code = frame.f_code
+        names = bytecode.names_in(code)
+        self._reads.start(code)
+        self._reads.name_attributes(names.attributes | {code.co_name})
+        self._reads.name_globals(frame.f_globals, names.globals)
+        self._reads.name_globals(frame.f_builtins, names.globals.difference(frame.f_globals))
+        for name in names.imports:
+            self._imports.add(name.partition(".")[0])
+            if package := frame.f_globals.get("__package__") or not name.startswith("."):
+                self._imports.add(importlib.util.resolve_name(name, str(package)))
+        self.on_quiet_end()
+        if "__dict__" in code.co_names and code not in _MODULE_ACCESSORS:
+            self._reads_dict.add(id(code))
+            self._reads.read_whole_via(names.attributes | names.globals)
+        if code is _APPLY_CUSTOM_FUNCTION or names.attributes & _GRADIENT_HOOKS:
+            self._differentiable = False
+
+    def on_quiet_end(self) -> None:
+        for name in self._imports & sys.modules.keys():
+            self._imports.remove(name)
+            self._reads.reach(sys.modules[name], "")
+
+    def on_call(self, frame: FrameType, offset: int, function: Any, first_argument: object) -> None:
+        if frame.f_code.co_filename.startswith(KILN_FOLDER) and frame.f_code is not Watch.run.__code__:
+            return
+        if any(function is accessor for accessor in _BY_NAME):
+            if name := bytecode.second_argument(frame, offset):
+                self._reads.name_attributes((name,))
+                self._reads.read_attribute_of(first_argument)
+            else:
+                self._reads.read_whole(first_argument)
+        elif name := purity.native_name(function):
+            if function is torch.is_grad_enabled and is_users(frame.f_code):
+                self._differentiable = False
+            self._on_native_call(name, function, first_argument)
+
+    def _on_native_call(self, name: str, function: Any, first_argument: Any) -> None:
+        if objection := purity.objection_to(name):
+            self._refuse(objection)
+        elif name.endswith(_READS_EVERY_ATTRIBUTE):
+            self._reads.read_whole(first_argument)
+            self._reads.read_whole(getattr(function, "__self__", None))
+        elif first_argument is monitor.NO_ARGUMENT:
+            if purity.reads_setting(name) and not isinstance(function, functools.partial):
+                self._settings.add(function)
+        elif name in ("builtins.map", "builtins.filter", "builtins.iter", "itertools.starmap", "_functools.reduce"):
+            # These call their first argument without an event.
+            if callable(first_argument) and (inner := purity.native_name(first_argument)):
+                self._on_native_call(inner, first_argument, None)
+
+
+def _announce() -> None:
+    """Gives the watch an event even where the original is compiled code, to show that events arrive."""
+
+
+def _definition(forward: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else users_line()
+
+
+def _is_quiet(module: Any, code: CodeType) -> bool:
+    if module in _QUIET_MODULES or code.co_filename.startswith(KILN_FOLDER):
+        return True
+    return code.co_qualname.startswith(_QUIET_FUNCTIONS.get(module, ()))

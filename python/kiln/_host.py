@@ -1,0 +1,120 @@
+"""The part of a wrapper that knows its original. The binding calls it for whatever is too rare to need speed."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from . import _C
+from ._children import Children
+from ._errors import FallbackWarning, warn
+from ._guards import checks
+from ._guards.watch import Watch
+from ._table import rows_of
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TREE_TABLES = ("_modules", "_parameters", "_buffers")
+_TREE_NAMES = frozenset({"training", *_TREE_TABLES})
+_ROOT_NAMES = _TREE_NAMES | {"forward", "_saved_modes", *_HOOK_TABLES}
+
+
+class Host(_C.Dispatcher):
+    def __init__(self, state: _C.State, original: Any, loaded_checks: Iterable[checks.Check] = ()) -> None:
+        super().__init__(state, original is not None, list(loaded_checks))
+        # A module or any other callable, or None where only the traces were loaded.
+        self.original = original
+        # What was assigned to the wrapper's `forward`. It usually calls the compiled one.
+        self.forward_override: Callable[..., Any] | None = None
+        self.children = Children(_compile_child, self.options())
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        """The module whose tensors and modes are the wrapper's."""
+        return owner_module(self.original)
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        return self.original.forward if isinstance(self.original, torch.nn.Module) else self.original  # type: ignore[no-any-return]
+
+    def modules(self) -> list[torch.nn.Module]:
+        return list(self.module.modules()) if self.module is not None else []
+
+    def modes(self) -> list[bool]:
+        return [bool(module.training) for module in self.modules()]
+
+    def parameters(self) -> str:
+        return _parameters_of(self.forward)
+
+    def describe_original(self) -> None:
+        found: list[checks.Check] = []
+        hooks: list[dict[int, Any]] = []
+        for module in self.modules():
+            attributes = vars(module)
+            found.append(checks.named_entries(attributes, _TREE_NAMES if found else _ROOT_NAMES))
+            found += [
+                checks.all_entries(attributes[name]) for name in _TREE_TABLES if isinstance(attributes[name], dict)
+            ]
+        if self.module is not None:
+            hooks += [getattr(self.module, name) for name in _HOOK_TABLES]
+            hooks += [getattr(torch.nn.modules.module, "_global" + name) for name in _HOOK_TABLES]
+        found += map(checks.all_entries, hooks)
+        hooked = any(hooks) or self.forward_override is not None
+        self.bind(rows_of(self.module), self.modes(), self.parameters(), hooked, found)
+
+    def watch(self) -> Watch:
+        return Watch(self.original, self.forward, self.modules())
+
+    def run_original(self, args: Args, kwargs: Kwargs) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def run_with_children(self, args: Args, kwargs: Kwargs) -> Any:
+        return self.children.run(self.module, self.forward, args, kwargs)
+
+    def run_with_hooks(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """The root's hooks run in Python, around the wrapper's `forward`."""
+        if "_initialize_hook" in vars(module):
+            # A lazy module's hook changes the class of the module that it is given.
+            return self.original(*args, **kwargs)
+        return module._call_impl(*args, **kwargs)
+
+    def run_under_dynamo(self, module: torch.nn.Module | None, args: Args, kwargs: Kwargs) -> Any:
+        return (self.forward if module is None else self.original)(*args, **kwargs)
+
+    def warn(self, message: str) -> None:
+        warn(message, FallbackWarning)
+
+
+class ChildHost(Host):
+    """Compiles a child of a module that cannot be traced whole. The child itself stands where a wrapper would."""
+
+    def run_with_hooks(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        return self.children.run(module, module._call_impl, args, kwargs)
+
+    def run_under_dynamo(self, module: torch.nn.Module | None, args: Args, kwargs: Kwargs) -> Any:
+        return self.original._call_impl(*args, **kwargs)
+
+    def warn(self, message: str) -> None:
+        """The root has given the one warning."""
+
+
+def _compile_child(child: torch.nn.Module, options: _C.Options) -> Host:
+    return ChildHost(_C.State(type(child).__name__, options), child)
+
+
+def owner_module(original: object) -> torch.nn.Module | None:
+    owner = original.__self__ if inspect.ismethod(original) else original
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def _parameters_of(forward: Callable[..., Any]) -> str:
+    try:
+        parameters = inspect.signature(forward).parameters.values()
+    except (TypeError, ValueError):  # Compiled functions have no signature.
+        return ""
+    positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    by_keyword = [one.name for one in parameters if one.kind == one.KEYWORD_ONLY]
+    return ",".join(positional + (["*", *by_keyword] if by_keyword else []))

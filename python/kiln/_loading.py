@@ -1,0 +1,149 @@
+"""`kiln.load`, and what `pickle.load` and `torch.load` make of a saved wrapper."""
+
+import errno
+import io
+import os
+from collections.abc import Sequence
+from typing import IO, Any
+
+import torch
+
+from . import _C
+from ._api import wrap
+from ._bare import restore_bare
+from ._errors import Error, FormatError, SaveWarning, warn
+from ._guards.reads import Reads
+from ._host import Host, owner_module
+from ._table import RowKind, rows_of
+from ._wrapper import Wrapper
+
+_PARTS = {"kiln_format": int, "program": str, "state_dict": dict, "constants": dict}
+_ORIGINAL_PARTS = {"original": bytes, "original_tensors": list}
+
+
+def load(
+    file: str | os.PathLike[str] | IO[bytes], *, original: Any = None, weights_only: bool = True, mmap: bool = False
+) -> Any:
+    """Reads what `kiln.save` or `torch.save` wrote of a wrapper, in Python or in C++. It compiles nothing.
+
+    Args:
+        file: A path or a binary file object.
+        original: A module of the saved one's architecture, or the saved function. It is given the file's weights and
+            modes, and becomes the wrapper's original.
+        weights_only: Runs no code from the file, so that without `original` the wrapper runs only the calls that were
+            traced. With False, the original's pickle is loaded too: use that only on files that you trust.
+        mmap: Maps the file's weights instead of reading them, so that processes share them.
+    """
+    if isinstance(file, io.TextIOBase):
+        raise TypeError("kiln.load reads bytes: open the file with mode 'rb'")
+    if original is not None and (not callable(original) or isinstance(original, type)):
+        raise TypeError(f"kiln.load: original must be a module instance or a function, not {original!r}")
+    source = path_or_file(file, "load", "read")
+    if isinstance(source, bytes) and not os.path.lexists(source):
+        raise _MissingFile(errno.ENOENT, "kiln.load: there is no such file", os.fsdecode(source))
+    state = _C.State.load(source, trusted=not weights_only, has_original=original is not None, mmap=mmap)
+    if original is not None:
+        return _load_into(original._kiln_original if isinstance(original, Wrapper) else original, state)
+    return restore_bare(state) if weights_only else _restore(state, ())
+
+
+class _MissingFile(FileNotFoundError, Error):
+    """Callers expect either kind of error."""
+
+
+def path_or_file(file: Any, caller: str, method: str) -> Any:
+    if isinstance(file, str | os.PathLike):
+        return os.fsencode(file)
+    if not hasattr(file, method):
+        raise TypeError(f"kiln.{caller} takes a path or a binary file object, not a {type(file).__name__}")
+    return file
+
+
+def _rebuild(contents: dict[str, Any]) -> Wrapper:
+    return _restore(_state_from(contents, trusted=True), contents.get("original_owners", ()))
+
+
+def _rebuild_without_code(contents: dict[str, Any]) -> Wrapper:
+    return restore_bare(_state_from(contents, trusted=False))
+
+
+# One name serves both kinds of load: `weights_only=True` finds the function that leaves the original's pickle unopened.
+_rebuild.__module__ = "kiln"
+torch.serialization.add_safe_globals([(_rebuild_without_code, "kiln._rebuild")])
+
+
+def _state_from(contents: Any, *, trusted: bool) -> _C.State:
+    if not isinstance(contents, dict):
+        raise FormatError(f"kiln: a saved wrapper is a dict, but this one is a {type(contents).__name__}")
+    for key, kind in (_PARTS | (_ORIGINAL_PARTS if "original" in contents else {})).items():
+        if not isinstance(contents.get(key), kind):
+            raise FormatError(f"kiln: the saved wrapper is damaged: its {key!r} is missing or is not a {kind.__name__}")
+    try:
+        return _C.State.from_dict(contents, trusted=trusted)
+    except Error:
+        raise
+    except (TypeError, RuntimeError) as error:
+        raise FormatError(f"kiln: the saved wrapper is damaged: {error}") from error
+
+
+def _restore(state: _C.State, owners: Sequence[object]) -> Wrapper:
+    if state.original is None:
+        return restore_bare(state)
+    from ._pickling.unpickler import unpickle_original
+
+    try:
+        wrapper, same_code = unpickle_original(*state.original, owners)
+    except Exception as error:  # A pickle can raise anything.
+        message = f"kiln: the original of {state.name} cannot be loaded ({type(error).__name__}: {error})"
+        warn(f"{message}, so it runs only the calls that were traced before it was saved.", SaveWarning)
+        return restore_bare(state)
+    if not same_code:
+        state.drop_traces()
+    if not owners:
+        _set_modes(owner_module(wrapper._kiln_original), state.training)
+    attach_saved(wrapper, state, wrapper._kiln_original, wrapper._kiln.forward_override)
+    return wrapper
+
+
+def attach_saved(wrapper: Wrapper, state: _C.State, original: Any, forward_override: Any) -> None:
+    """Nothing says what the saved traces read, so they are saved again only while all of the original's state stays."""
+    module = owner_module(original)
+    reads = Reads(module.modules() if module is not None and _is_built(module) else ())
+    reads.reach(original, "self")
+    reads.read_every_object()
+    host = Host(state, original, [check for check, _ in reads.finish()])
+    host.forward_override = forward_override
+    wrapper._kiln_attach(host)
+
+
+def _is_built(module: torch.nn.Module) -> bool:
+    """In a cycle of references, a module may not have been given its state yet."""
+    return "_modules" in vars(module) and all(child is None or _is_built(child) for child in module._modules.values())
+
+
+def _set_modes(module: torch.nn.Module | None, modes: list[bool]) -> None:
+    parts = list(module.modules()) if module is not None else []
+    if len(parts) == len(modes):
+        for part, mode in zip(parts, modes, strict=True):
+            part.training = mode
+    elif module is not None and modes:
+        module.train(modes[0])
+
+
+def _load_into(original: Any, state: _C.State) -> Wrapper:
+    module = owner_module(original)
+    own = {row.name: row for row in rows_of(module)}
+    saved = {name: tensor for kind, name, tensor in state.rows if kind != RowKind.CONSTANT}
+    problems = [f"it lacks {name}" for name in saved if name not in own]
+    for name, row in own.items():
+        if name in saved and saved[name].shape != row.tensor.shape:
+            problems.append(f"its {name} is {list(row.tensor.shape)} and the file's is {list(saved[name].shape)}")
+        elif name not in saved and row.kind != RowKind.NON_PERSISTENT_BUFFER:
+            problems.append(f"the file lacks {name}")
+    if problems:
+        raise Error(f"kiln.load: the given original does not fit the saved {state.name}: {'; '.join(problems)}")
+    with torch.no_grad():
+        for name, tensor in saved.items():
+            own[name].tensor.copy_(tensor)
+    _set_modes(module, state.training)
+    return wrap(original, state.options)

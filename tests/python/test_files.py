@@ -1,0 +1,188 @@
+"""Saved files, loaded with and without their original."""
+
+import copy
+import io
+import os
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import kiln
+import models
+from support import assert_as_eager, ignoring, one_warning, saved
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+opened = []
+
+
+def mark_opened():
+    opened.append(True)
+
+
+class Marker:
+    def __reduce__(self):
+        return mark_opened, ()
+
+
+@pytest.fixture
+def model():
+    return models.Cnn().eval()
+
+
+@pytest.fixture
+def fast(model):
+    return kiln.compile(model, example_inputs=(models.images(),))
+
+
+@pytest.mark.parametrize(("save", "load"), [(kiln.save, kiln.load), (torch.save, kiln.load), (torch.save, torch.load)])
+def test_a_default_load_runs_the_traces_and_no_code_from_the_file(model, fast, save, load):
+    model.marker = Marker()
+    bare = load(saved(fast, save))
+    assert kiln.original(bare) is None
+    assert_as_eager(bare, models.images(), eager=model)
+    assert (kiln.explain(bare).traces, opened) == (0, [])
+    assert list(bare.state_dict()) == list(model.state_dict())
+    assert [name for name, _ in bare.named_parameters()] == [name for name, _ in model.named_parameters()]
+
+
+def test_torch_load_reads_the_weights_of_a_kiln_file(model, fast, tmp_path):
+    path = tmp_path / "a modèl.pt"
+    kiln.save(fast, path)
+    assert_close(torch.load(path)["state_dict"], dict(model.state_dict()))
+    assert_as_eager(kiln.load(str(path), mmap=True), models.images(), eager=model)
+
+
+def test_torch_load_can_map_the_file_and_place_its_tensors(model, fast, tmp_path):
+    torch.save(fast, tmp_path / "model.pt")
+    for weights_only in (True, False):
+        loaded = torch.load(tmp_path / "model.pt", mmap=True, map_location="cpu", weights_only=weights_only)
+        assert_as_eager(loaded, models.images(), eager=model)
+    assert torch.load(tmp_path / "model.pt", map_location="meta", weights_only=False).head.weight.is_meta
+
+
+def test_a_call_that_was_not_traced_shows_the_stored_signatures(fast):
+    bare = kiln.load(saved(fast))
+    with pytest.raises(kiln.InputMismatch, match=r"(?s)(?=.*5, ?3, ?8, ?8)(?=.*2, ?3, ?8, ?8)"):
+        bare(models.images(5))
+    with pytest.raises(kiln.InputMismatch, match="numpy.ndarray"):
+        bare(models.images().numpy())
+    with pytest.raises(kiln.InputMismatch):
+        bare.train()(models.images())
+
+
+def test_parts_of_a_model_without_its_original_refuse_what_they_cannot_do(fast):
+    bare = kiln.load(saved(fast))
+    with pytest.raises(kiln.Error, match="only the whole"):
+        bare.head(torch.randn(2, 4))
+    bare.features.train()
+    with pytest.raises(kiln.Error, match="as a whole"):
+        bare(models.images())
+
+
+def test_weights_loaded_into_a_model_without_its_original_take_effect_and_are_saved_again(model, fast):
+    bare = kiln.load(saved(fast))
+    bare(models.images())
+    for assign in (False, True):
+        model.load_state_dict(models.Cnn().state_dict())
+        model.features[1].running_mean.normal_()
+        bare.load_state_dict(copy.deepcopy(model.state_dict()), assign=assign)
+        assert_as_eager(bare, models.images(), eager=model)
+    for again in (copy.copy(bare), copy.deepcopy(bare), kiln.load(saved(bare))):
+        assert_as_eager(again, models.images(), eager=model)
+    restored = kiln.load(saved(bare), weights_only=False)
+    assert isinstance(restored, models.Cnn)
+    assert_as_eager(restored, models.images(3), eager=model)
+
+
+def test_mixed_modes_are_kept_by_a_model_without_its_original(model):
+    model.features[3].p = 0.0
+    model.features[3].train()
+    bare = kiln.load(saved(kiln.compile(model, example_inputs=(models.images(),))))
+    assert_as_eager(bare, models.images(), eager=model)
+
+
+def test_a_given_original_receives_the_weights_and_modes(model, fast):
+    own = models.Cnn()
+    loaded = kiln.load(saved(fast), original=own)
+    assert kiln.original(loaded) is own
+    assert_as_eager(loaded, models.images(3), eager=model)
+
+
+def test_an_original_that_does_not_fit_is_refused_and_left_unchanged(fast):
+    own = models.Cnn()
+    own.head, own.extra = nn.Linear(4, 7), nn.Linear(1, 1)
+    before = copy.deepcopy(own.state_dict())
+    with pytest.raises(kiln.Error, match=r"head.weight is \[7, 4\].*lacks extra.weight"):
+        kiln.load(saved(fast), original=own)
+    assert_close(own.state_dict(), before)
+
+
+def test_loaded_traces_are_saved_again_until_the_original_changes(model, fast):
+    loaded = pickle.loads(pickle.dumps(fast))
+    assert_as_eager(kiln.load(saved(loaded)), models.images(), eager=model)
+    loaded.features[1].eps = 1.0
+    with one_warning(kiln.SaveWarning, "example_inputs"):
+        saved(loaded)
+
+
+@pytest.mark.parametrize(("save", "load"), [(kiln.save, kiln.load), (torch.save, torch.load)])
+def test_a_model_that_was_only_trained_warns_that_it_has_no_inference_trace(save, load):
+    model = models.Cnn()
+    fast = kiln.compile(model)
+    with torch.enable_grad():
+        fast(models.images()).sum().backward()
+    with one_warning(kiln.SaveWarning, "example_inputs"):
+        file = saved(fast, save)
+    assert_as_eager(load(file, weights_only=False).eval(), models.images(), eager=model.eval())
+
+
+def test_hooks_that_the_traces_lack_are_warned_of(fast):
+    fast.register_forward_hook(lambda module, args, output: output * 2)
+    with one_warning(kiln.SaveWarning, "hooks"):
+        file = saved(fast)
+    assert_as_eager(kiln.load(file, weights_only=False), models.images(), eager=fast)
+
+
+def test_an_op_off_the_allowlist_is_loaded_only_once_it_is_allowed():
+    @torch.library.custom_op("kiln_test::triple", mutates_args=())
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        return x * 3
+
+    fast = kiln.compile(lambda x: torch.ops.kiln_test.triple(x) + 1)
+    assert_as_eager(fast, torch.randn(3))
+    with one_warning(kiln.SaveWarning, "kiln_test::triple"):
+        data = saved(fast).read()
+    with pytest.raises(kiln.FormatError, match="kiln_test::triple"):
+        kiln.load(io.BytesIO(data))
+    kiln.allow_op("kiln_test::triple")
+    with ignoring(kiln.SaveWarning):
+        assert_as_eager(kiln.load(io.BytesIO(data)), torch.randn(3), eager=fast)
+
+
+def test_what_is_not_a_kiln_file_gets_a_clear_error(model, fast, tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent.pt"):
+        kiln.load(tmp_path / "absent.pt")
+    with pytest.raises(kiln.FormatError, match="state.dict"):
+        kiln.load(saved(model.state_dict(), torch.save))
+    with pytest.raises(kiln.FormatError):
+        kiln.load(io.BytesIO(saved(fast).read()[:500]))
+    with pytest.raises(kiln.FormatError, match="program"):
+        kiln._rebuild({"kiln_format": 1})
+    with pytest.raises(TypeError, match="'rb'"):
+        kiln.load(io.StringIO())
+    with pytest.raises(TypeError, match="not a Cnn"):
+        kiln.save(model, tmp_path / "plain.pt")
+    assert os.listdir(tmp_path) == []
+
+
+def test_an_error_of_the_file_object_reaches_the_caller(fast):
+    class Full(io.RawIOBase):
+        def write(self, data):
+            raise OSError("the disk is full")
+
+    with pytest.raises(OSError, match="disk is full"):
+        kiln.save(fast, Full())
