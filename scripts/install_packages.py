@@ -10,7 +10,8 @@ import rattler
 
 
 async def install(prefix: str, specs: list[str]) -> None:
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    wanted = [rattler.MatchSpec(spec, strict=False) for spec in specs]
+    records = await rattler.solve(["conda-forge"], wanted, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, execute_link_scripts=True, show_progress=sys.stderr.isatty())
 
 
