@@ -20,3 +20,5 @@ foreach(folder compiler serialize runtime)
 endforeach()
 target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
 target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB)
+
+add_subdirectory(fuzz)

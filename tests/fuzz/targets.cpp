@@ -1,0 +1,65 @@
+#include "tests/fuzz/targets.h"
+
+#include <kiln/error.h>
+
+#include <sstream>
+
+#include "compiler/ir/internal_error.h"
+#include "serialize/file.h"
+#include "serialize/program/program.h"
+#include "serialize/zip/writer.h"
+#include "tools/npy.h"
+
+namespace kiln::fuzz {
+namespace {
+
+template <typename Parse>
+auto unless_refused(const Parse& parse) -> std::optional<decltype(parse())> {
+  try {
+    return parse();
+  } catch (const FormatError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+bool zip(std::string_view bytes) {
+  std::istringstream stream{std::string(bytes)};
+  const auto state = unless_refused([&] { return serialize::load(stream); });
+  if (!state) return false;
+  for (const serialize::TableEntry& entry : state->tensors) {
+    const at::Tensor& tensor = entry.tensor;
+    const ir::Layout layout{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()};
+    ir::check(layout.end() * tensor.itemsize() <= tensor.storage().nbytes(), "a tensor reaches past its storage");
+  }
+  return true;
+}
+
+bool pickle(std::string_view bytes) {
+  std::string file;
+  serialize::ZipWriter writer([&](std::string_view part) { file += part; });
+  writer.add("data.pkl", bytes);
+  for (const char* storage : {"data/0", "data/1", "data/2", "data/3"}) writer.add(storage, std::string(16, '\0'));
+  writer.finish();
+  return zip(file);
+}
+
+bool program(std::string_view bytes) {
+  const auto parsed = unless_refused([&] { return serialize::read_program(bytes); });
+  if (!parsed) return false;
+  const std::string written = serialize::write_program(parsed->state);
+  ir::check(serialize::write_program(serialize::read_program(written).state) == written,
+            "a program changed on re-saving");
+  return true;
+}
+
+bool npy(std::string_view bytes) {
+  const auto array = unless_refused([&] { return tools::parse_npy(bytes); });
+  if (!array) return false;
+  const tools::NpyArray again = tools::parse_npy(tools::npy_header(array->dtype, array->sizes) + array->data);
+  ir::check(again.sizes == array->sizes && again.data == array->data, "an array changed on re-saving");
+  return true;
+}
+
+}  // namespace kiln::fuzz
