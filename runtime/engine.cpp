@@ -80,6 +80,15 @@ struct Candidates {
   }
 };
 
+const Options& checked(const Options& options) {
+  if (options.max_plans < 1)
+    throw Error("max_plans must be at least 1, but it is " + std::to_string(options.max_plans));
+  if (options.threads < 0) {
+    throw Error("threads must be positive, or 0 to follow PyTorch, but it is " + std::to_string(options.threads));
+  }
+  return options;
+}
+
 std::size_t hash_of(const ir::Signature& signature) { return std::hash<std::string>()(describe(signature)); }
 
 }  // namespace
@@ -87,12 +96,12 @@ std::size_t hash_of(const ir::Signature& signature) { return std::hash<std::stri
 class Engine::Impl {
  public:
   Impl(const serialize::State& state, bool has_original, const std::shared_ptr<const HostGuard>& loaded_guard)
-      : options(state.options),
+      : options(checked(state.options)),
         name(state.name),
         has_original(has_original),
         store(state, has_original, loaded_guard),
         planner_(options, store, ledger),
-        budget_(std::max(options.max_plans, 1)) {}
+        budget_(options.max_plans) {}
 
   Outcome call(Call& call) {
     const Store::VersionPtr version = store.current();

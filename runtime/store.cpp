@@ -93,7 +93,7 @@ class ConstantRows {
 }  // namespace
 
 Store::Store(const serialize::State& state, bool has_original, const std::shared_ptr<const HostGuard>& loaded_guard)
-    : has_original_(has_original), capacity_(std::max(state.options.max_plans, 1)) {
+    : has_original_(has_original), capacity_(state.options.max_plans) {
   auto table = std::make_shared<Table>();
   std::vector<std::int32_t> row_in_table;
   for (const serialize::TableEntry& row : state.tensors) {

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <kiln/export.h>
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kiln {
+
+namespace runtime {
+class Wrapper;
+}
+
+/// One kind of call that a wrapper holds a trace for.
+struct Signature {
+  struct Input {
+    /// The argument's name where the model came from Python ("mask", "batch.ids"), or else its position ("0").
+    std::string name;
+    c10::ScalarType dtype = c10::kFloat;
+    std::vector<std::int64_t> sizes;
+    std::vector<std::int64_t> strides;
+    bool operator==(const Input&) const = default;
+  };
+  /// In the order that `run` takes and returns them.
+  std::vector<Input> inputs;
+  std::vector<std::string> outputs;
+  bool training = false;
+  bool operator==(const Signature&) const = default;
+};
+
+/// A compiled model. It has the original's parameters, buffers and children, under their own names. Any number of
+/// threads may call it at once, for as long as none changes the model.
+class KILN_API CompiledImpl : public torch::nn::Module {
+ public:
+  /// An empty one, for `torch::load` to fill. `kiln::compile` and `kiln::load` make the others.
+  CompiledImpl();
+  explicit CompiledImpl(std::unique_ptr<runtime::Wrapper> wrapper);
+  ~CompiledImpl() override;
+  CompiledImpl(const CompiledImpl&) = delete;
+  CompiledImpl& operator=(const CompiledImpl&) = delete;
+
+  /// For a model with one input and one output.
+  at::Tensor forward(const at::Tensor& input);
+
+  /// For any model: its tensor arguments and results in order, with nested tuples, lists and dicts flattened.
+  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs);
+  std::vector<at::Tensor> run(std::initializer_list<at::Tensor> inputs);
+  /// By the names that `signatures` lists.
+  std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
+
+  /// Traces and compiles for such inputs under `no_grad`, and packs the weights, without any effect on the model, the
+  /// inputs or the random generator. The trace is kept for saving whatever `Options::max_plans` is.
+  void warm_up(const std::vector<at::Tensor>& inputs);
+  /// The same for each stored signature in the current mode. Sides of value guards that neither zeros nor ones reach
+  /// are compiled on their first call.
+  void warm_up();
+
+  [[nodiscard]] std::vector<Signature> signatures() const;
+
+  /// Clones the original too. Where that cannot be cloned, the clone runs from its traces.
+  [[nodiscard]] std::shared_ptr<Module> clone(const std::optional<c10::Device>& device = std::nullopt) const override;
+  void train(bool on = true) override;
+  [[nodiscard]] bool is_training() const noexcept override;
+  void to(c10::Device device, c10::ScalarType dtype, bool non_blocking = false) override;
+  void to(c10::ScalarType dtype, bool non_blocking = false) override;
+  void to(c10::Device device, bool non_blocking = false) override;
+  /// The archive is the original's own, with the traces added.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+  void pretty_print(std::ostream& stream) const override;
+
+ private:
+  friend class runtime::Wrapper;
+  void clone_(Module& other, const std::optional<c10::Device>& device) override;
+  void adopt(std::unique_ptr<runtime::Wrapper> wrapper);
+
+  std::unique_ptr<runtime::Wrapper> wrapper_;
+};
+
+TORCH_MODULE(Compiled);
+
+}  // namespace kiln

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <kiln/compiled.h>
+#include <kiln/error.h>
+#include <kiln/export.h>
+#include <kiln/options.h>
+#include <kiln/original.h>
+#include <kiln/report.h>
+#include <kiln/state_dict.h>
+
+#include <filesystem>
+#include <iosfwd>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+namespace kiln {
+
+struct LoadOptions {
+  /// Maps the file instead of reading it, so that processes share the weights. A stream is always read.
+  bool map = false;
+  /// Used in place of the options that were saved.
+  std::optional<Options> options;
+};
+
+namespace detail {
+
+KILN_API Compiled compile(Original original, const Options& options);
+KILN_API Compiled load(const std::filesystem::path& path, std::optional<Original> original, const LoadOptions& options);
+KILN_API Compiled load(std::istream& stream, std::optional<Original> original, const LoadOptions& options);
+
+template <typename Type>
+concept Model = !std::is_same_v<Type, LoadOptions>;
+
+}  // namespace detail
+
+/// Wraps a module (a holder or a `shared_ptr`) or a callable that takes and returns tensors. The wrapper shares the
+/// module. Nothing is traced or compiled until the first call.
+template <typename Target>
+Compiled compile(Target target, const Options& options = {}) {
+  return detail::compile(detail::original_of(std::move(target)), options);
+}
+
+/// Writes the traces and weights as a `torch.save` file. A save to a path that fails leaves the old file whole. It
+/// warns where the file would not serve inference on its own.
+KILN_API void save(const Compiled& model, const std::filesystem::path& path);
+KILN_API void save(const Compiled& model, std::ostream& stream);
+
+/// Loads a model that runs from its traces, so the program need not contain its class. It compiles nothing and runs no
+/// code from the file. Throws `FormatError` for a damaged, foreign or newer file.
+KILN_API Compiled load(const std::filesystem::path& path, const LoadOptions& options = {});
+KILN_API Compiled load(std::istream& stream, const LoadOptions& options = {});
+
+/// Loads the weights and modes into `original` and wraps it, so that any input can be traced. Where its parameters and
+/// buffers are not the file's, it throws `Error` and changes none.
+template <detail::Model Target>
+Compiled load(const std::filesystem::path& path, Target original, const LoadOptions& options = {}) {
+  return detail::load(path, detail::original_of(std::move(original)), options);
+}
+template <detail::Model Target>
+Compiled load(std::istream& stream, Target original, const LoadOptions& options = {}) {
+  return detail::load(stream, detail::original_of(std::move(original)), options);
+}
+
+/// The wrapped module, or null for a callable and for a model that runs from its traces.
+KILN_API std::shared_ptr<torch::nn::Module> original(const Compiled& model);
+
+KILN_API Report explain(const Compiled& model);
+
+/// Forgets the plans, and the traces too where there is an original. Call it after changing anything that `forward`
+/// reads other than its parameters, buffers, children and modes: kiln cannot see a C++ member.
+KILN_API void reset(const Compiled& model);
+
+/// Lets loaded traces call an op that is not on kiln's allowlist, such as "torchvision::nms", for the rest of the
+/// process.
+KILN_API void allow_op(std::string op);
+
+}  // namespace kiln

@@ -1,0 +1,131 @@
+#include "runtime/wrapper/forms.h"
+
+#include <kiln/error.h>
+
+#include <algorithm>
+#include <set>
+
+#include "compiler/trace/identical.h"
+#include "runtime/signature.h"
+
+namespace kiln::runtime {
+namespace {
+
+using Form = Forms::Form;
+
+std::string key_name(const ir::Tree& parent, std::size_t child) {
+  if (child < parent.keys.size()) {
+    if (const auto* name = std::get_if<std::string>(&parent.keys[child].value)) return *name;
+    if (const auto* number = std::get_if<std::int64_t>(&parent.keys[child].value)) return std::to_string(*number);
+  }
+  return std::to_string(child);
+}
+
+void collect_leaf_names(const ir::Tree& tree, const std::string& path, std::vector<std::string>& names) {
+  if (tree.kind == ir::Tree::Kind::Tensor) names.push_back(path.empty() ? "0" : path);
+  for (std::size_t i = 0; i < tree.children.size(); ++i) {
+    collect_leaf_names(tree.children[i], (path.empty() ? "" : path + ".") + key_name(tree, i), names);
+  }
+}
+
+/// The constants other than None, which a C++ caller cannot have meant to choose among.
+std::int64_t count_choices(const ir::Tree& tree) {
+  std::int64_t count = std::holds_alternative<std::monostate>(tree.constant.value) ? 0 : 1;
+  for (const ir::Tree& child : tree.children) count += count_choices(child);
+  return count;
+}
+
+template <typename Names>
+std::string joined_names(const Names& names) {
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
+  return "(" + text + ")";
+}
+
+/// Among forms with the call's count or names: the one that `fits`, or any where none does, since the engine then
+/// explains the mismatch.
+template <typename Fits>
+const Form& choose(const std::vector<const Form*>& forms, const Fits& fits) {
+  const Form* best = nullptr;
+  const Form* rival = nullptr;
+  for (const Form* form : forms) {
+    if (!fits(*form) || (best != nullptr && trace::identical(best->arguments(), form->arguments()))) continue;
+    if (best == nullptr || count_choices(form->arguments()) < count_choices(best->arguments())) {
+      best = form;
+      rival = nullptr;
+    } else if (count_choices(form->arguments()) == count_choices(best->arguments())) {
+      rival = form;
+    }
+  }
+  if (rival != nullptr) {
+    throw InputMismatch(
+        "Two stored traces fit these tensors, and differ in arguments that C++ cannot pass:\n  " +
+        describe(best->guarded->signature) + "\n  " + describe(rival->guarded->signature) +
+        "\nPass the inputs by name if their names differ, or save a model that has only one of the two.");
+  }
+  return best != nullptr ? *best : *forms.front();
+}
+
+bool takes(const Form& form, std::span<const at::Tensor> inputs, const std::vector<bool>& training) {
+  const ir::Signature& signature = form.guarded->signature;
+  return signature.training == training && std::ranges::equal(inputs, signature.inputs, has_shape);
+}
+
+}  // namespace
+
+std::vector<std::string> leaf_names(const ir::Tree& tree) {
+  std::vector<std::string> names;
+  collect_leaf_names(tree, "", names);
+  return names;
+}
+
+Forms::Forms(const std::vector<std::shared_ptr<const ir::GuardedTrace>>& traces) {
+  for (const auto& guarded : traces) {
+    forms_.push_back({guarded, leaf_names(guarded->signature.arguments)});
+    is_uniform_ = is_uniform_ && trace::identical(forms_.front().arguments(), forms_.back().arguments());
+  }
+}
+
+const ir::Tree* Forms::for_positions(std::span<const at::Tensor> inputs, const std::vector<bool>& training) const {
+  if (is_uniform_) {
+    return !forms_.empty() && forms_.front().names.size() == inputs.size() ? &forms_.front().arguments() : nullptr;
+  }
+  std::vector<const Form*> counted;
+  for (const Form& form : forms_) {
+    if (form.names.size() == inputs.size()) counted.push_back(&form);
+  }
+  if (counted.empty()) return nullptr;
+  return &choose(counted, [&](const Form& form) { return takes(form, inputs, training); }).arguments();
+}
+
+const ir::Tree* Forms::for_names(const std::map<std::string, at::Tensor>& inputs, const std::vector<bool>& training,
+                                 std::vector<at::Tensor>& ordered) const {
+  std::vector<const Form*> named;
+  for (const Form& form : forms_) {
+    const auto is_given = [&](const std::string& name) { return inputs.contains(name); };
+    if (form.names.size() == inputs.size() && std::ranges::all_of(form.names, is_given)) named.push_back(&form);
+  }
+  if (named.empty()) {
+    std::vector<std::string> given;
+    given.reserve(inputs.size());
+    for (const auto& [name, tensor] : inputs) given.push_back(name);
+    std::set<std::string> stored;
+    for (const Form& form : forms_) stored.insert(joined_names(form.names));
+    std::string message = "No stored trace takes inputs with these names.\n  given:  " + joined_names(given);
+    for (const std::string& names : stored) message += "\n  stored: " + names;
+    throw InputMismatch(stored.empty() ? message + "\nOnly a model that runs from its traces takes inputs by name."
+                                       : message);
+  }
+
+  const auto in_order_of = [&](const Form& form) {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(inputs.size());
+    for (const std::string& name : form.names) tensors.push_back(inputs.at(name));
+    return tensors;
+  };
+  const Form& form = choose(named, [&](const Form& other) { return takes(other, in_order_of(other), training); });
+  ordered = in_order_of(form);
+  return &form.arguments();
+}
+
+}  // namespace kiln::runtime
