@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <variant>
+#include <vector>
+
+#include "compiler/ir/dtype.h"
+#include "compiler/ir/layout.h"
+#include "compiler/ir/recording.h"
+#include "compiler/ir/scalar_op.h"
+
+namespace kiln::ir {
+
+using NodeId = std::int32_t;
+/// A double for the floating-point dtypes, an integer for the others.
+using Number = std::variant<std::int64_t, double>;
+
+// The primitives. A node is a pure array whose elements are numbered in row-major order; that number is a "position".
+
+/// The memory of an input or capture, as the call begins.
+struct Source {
+  StorageId storage = 0;
+  /// A weight: what is computed from such sources alone may be computed once.
+  bool foldable = false;
+};
+/// The result of a subgraph that is computed once, by its number.
+struct Folded {
+  std::int32_t index = 0;
+};
+struct Constant {
+  Number value;
+};
+/// Each element's own position.
+struct Iota {};
+/// The operand's elements at the positions that `layout` names. Never stored: it becomes index arithmetic.
+struct View {
+  Layout layout;
+};
+/// Operands have the node's shape.
+struct Pointwise {
+  ScalarOp op = ScalarOp::Cast;
+};
+/// Combines each run of `extent` elements of the operand into one.
+struct Reduce {
+  ScalarOp op = ScalarOp::Add;
+  std::int64_t extent = 1;
+  /// Above 0, this is a contraction: it sums a product whose second factor is laid out for register tiles this wide.
+  std::int64_t tile_width = 0;
+};
+/// [batch, m, k] by [batch, k, n]. `pack_contractions` turns it into a `Reduce`.
+struct MatMul {};
+/// The first operand's elements at `layout`'s positions, each moved by one index for each further operand.
+struct Gather {
+  struct Axis {
+    std::int64_t stride = 0;
+    std::int64_t extent = 0;  ///< The index is clamped to lie below this.
+  };
+  Layout layout;
+  std::vector<Axis> axes;
+};
+/// A buffer of its own, into which each operand is written at its layout. Pieces do not overlap, and what none covers
+/// is unspecified.
+struct Assemble {
+  std::vector<Layout> pieces;
+};
+/// A copy of the first operand. A second operand is written over it at `layout`; without one, an `Aten` node writes it.
+struct Update {
+  Layout layout;
+};
+/// The operand's bytes as another dtype.
+struct Reinterpret {};
+/// A node of the trace that ATen runs. Operands are the contents of the storages that it uses.
+struct Aten {
+  std::int32_t node = 0;
+  std::vector<StorageId> storages;
+  /// It gives the same tensors for the same operands, and does nothing else.
+  bool pure = false;
+};
+/// The contents of a storage that an `Aten` operand made or wrote.
+struct AtenResult {
+  StorageId storage = 0;
+};
+/// Stops the plan, before it has any effect, unless its one-element operand is true.
+struct Guard {
+  std::int32_t node = 0;
+  /// Eager would raise an error here, rather than take another path.
+  bool fault = false;
+};
+
+using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Assemble, Update,
+                        Reinterpret, Aten, AtenResult, Guard>;
+
+struct Node {
+  Op op;
+  DType dtype = DType::Float32;
+  Shape shape;
+  std::vector<NodeId> operands;
+  /// The node of the trace that this one came from.
+  std::int32_t origin = -1;
+
+  template <typename T>
+  [[nodiscard]] const T* as() const {
+    return std::get_if<T>(&op);
+  }
+  template <typename... T>
+  [[nodiscard]] bool is() const {
+    return (std::holds_alternative<T>(op) || ...);
+  }
+  [[nodiscard]] std::int64_t count() const { return element_count(shape); }
+  [[nodiscard]] std::int64_t bytes() const { return count() * size_of(dtype); }
+  /// Whether it must run even where nothing uses it. An `Aten` node may raise, draw numbers or give another size.
+  [[nodiscard]] bool has_effect() const { return is<Aten, Guard>(); }
+  [[nodiscard]] bool is_contraction() const { return is<Reduce>() && as<Reduce>()->tile_width > 0; }
+};
+
+/// Pure values in an order in which they can be computed.
+class Graph {
+ public:
+  /// Gives the node the current `origin`, unless it has one. References to other nodes stay valid.
+  NodeId add(Node node);
+
+  const Node& operator[](NodeId id) const { return nodes_[id]; }
+  [[nodiscard]] NodeId size() const { return static_cast<NodeId>(nodes_.size()); }
+
+  /// The first node below `id` that is not a view.
+  [[nodiscard]] NodeId under_views(NodeId id) const;
+  /// The first node below `id` that is not a view of all its operand's elements in the same order.
+  [[nodiscard]] NodeId under_reshapes(NodeId id) const;
+
+  /// None is a view, but for reshapes.
+  std::vector<NodeId> outputs;
+  std::int32_t origin = -1;
+
+ private:
+  std::deque<Node> nodes_;
+};
+
+/// Throws `InternalError` where a node breaks its primitive's rules. Above all, no index leaves its operand.
+void verify(const Graph& graph);
+
+}  // namespace kiln::ir

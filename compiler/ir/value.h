@@ -1,0 +1,110 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+
+namespace kiln::ir {
+
+/// A node of a graph under construction, with array operations that add more nodes.
+///
+/// These functions choose layouts as they go: an operation on a permuted view is done in the order in which its operand
+/// lies in memory, and its result is a permuted view in turn. So what a convolution leaves channels-last stays so.
+class Value {
+ public:
+  Value(Graph& graph, NodeId id) : graph_(&graph), id_(id) {}
+
+  [[nodiscard]] Graph& graph() const { return *graph_; }
+  [[nodiscard]] NodeId id() const { return id_; }
+  [[nodiscard]] const Node& node() const { return (*graph_)[id_]; }
+  [[nodiscard]] DType dtype() const { return node().dtype; }
+  [[nodiscard]] const Shape& shape() const { return node().shape; }
+  [[nodiscard]] std::int64_t count() const { return node().count(); }
+  [[nodiscard]] std::int64_t rank() const { return std::ssize(shape()); }
+  /// Dimensions count from the end where they are negative, here and below.
+  [[nodiscard]] std::int64_t dim(std::int64_t d) const { return d < 0 ? d + rank() : d; }
+  [[nodiscard]] std::int64_t size(std::int64_t d) const { return shape().at(dim(d)); }
+  /// Where its elements lie in the node that it is a view of, or in itself.
+  [[nodiscard]] Layout layout() const;
+
+ private:
+  Graph* graph_;
+  NodeId id_;
+};
+
+Value make(Graph& graph, Node node);
+Value constant(Graph& graph, Number value, DType dtype, const Shape& shape = {});
+Value iota(Graph& graph, const Shape& shape);
+/// Each element's index along one dimension.
+Value index_along(Graph& graph, const Shape& shape, std::int64_t dim);
+
+// Views.
+Value view(Value x, const Layout& layout);
+Value reshape(Value x, const Shape& shape);
+Value permute(Value x, const Shape& order);
+Value transpose(Value x, std::int64_t a, std::int64_t b);
+Value slice(Value x, std::int64_t dim, std::int64_t start, std::int64_t length, std::int64_t step = 1);
+Value select(Value x, std::int64_t dim, std::int64_t index);
+Value unsqueeze(Value x, std::int64_t dim);
+Value broadcast_to(Value x, const Shape& shape);
+Shape broadcast_shapes(const Shape& a, const Shape& b);
+
+/// An operand of a pointwise op: a value, or a number that takes the dtype of the values beside it.
+struct Operand {
+  // NOLINTBEGIN(google-explicit-constructor): `x * 0.5` is the point.
+  Operand(Value value) : value(value) {}
+  Operand(double number) : number(number) {}
+  Operand(std::integral auto number) : number(static_cast<std::int64_t>(number)) {}
+  // NOLINTEND(google-explicit-constructor)
+  std::optional<Value> value;
+  Number number;
+};
+
+/// Broadcasts its operands.
+Value pointwise(ScalarOp op, const std::vector<Operand>& operands);
+Value cast(Value x, DType dtype);
+
+inline Value operator+(Operand a, Operand b) { return pointwise(ScalarOp::Add, {a, b}); }
+inline Value operator-(Operand a, Operand b) { return pointwise(ScalarOp::Sub, {a, b}); }
+inline Value operator*(Operand a, Operand b) { return pointwise(ScalarOp::Mul, {a, b}); }
+inline Value operator/(Operand a, Operand b) { return pointwise(ScalarOp::Div, {a, b}); }
+inline Value operator&(Value a, Value b) { return pointwise(ScalarOp::And, {a, b}); }
+inline Value operator|(Value a, Value b) { return pointwise(ScalarOp::Or, {a, b}); }
+inline Value operator-(Value a) { return pointwise(ScalarOp::Neg, {a}); }
+inline Value operator~(Value a) { return pointwise(ScalarOp::Not, {a}); }
+inline Value equal(Operand a, Operand b) { return pointwise(ScalarOp::Equal, {a, b}); }
+inline Value not_equal(Operand a, Operand b) { return pointwise(ScalarOp::NotEqual, {a, b}); }
+inline Value less(Operand a, Operand b) { return pointwise(ScalarOp::Less, {a, b}); }
+inline Value less_equal(Operand a, Operand b) { return pointwise(ScalarOp::LessEqual, {a, b}); }
+inline Value minimum(Operand a, Operand b) { return pointwise(ScalarOp::Min, {a, b}); }
+inline Value maximum(Operand a, Operand b) { return pointwise(ScalarOp::Max, {a, b}); }
+inline Value mul_add(Operand a, Operand b, Operand c) { return pointwise(ScalarOp::MulAdd, {a, b, c}); }
+inline Value where(Value condition, Operand a, Operand b) { return pointwise(ScalarOp::Select, {condition, a, b}); }
+
+/// The reduced dimensions stay, with size 1.
+Value reduce(ScalarOp op, Value x, const Shape& dims);
+/// Sums `a * b` over its last `dims` dimensions in register tiles, `tile_width` wide along the last one that is left.
+Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width);
+/// [batch, m, k] by [batch, k, n].
+Value matmul(Value a, Value b);
+
+/// `x` at one index for each of `dims`. The indices broadcast to `shape`, whose dimension `d` runs along `x`'s
+/// dimension `kept[d]`, or along none where that is -1.
+Value gather(Value x, const Shape& dims, const std::vector<Value>& indices, const Shape& shape, const Shape& kept);
+/// `x` at a vector of indices along one dimension.
+Value index_select(Value x, std::int64_t dim, Value indices);
+
+Value concat(const std::vector<Value>& pieces, std::int64_t dim);
+/// Adds `before[d]` and `after[d]` elements to each dimension.
+Value pad(Value x, const Shape& before, const Shape& after, Number fill);
+/// The same, into a row-major buffer whatever `x`'s layout.
+Value pad_row_major(Value x, const Shape& before, const Shape& after, Number fill);
+/// `x`, such that its elements can be found in memory in row-major order.
+Value storable(Value x);
+/// `x` in a row-major buffer of its own.
+Value stored(Value x);
+
+}  // namespace kiln::ir

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+#include "compiler/ir/target.h"
+
+namespace kiln::passes {
+
+/// Drops the nodes that no output and no effect needs.
+ir::Graph eliminate_dead_code(const ir::Graph& graph);
+
+/// Makes one node of those that compute the same value.
+ir::Graph eliminate_common_subexpressions(const ir::Graph& graph);
+
+/// Turns each `MatMul` into a contraction, with its right operand laid out for the target's register tile.
+ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target);
+
+/// Gives a long reduction with few results two stages, so that threads can share the first.
+ir::Graph split_reductions(const ir::Graph& graph);
+
+struct FoldedGraph {
+  ir::Graph main;
+  /// What each `Folded` node stands for: a graph with one output, whose only sources are weights.
+  std::vector<ir::Graph> folds;
+};
+
+/// Moves what is computed from weights and constants alone, packing included, out of the graph that every call runs.
+FoldedGraph fold_constants(const ir::Graph& graph);
+
+/// Runs the passes in order, and verifies and dumps the graph after each. `without` names one to leave out, for tests.
+FoldedGraph optimize(ir::Graph graph, const ir::Target& target, std::string_view without = {});
+
+}  // namespace kiln::passes

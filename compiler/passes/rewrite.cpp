@@ -1,0 +1,38 @@
+#include "compiler/passes/rewrite.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kiln::passes {
+
+ir::Graph rewrite(const ir::Graph& graph, const Rewrite& replace) {
+  ir::Graph result;
+  std::vector<ir::NodeId> renamed(graph.size(), -1);
+  for (ir::NodeId id = 0; id < graph.size(); ++id) {
+    ir::Node node = graph[id];
+    for (ir::NodeId& operand : node.operands) operand = renamed[operand];
+    result.origin = node.origin;
+    renamed[id] = replace(result, std::move(node), id);
+  }
+  for (const ir::NodeId output : graph.outputs) result.outputs.push_back(renamed[output]);
+  return result;
+}
+
+std::vector<bool> find_foldable(const ir::Graph& graph) {
+  std::vector<bool> foldable(graph.size());
+  for (ir::NodeId id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    if (const auto* source = node.as<ir::Source>()) {
+      foldable[id] = source->foldable;
+    } else {
+      const bool written_by_aten = node.is<ir::Update>() && node.operands.size() == 1;
+      const bool impure =
+          node.is<ir::Guard>() || written_by_aten || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
+      foldable[id] =
+          !impure && std::ranges::all_of(node.operands, [&](ir::NodeId operand) { return foldable[operand]; });
+    }
+  }
+  return foldable;
+}
+
+}  // namespace kiln::passes
