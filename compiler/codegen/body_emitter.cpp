@@ -1,0 +1,223 @@
+#include "compiler/codegen/body_emitter.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <utility>
+
+#include "compiler/ir/internal_error.h"
+
+namespace kiln::codegen {
+
+using llvm::Value;
+using lower::Affine;
+using lower::Instr;
+using lower::InstrId;
+using lower::loop_bit;
+using lower::LoopId;
+using lower::LoopSet;
+using Kind = Instr::Kind;
+
+BodyEmitter::BodyEmitter(Builder& builder, const lower::Kernel& kernel, const ir::Target& target,
+                         std::vector<Value*> parameters)
+    : b_(builder), kernel_(kernel), target_(target), parameters_(std::move(parameters)), tiles_(kernel.loops.size()) {
+  for (LoopId loop = 0; loop < std::ssize(kernel.loops); ++loop) {
+    if (kernel.loops[loop].lanes > 1) lane_loops_ |= loop_bit(loop);
+    if (kernel.loops[loop].rows > 1) row_loops_ |= loop_bit(loop);
+  }
+}
+
+void BodyEmitter::bind(LoopId loop, const Tile& tile, llvm::function_ref<void()> inside) {
+  tiles_[loop] = tile;
+  bound_ |= loop_bit(loop);
+  scopes_.emplace_back();
+  inside();
+  scopes_.pop_back();
+  bound_ &= ~loop_bit(loop);
+}
+
+void BodyEmitter::hoist(InstrId root) {
+  std::vector<bool> needed(root + 1);
+  std::vector<InstrId> ready;
+  needed[root] = true;
+  for (InstrId id = root; id >= 0; --id) {
+    const Instr& instr = kernel_.body[id];
+    if (!needed[id]) continue;
+    if ((instr.loops & ~bound_) == 0) {
+      ready.push_back(id);
+      continue;
+    }
+    for (const InstrId operand : instr.operands) needed[operand] = true;
+    // An address takes a counter, or a panel's number, as a scalar, which LLVM moves out of loops by itself.
+    for (const auto& term : instr.index.terms)
+      needed[term.instr] = needed[term.instr] || kernel_.body[term.instr].kind == Kind::Clamp;
+  }
+  for (auto id = ready.rbegin(); id != ready.rend(); ++id) {
+    for (const Slot slot : slots(kernel_.body[*id].loops)) value(*id, slot);
+  }
+}
+
+void BodyEmitter::store() {
+  // Reductions come first, so that nothing else holds a register while their loops run.
+  for (InstrId id = 0; id < std::ssize(kernel_.body); ++id) {
+    if (kernel_.body[id].kind == Kind::Reduce && (kernel_.body[id].loops & ~bound_) == 0) value(id, {});
+  }
+  for (const Slot slot : slots(bound_)) {
+    Value* result = wide_value(kernel_.value, slot, width(bound_));
+    emit_store(b_, access(0, kernel_.body[kernel_.value].dtype, kernel_.destination, slot), result);
+  }
+}
+
+void BodyEmitter::set_panel_share(Value* index, std::int64_t tiles) {
+  panel_share_ = index;
+  panel_tiles_ = tiles;
+}
+
+LoopId BodyEmitter::lane_loop(LoopSet loops) const {
+  loops &= lane_loops_;
+  ir::check(std::popcount(loops) <= 1, "an instruction has lanes along two loops");
+  return loops == 0 ? -1 : std::countr_zero(loops);
+}
+
+std::int64_t BodyEmitter::width(LoopSet loops) const {
+  const LoopId loop = lane_loop(loops);
+  return loop < 0 ? 1 : kernel_.loops[loop].vector_width;
+}
+
+std::vector<BodyEmitter::Slot> BodyEmitter::slots(LoopSet loops) const {
+  const LoopId lanes = lane_loop(loops);
+  const std::int64_t vectors = lanes < 0 ? 1 : ir::ceil_div(tiles_[lanes].count, width(loops));
+  const std::int64_t rows = (loops & row_loops_) == 0 ? 1 : tiles_[std::countr_zero(loops & row_loops_)].count;
+  std::vector<Slot> all;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (std::int64_t vector = 0; vector < vectors; ++vector) all.push_back({row, vector});
+  }
+  return all;
+}
+
+std::int64_t BodyEmitter::active_lanes(LoopSet loops, Slot slot) const {
+  const LoopId loop = lane_loop(loops);
+  return loop < 0 ? 1 : std::min(width(loops), tiles_[loop].count - slot.vector * width(loops));
+}
+
+Value* BodyEmitter::value(InstrId id, Slot slot) {
+  const Instr& instr = kernel_.body[id];
+  if ((instr.loops & row_loops_) == 0) slot.row = 0;
+  if ((instr.loops & lane_loops_) == 0) slot.vector = 0;
+  const Key key{id, slot.row, slot.vector};
+  for (const auto& scope : scopes_) {
+    if (const auto known = scope.find(key); known != scope.end()) return known->second;
+  }
+  if (instr.kind == Kind::Reduce) {
+    reduce(id);
+    return scopes_.back().at(key);
+  }
+  Value* result = compute(instr, slot);
+  return scopes_.back()[key] = result;
+}
+
+Value* BodyEmitter::wide_value(InstrId id, Slot slot, std::int64_t lanes) { return widen(b_, value(id, slot), lanes); }
+
+Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
+  switch (instr.kind) {
+    case Kind::Counter:
+      return counter(instr, slot);
+    case Kind::Constant:
+      return constant_of(b_, instr.dtype, instr.value);
+    case Kind::Index:
+      return index_value(instr.index, slot);
+    case Kind::Quotient:
+    case Kind::Remainder:
+      return divide(instr, index_value(instr.index, slot));
+    case Kind::Clamp: {
+      Value* index = value(instr.operands[0], slot);
+      index = b_.CreateBinaryIntrinsic(llvm::Intrinsic::smax, index, llvm::ConstantInt::get(index->getType(), 0));
+      return b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, index,
+                                      llvm::ConstantInt::get(index->getType(), instr.extent - 1));
+    }
+    case Kind::Load: {
+      Access source = access(instr.number, instr.dtype, instr.index, slot);
+      if (instr.may_overread && source.offsets == nullptr && source.stride == 1) source.active = source.width;
+      return emit_load(b_, source);
+    }
+    default: {
+      llvm::SmallVector<Value*, 3> operands;
+      for (const InstrId operand : instr.operands) operands.push_back(wide_value(operand, slot, width(instr.loops)));
+      return emit_scalar_op(b_, target_, instr.op, kernel_.body[instr.operands.back()].dtype, instr.dtype, operands);
+    }
+  }
+}
+
+Value* BodyEmitter::counter(const Instr& instr, Slot slot) {
+  const Tile& tile = tiles_[instr.number];
+  const std::int64_t lanes = width(instr.loops);
+  Value* first = b_.getInt64(tile.offset + slot.row + slot.vector * lanes);
+  if (tile.base != nullptr) first = b_.CreateNSWAdd(tile.base, first);
+  if (lanes == 1) return first;
+  return b_.CreateAdd(widen(b_, first, lanes), b_.CreateStepVector(type_of(b_, ir::DType::Int64, lanes)));
+}
+
+Value* BodyEmitter::divide(const Instr& instr, Value* dividend) {
+  // x86 has no vector multiplication that divides 64-bit lanes.
+  llvm::Type* type = dividend->getType();
+  if (type->isVectorTy() && kernel_.highest(instr.index) <= std::numeric_limits<std::int32_t>::max()) {
+    dividend = b_.CreateTrunc(dividend, type->getWithNewBitWidth(32));
+  }
+  Value* divisor = llvm::ConstantInt::get(dividend->getType(), instr.number);
+  return b_.CreateZExt(
+      instr.kind == Kind::Quotient ? b_.CreateUDiv(dividend, divisor) : b_.CreateURem(dividend, divisor), type);
+}
+
+Value* BodyEmitter::index_value(const Affine& index, Slot slot) {
+  const std::int64_t lanes = width(kernel_.loops_of(index));
+  llvm::Type* type = type_of(b_, ir::DType::Int64, lanes);
+  Value* sum = llvm::ConstantInt::getSigned(type, index.constant);
+  for (const auto& term : index.terms) {
+    Value* factor = value(term.instr, slot);
+    sum = b_.CreateAdd(
+        sum, widen(b_, b_.CreateMul(factor, llvm::ConstantInt::getSigned(factor->getType(), term.coefficient)), lanes));
+  }
+  return sum;
+}
+
+/// The index at the tile's first lane. What is known now goes to `constant`, so that the registers of a tile share one
+/// pointer and differ in their displacements.
+Value* BodyEmitter::first_lane(const Affine& index, std::int64_t row, std::int64_t& constant) {
+  Value* sum = nullptr;
+  constant += index.constant;
+  for (const auto& term : index.terms) {
+    const Instr& instr = kernel_.body[term.instr];
+    Value* factor = nullptr;
+    if (instr.kind == Kind::Counter) {
+      factor = tiles_[instr.number].base;
+      constant += (tiles_[instr.number].offset + ((instr.loops & row_loops_) != 0 ? row : 0)) * term.coefficient;
+    } else if ((instr.loops & lane_loops_) != 0) {
+      std::int64_t known = 0;
+      Value* dividend = first_lane(instr.index, row, known);
+      factor = divide(instr, b_.CreateAdd(dividend, b_.getInt64(known)));
+    } else {
+      factor = value(term.instr, {row, 0});
+    }
+    if (factor == nullptr) continue;
+    factor = b_.CreateNSWMul(factor, b_.getInt64(term.coefficient));
+    sum = sum == nullptr ? factor : b_.CreateNSWAdd(sum, factor);
+  }
+  return sum == nullptr ? b_.getInt64(0) : sum;
+}
+
+Access BodyEmitter::access(std::int64_t parameter, ir::DType dtype, const Affine& index, Slot slot) {
+  const LoopSet loops = kernel_.loops_of(index);
+  Access result{dtype, parameters_[parameter], width(loops), active_lanes(loops, slot)};
+  const auto stride = kernel_.stride(index, lane_loop(loops));
+  if (!stride) {
+    result.offsets = index_value(index, slot);
+    return result;
+  }
+  result.stride = *stride;
+  std::int64_t constant = slot.vector * result.width * *stride;
+  result.pointer = element_pointer(b_, dtype, result.pointer, first_lane(index, slot.row, constant));
+  result.pointer = element_pointer(b_, dtype, result.pointer, b_.getInt64(constant));
+  return result;
+}
+
+}  // namespace kiln::codegen

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <llvm/ADT/STLFunctionalExtras.h>
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "compiler/codegen/control_flow.h"
+#include "compiler/codegen/memory.h"
+#include "compiler/lower/kernel.h"
+
+namespace kiln::codegen {
+
+/// The part of a loop's range that the code being emitted handles: `count` lanes or rows from `base + offset`.
+struct Tile {
+  llvm::Value* base = nullptr;
+  std::int64_t offset = 0;
+  std::int64_t count = 1;
+};
+
+/// Emits a kernel's instructions on demand, once for each register of the current tile that they differ in. An
+/// instruction is a vector only if it depends on a loop with lanes, and is repeated only along loops that it depends
+/// on. A sum of products over a tile is thus a register-tiled contraction, and whatever uses it is the epilogue.
+class BodyEmitter {
+ public:
+  BodyEmitter(Builder& builder, const lower::Kernel& kernel, const ir::Target& target,
+              std::vector<llvm::Value*> parameters);
+
+  /// Runs `inside` with `loop` bound to `tile`. What it emits is forgotten afterwards.
+  void bind(lower::LoopId loop, const Tile& tile, llvm::function_ref<void()> inside);
+
+  /// Computes now, before a loop begins, all that `root` needs and that depends on bound loops alone.
+  void hoist(lower::InstrId root);
+
+  /// Computes and stores the kernel's value. Every loop of the nest must be bound.
+  void store();
+
+  /// Of the `tiles` tiles that use one panel of weights, this is number `index`: each prefetches its share of the next.
+  void set_panel_share(llvm::Value* index, std::int64_t tiles);
+
+ private:
+  /// One register of a tile.
+  struct Slot {
+    std::int64_t row = 0;
+    std::int64_t vector = 0;
+  };
+  using Key = std::tuple<lower::InstrId, std::int64_t, std::int64_t>;
+
+  [[nodiscard]] lower::LoopId lane_loop(lower::LoopSet loops) const;
+  [[nodiscard]] std::int64_t width(lower::LoopSet loops) const;
+  [[nodiscard]] std::vector<Slot> slots(lower::LoopSet loops) const;
+  [[nodiscard]] std::int64_t active_lanes(lower::LoopSet loops, Slot slot) const;
+
+  llvm::Value* value(lower::InstrId id, Slot slot);
+  llvm::Value* wide_value(lower::InstrId id, Slot slot, std::int64_t lanes);
+  llvm::Value* compute(const lower::Instr& instr, Slot slot);
+  llvm::Value* counter(const lower::Instr& instr, Slot slot);
+  llvm::Value* divide(const lower::Instr& instr, llvm::Value* dividend);
+  llvm::Value* index_value(const lower::Affine& index, Slot slot);
+  llvm::Value* first_lane(const lower::Affine& index, std::int64_t row, std::int64_t& constant);
+  Access access(std::int64_t parameter, ir::DType dtype, const lower::Affine& index, Slot slot);
+
+  void reduce(lower::InstrId id);
+  void reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums);
+  void accumulate(const lower::Instr& instr, Carried& sums);
+  llvm::Value* combine(const lower::Instr& instr, llvm::Value* left, llvm::Value* right);
+  void prefetch(const lower::Instr& reduce);
+
+  Builder& b_;
+  const lower::Kernel& kernel_;
+  const ir::Target& target_;
+  std::vector<llvm::Value*> parameters_;
+  lower::LoopSet lane_loops_ = 0;
+  lower::LoopSet row_loops_ = 0;
+  lower::LoopSet bound_ = 0;
+  std::vector<Tile> tiles_;
+  /// What has been emitted and dominates the insertion point, with the innermost binding's last.
+  std::vector<std::map<Key, llvm::Value*>> scopes_{1};
+  llvm::Value* panel_share_ = nullptr;
+  std::int64_t panel_tiles_ = 1;
+};
+
+}  // namespace kiln::codegen

@@ -1,0 +1,52 @@
+#include "compiler/codegen/control_flow.h"
+
+namespace kiln::codegen {
+namespace {
+
+llvm::BasicBlock* new_block(Builder& builder) {
+  return llvm::BasicBlock::Create(builder.getContext(), "", builder.GetInsertBlock()->getParent());
+}
+
+}  // namespace
+
+void emit_loop(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& carried,
+               llvm::function_ref<void(llvm::Value*)> body) {
+  llvm::BasicBlock* before = builder.GetInsertBlock();
+  llvm::BasicBlock* top = new_block(builder);
+  builder.CreateBr(top);
+  builder.SetInsertPoint(top);
+  const auto phi_from = [&](llvm::Value* first) {
+    llvm::PHINode* phi = builder.CreatePHI(first->getType(), 2);
+    phi->addIncoming(first, before);
+    return phi;
+  };
+  llvm::PHINode* index = phi_from(begin);
+  std::vector<llvm::PHINode*> phis;
+  phis.reserve(carried.size());
+  for (llvm::Value*& value : carried) value = phis.emplace_back(phi_from(value));
+
+  body(index);
+
+  llvm::Value* next = builder.CreateNSWAdd(index, builder.getInt64(1));
+  index->addIncoming(next, builder.GetInsertBlock());
+  for (std::size_t i = 0; i < phis.size(); ++i) phis[i]->addIncoming(carried[i], builder.GetInsertBlock());
+  llvm::BasicBlock* after = new_block(builder);
+  builder.CreateCondBr(builder.CreateICmpNE(next, end), top, after);
+  builder.SetInsertPoint(after);
+}
+
+void emit_branch(Builder& builder, llvm::Value* condition, llvm::function_ref<void()> then,
+                 llvm::function_ref<void()> otherwise) {
+  llvm::BasicBlock* if_true = new_block(builder);
+  llvm::BasicBlock* if_false = new_block(builder);
+  llvm::BasicBlock* after = new_block(builder);
+  builder.CreateCondBr(condition, if_true, if_false);
+  for (const auto& [block, body] : {std::pair(if_true, then), std::pair(if_false, otherwise)}) {
+    builder.SetInsertPoint(block);
+    if (body) body();
+    builder.CreateBr(after);
+  }
+  builder.SetInsertPoint(after);
+}
+
+}  // namespace kiln::codegen

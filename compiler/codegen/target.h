@@ -1,0 +1,13 @@
+#pragma once
+
+#include "compiler/ir/target.h"
+
+namespace kiln::codegen {
+
+/// This CPU, within `KILN_CPU` as it is set now. Throws `kiln::Error` where that names no instruction set.
+ir::Target host_target();
+
+/// The size of the vector registers that the target's instructions really have.
+std::int64_t register_bytes(const ir::Target& target);
+
+}  // namespace kiln::codegen

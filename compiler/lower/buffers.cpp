@@ -1,0 +1,138 @@
+#include "compiler/lower/buffers.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "compiler/ir/overloaded.h"
+
+namespace kiln::lower {
+namespace {
+
+constexpr std::int64_t kCacheLine = 64;
+
+/// Calls `visit(BufferId&)` for each buffer that a step reads or writes.
+template <typename Visit>
+void for_each_buffer(Step& any, const Visit& visit) {
+  const ir::Overloaded in_part{
+      [&](KernelCall& call) {
+        for (auto& argument : call.arguments) visit(argument.buffer);
+      },
+      [&](Fill& fill) { visit(fill.buffer); },
+      [&](Copy& copy) {
+        visit(copy.to);
+        visit(copy.from);
+      },
+  };
+  std::visit(ir::Overloaded{
+                 [&](ComputeStep& step) {
+                   for (auto& part : step.parts) std::visit(in_part, part);
+                 },
+                 [&](AtenStep& step) {
+                   for (auto& operand : step.operands) visit(operand.second);
+                   for (auto& result : step.results) visit(result.second);
+                 },
+                 [&](GuardStep& step) { visit(step.condition); },
+             },
+             any);
+}
+
+std::vector<std::size_t> find_last_uses(Program& program) {
+  std::vector<std::size_t> last(program.buffers.size());
+  for (std::size_t i = 0; i < program.steps.size(); ++i) {
+    for_each_buffer(program.steps[i], [&](BufferId buffer) { last[buffer] = i; });
+  }
+  for (const BufferId output : program.outputs) last[output] = program.steps.size();
+  return last;
+}
+
+/// Hands out the smallest gap that fits, and grows only where there is none.
+class ArenaPlanner {
+ public:
+  std::int64_t take(std::int64_t bytes) {
+    auto best = gaps_.end();
+    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
+      if (gap->second >= bytes && (best == gaps_.end() || gap->second < best->second)) best = gap;
+    }
+    if (best == gaps_.end() && !gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == size_) --best;
+    std::int64_t offset = size_;
+    if (best != gaps_.end()) {
+      offset = best->first;
+      if (best->second > bytes) gaps_[offset + bytes] = best->second - bytes;
+      gaps_.erase(best);
+    }
+    size_ = std::max(size_, offset + bytes);
+    return offset;
+  }
+
+  void give_back(std::int64_t offset, std::int64_t bytes) {
+    if (const auto after = gaps_.find(offset + bytes); after != gaps_.end()) {
+      bytes += after->second;
+      gaps_.erase(after);
+    }
+    auto before = gaps_.lower_bound(offset);
+    if (before != gaps_.begin() && (--before, before->first + before->second == offset)) {
+      before->second += bytes;
+    } else {
+      gaps_[offset] = bytes;
+    }
+  }
+
+  [[nodiscard]] std::int64_t size() const { return size_; }
+
+ private:
+  std::map<std::int64_t, std::int64_t> gaps_;
+  std::int64_t size_ = 0;
+};
+
+}  // namespace
+
+void elide_copies(Program& program) {
+  const std::vector<std::size_t> last_uses = find_last_uses(program);
+  std::vector<BufferId> merged(program.buffers.size());
+  std::iota(merged.begin(), merged.end(), 0);
+  std::vector<Step> kept;
+  for (std::size_t i = 0; i < program.steps.size(); ++i) {
+    const auto* step = std::get_if<ComputeStep>(&program.steps[i]);
+    const Copy* copy = step != nullptr && step->parts.size() == 1 ? std::get_if<Copy>(step->parts.data()) : nullptr;
+    if (copy != nullptr && last_uses[copy->from] == i) {
+      Buffer& from = program.buffers[merged[copy->from]];
+      if (from.kind == Buffer::Kind::Scratch || from.kind == Buffer::Kind::Aten) {
+        if (from.kind == Buffer::Kind::Scratch) from.kind = program.buffers[copy->to].kind;
+        merged[copy->to] = merged[copy->from];
+        program.buffers[copy->to] = {};
+        continue;
+      }
+    }
+    kept.push_back(std::move(program.steps[i]));
+    for_each_buffer(kept.back(), [&](BufferId& buffer) { buffer = merged[buffer]; });
+  }
+  program.steps = std::move(kept);
+  for (BufferId& output : program.outputs) output = merged[output];
+}
+
+void reuse_buffers(Program& program) {
+  const std::vector<std::size_t> last_uses = find_last_uses(program);
+  const auto room = [&](BufferId id) {
+    return ir::round_up(std::max<std::int64_t>(program.buffers[id].bytes, 1), kCacheLine);
+  };
+  enum class Life : std::uint8_t { Unborn, Live, Dead };
+  std::vector<Life> life(program.buffers.size(), Life::Unborn);
+  std::vector<BufferId> dead_tensors;
+  ArenaPlanner arena;
+  for (std::size_t i = 0; i < program.steps.size(); ++i) {
+    if (auto* step = std::get_if<AtenStep>(&program.steps[i])) step->released = std::exchange(dead_tensors, {});
+    for_each_buffer(program.steps[i], [&](BufferId id) {
+      if (std::exchange(life[id], Life::Live) != Life::Unborn) return;
+      if (program.buffers[id].kind == Buffer::Kind::Scratch) program.buffers[id].place = arena.take(room(id));
+    });
+    for_each_buffer(program.steps[i], [&](BufferId id) {
+      if (last_uses[id] != i || std::exchange(life[id], Life::Dead) == Life::Dead) return;
+      if (program.buffers[id].kind == Buffer::Kind::Scratch) arena.give_back(program.buffers[id].place, room(id));
+      if (program.buffers[id].kind == Buffer::Kind::Aten) dead_tensors.push_back(id);
+    });
+  }
+  program.arena_bytes = arena.size();
+}
+
+}  // namespace kiln::lower

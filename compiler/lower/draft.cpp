@@ -1,0 +1,210 @@
+#include "compiler/lower/draft.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <tuple>
+
+#include "compiler/ir/internal_error.h"
+
+namespace kiln::lower {
+namespace {
+
+using Kind = Instr::Kind;
+
+constexpr std::size_t kMaxInstrs = 1500;
+/// Stands for the store among the owners of loops, which are otherwise `Reduce` nodes.
+constexpr ir::NodeId kStore = -1;
+
+/// The extents into which each owner's range has been split.
+using Splits = std::map<ir::NodeId, ir::Shape>;
+
+std::int64_t floor_div(std::int64_t a, std::int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+/// One try at a draft. It is void once it has split a loop or grown too large.
+class DraftAttempt {
+ public:
+  enum class Outcome : std::uint8_t { Done, SplitALoop, TooLarge };
+
+  DraftAttempt(const ir::Graph& graph, const std::unordered_set<ir::NodeId>& inlined, Splits& splits)
+      : graph_(graph), inlined_(inlined), splits_(splits) {}
+
+  Outcome run(ir::NodeId value, const ir::Layout& destination) {
+    std::vector<LoopId> loops;
+    const Affine position = open_loops(kStore, graph_[value].count(), loops);
+    for (const LoopId loop : loops) kernel().nest.push_back({loop, kernel().loops[loop].extent, 1});
+    kernel().destination = locate(destination, position);
+    kernel().value = element(value, position);
+    return outcome_;
+  }
+
+  Draft take() { return std::move(draft_); }
+
+ private:
+  Kernel& kernel() { return draft_.kernel; }
+  [[nodiscard]] bool is_void() const { return outcome_ != Outcome::Done; }
+
+  InstrId add(Instr instr) {
+    instr.loops |= kernel().loops_of(instr.index);
+    for (const InstrId operand : instr.operands) instr.loops |= kernel().body[operand].loops;
+    for (const LoopId loop : instr.over) instr.loops &= ~loop_bit(loop);
+    kernel().body.push_back(std::move(instr));
+    if (kernel().body.size() > kMaxInstrs && !is_void()) outcome_ = Outcome::TooLarge;
+    return static_cast<InstrId>(kernel().body.size() - 1);
+  }
+
+  /// Opens the loops that count to `count` for `owner`, and returns that count.
+  Affine open_loops(ir::NodeId owner, std::int64_t count, std::vector<LoopId>& opened) {
+    const ir::Shape extents = splits_.try_emplace(owner, count > 1 ? ir::Shape{count} : ir::Shape{}).first->second;
+    if (std::ssize(kernel().loops) + std::ssize(extents) > kMaxLoops) {
+      if (!is_void()) outcome_ = Outcome::TooLarge;
+      return {};
+    }
+    const ir::Shape strides = ir::row_major_strides(extents);
+    Affine position;
+    for (std::size_t i = 0; i < extents.size(); ++i) {
+      const auto loop = static_cast<LoopId>(kernel().loops.size());
+      kernel().loops.push_back({extents[i]});
+      owners_.emplace_back(owner, i);
+      opened.push_back(loop);
+      const InstrId counter =
+          add({.kind = Kind::Counter, .number = loop, .extent = extents[i], .loops = loop_bit(loop)});
+      position.terms.push_back({counter, strides[i]});
+    }
+    return position;
+  }
+
+  /// Splits a loop of `index` that runs across a multiple of `divisor`, where one splits evenly there.
+  bool split_a_loop(const Affine& index, std::int64_t divisor) {
+    for (const auto& term : index.terms) {
+      const Instr& counter = kernel().body[term.instr];
+      const std::int64_t inner = divisor / std::abs(term.coefficient);
+      const bool even = divisor % term.coefficient == 0 && counter.extent > inner && counter.extent % inner == 0;
+      if (counter.kind != Kind::Counter || !even) continue;
+      const auto [owner, place] = owners_[counter.number];
+      ir::Shape& extents = splits_.at(owner);
+      extents[place] /= inner;
+      extents.insert(extents.begin() + static_cast<std::ptrdiff_t>(place) + 1, inner);
+      outcome_ = Outcome::SplitALoop;
+      return true;
+    }
+    return false;
+  }
+
+  Affine division_term(Kind kind, const Affine& index, std::int64_t divisor, std::int64_t extent) {
+    const auto [entry, is_new] = divisions_.try_emplace({kind, index, divisor});
+    if (is_new) entry->second = add({.kind = kind, .index = index, .number = divisor, .extent = extent});
+    return {0, {{entry->second, 1}}};
+  }
+
+  /// The quotient and remainder of `index`, without a division at run time where its range allows.
+  std::pair<Affine, Affine> divide(const Affine& index, std::int64_t divisor) {
+    Affine quotient;
+    Affine rest{index.constant, {}};
+    for (const auto& [instr, coefficient] : index.terms) {
+      if (coefficient / divisor != 0) quotient.terms.push_back({instr, coefficient / divisor});
+      if (coefficient % divisor != 0) rest.terms.push_back({instr, coefficient % divisor});
+    }
+    quotient.constant = floor_div(kernel().lowest(rest), divisor);
+    rest.constant -= quotient.constant * divisor;
+    const std::int64_t highest = kernel().highest(rest);
+    if (highest < divisor || is_void() || split_a_loop(rest, divisor)) return {quotient, rest};
+    quotient.add(division_term(Kind::Quotient, rest, divisor, highest / divisor + 1), 1);
+    return {quotient, division_term(Kind::Remainder, rest, divisor, divisor)};
+  }
+
+  /// Where `layout` puts the element at `position`.
+  Affine locate(const ir::Layout& layout, Affine position) {
+    const ir::Layout simple = layout.coalesced();
+    Affine result{simple.offset, {}};
+    for (std::size_t d = simple.sizes.size(); d-- > 1;) {
+      auto [outer, index] = divide(position, simple.sizes[d]);
+      result.add(index, simple.strides[d]);
+      position = std::move(outer);
+    }
+    if (!simple.sizes.empty()) result.add(position, simple.strides[0]);
+    return result;
+  }
+
+  InstrId element(ir::NodeId id, Affine position) {
+    while (const auto* view = graph_[id].as<ir::View>()) {
+      position = locate(view->layout, position);
+      id = graph_[id].operands[0];
+    }
+    if (is_void()) return 0;
+    if (graph_[id].is<ir::Constant>()) position = {};
+    if (const auto known = elements_.find({id, position}); known != elements_.end()) return known->second;
+    const InstrId instr = add(compute(id, position));
+    if (inlined_.contains(id)) draft_.sites.emplace_back(id, instr);
+    return elements_[{id, std::move(position)}] = instr;
+  }
+
+  Instr compute(ir::NodeId id, const Affine& position) {
+    const ir::Node& node = graph_[id];
+    if (const auto* op = node.as<ir::Constant>())
+      return {.kind = Kind::Constant, .dtype = node.dtype, .value = op->value};
+    if (node.is<ir::Iota>()) return {.kind = Kind::Index, .index = position};
+    if (!inlined_.contains(id))
+      return {.kind = Kind::Load, .dtype = node.dtype, .index = position, .number = parameter(id)};
+
+    Instr instr{.kind = Kind::Scalar, .dtype = node.dtype};
+    if (const auto* op = node.as<ir::Pointwise>()) {
+      instr.op = op->op;
+      for (const ir::NodeId operand : node.operands) instr.operands.push_back(element(operand, position));
+    } else if (const auto* reduce = node.as<ir::Reduce>()) {
+      instr.kind = Kind::Reduce;
+      instr.op = reduce->op;
+      instr.number = reduce->tile_width;
+      Affine inner = open_loops(id, reduce->extent, instr.over);
+      inner.add(position, reduce->extent);
+      instr.operands = {element(node.operands[0], inner)};
+    } else {
+      ir::check(node.is<ir::Gather>(), "a node that has no loop form was fused");
+      instr.operands = {element(node.operands[0], gathered_position(node, position))};
+    }
+    return instr;
+  }
+
+  Affine gathered_position(const ir::Node& node, const Affine& position) {
+    const auto& gather = *node.as<ir::Gather>();
+    Affine source = locate(gather.layout, position);
+    for (std::size_t i = 0; i < gather.axes.size(); ++i) {
+      if (gather.axes[i].extent == 1) continue;
+      const InstrId index = element(node.operands[i + 1], position);
+      const InstrId clamped = add({.kind = Kind::Clamp, .extent = gather.axes[i].extent, .operands = {index}});
+      source.add({0, {{clamped, 1}}}, gather.axes[i].stride);
+    }
+    return source;
+  }
+
+  std::int64_t parameter(ir::NodeId id) {
+    const auto place = std::ranges::find(draft_.inputs, id) - draft_.inputs.begin();
+    if (place == std::ssize(draft_.inputs)) draft_.inputs.push_back(id);
+    return place + 1;
+  }
+
+  const ir::Graph& graph_;
+  const std::unordered_set<ir::NodeId>& inlined_;
+  Splits& splits_;
+  Draft draft_;
+  Outcome outcome_ = Outcome::Done;
+  /// For each loop, its owner and its place among that owner's extents.
+  std::vector<std::pair<ir::NodeId, std::size_t>> owners_;
+  std::map<std::pair<ir::NodeId, Affine>, InstrId> elements_;
+  std::map<std::tuple<Kind, Affine, std::int64_t>, InstrId> divisions_;
+};
+
+}  // namespace
+
+std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Layout& destination,
+                                  const std::unordered_set<ir::NodeId>& inlined) {
+  Splits splits;
+  for (;;) {
+    DraftAttempt attempt(graph, inlined, splits);
+    const DraftAttempt::Outcome outcome = attempt.run(value, destination);
+    if (outcome == DraftAttempt::Outcome::Done) return attempt.take();
+    if (outcome == DraftAttempt::Outcome::TooLarge) return std::nullopt;
+  }
+}
+
+}  // namespace kiln::lower

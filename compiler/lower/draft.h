@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+#include "compiler/lower/kernel.h"
+
+namespace kiln::lower {
+
+/// A kernel, and how it relates to the graph.
+struct Draft {
+  /// Until it is scheduled, its nest has the store's loops in row-major order.
+  Kernel kernel;
+  /// The node whose buffer each parameter from 1 on is.
+  std::vector<ir::NodeId> inputs;
+  /// Each place at which an inlined node is computed. A node that is read at several positions has several.
+  std::vector<std::pair<ir::NodeId, InstrId>> sites;
+};
+
+/// The kernel that writes `value` to `destination`. It computes the nodes of `inlined`, looks through views, and loads
+/// the rest. Gives nothing where the kernel would be too large.
+///
+/// It starts from one flat loop, and splits a loop wherever that keeps an index affine. So dimensions that no operand
+/// tells apart stay one loop.
+std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Layout& destination,
+                                  const std::unordered_set<ir::NodeId>& inlined);
+
+}  // namespace kiln::lower

@@ -1,0 +1,235 @@
+#include "compiler/lower/fuse.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "compiler/ir/internal_error.h"
+#include "compiler/lower/epilogue.h"
+#include "compiler/lower/schedule.h"
+
+namespace kiln::lower {
+namespace {
+
+using ir::NodeId;
+using Group = std::unordered_set<NodeId>;
+
+/// Bounds a kernel's size, and with it the depth to which drafting and code generation recurse.
+constexpr std::size_t kLargestGroup = 96;
+/// What storing a value and loading it again costs for each element, in `ScalarOpTraits::cost`'s units.
+constexpr double kStoreInCache = 14;
+constexpr double kStoreInMemory = 32;
+constexpr double kCostOfAStep = 1000;
+/// A kernel longer than this must have tasks to share.
+constexpr double kCyclesWorthSharing = 50'000;
+constexpr std::int64_t kFewestTasks = 8;
+
+bool is_computed(const ir::Node& node) { return node.is<ir::Pointwise, ir::Reduce, ir::Gather>(); }
+
+class Fuser {
+ public:
+  Fuser(const ir::Graph& graph, const ir::Target& target) : graph_(graph), target_(target), uses_(graph.size()) {
+    fusion_.stored.resize(graph.size());
+    fusion_.kernels.resize(graph.size());
+  }
+
+  Fusion run() {
+    store_what_must_be();
+    store_epilogues();
+    // A kernel only ever stores earlier nodes, so each is decided by the time that it is reached.
+    for (NodeId id = graph_.size(); id-- > 0;) {
+      if (fusion_.stored[id]) add_kernels(id);
+    }
+    return std::move(fusion_);
+  }
+
+ private:
+  void store(NodeId id) { fusion_.stored[graph_.under_views(id)] = true; }
+
+  void store_what_must_be() {
+    for (const NodeId output : graph_.outputs) store(output);
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      const ir::Node& node = graph_[id];
+      ir::check(!node.is<ir::MatMul>(), "a matmul was not packed");
+      if (node.is<ir::View>()) continue;
+      for (const NodeId operand : node.operands) ++uses_[graph_.under_views(operand)];
+      if (!is_computed(node) && !node.is<ir::Constant, ir::Iota>()) store(id);
+      if (node.is<ir::Aten, ir::Guard, ir::Reinterpret>())
+        std::ranges::for_each(node.operands, [&](NodeId x) { store(x); });
+      if (node.is<ir::Update>()) {
+        store(node.operands[0]);
+        // A small piece is computed first. If it reads the old contents, they can then still be updated in place.
+        const NodeId piece = graph_.under_views(node.operands.back());
+        if (is_computed(graph_[piece]) && graph_[piece].count() * 2 < node.count()) store(piece);
+      }
+      if (node.is_contraction()) {
+        for (const NodeId factor : graph_[node.operands[0]].operands) {
+          if (is_computed(graph_[graph_.under_views(factor)])) store(factor);
+        }
+      }
+    }
+  }
+
+  void store_epilogues() {
+    epilogue_ends_ = find_epilogues(graph_, fusion_.stored);
+    // A contraction whose result is only a piece of something writes straight into that.
+    std::vector<bool> is_piece(graph_.size());
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!graph_[id].is<ir::Assemble>()) continue;
+      for (const NodeId piece : graph_[id].operands) {
+        const NodeId base = graph_.under_views(piece);
+        is_piece[base] = graph_[base].count() == graph_[piece].count();
+      }
+    }
+    for (const NodeId end : epilogue_ends_) {
+      if (end >= 0 && (!is_piece[end] || uses_[end] > 1)) store(end);
+    }
+  }
+
+  void add_kernels(NodeId id) {
+    const ir::Node& node = graph_[id];
+    if (node.count() == 0) return;
+    if (const auto* assemble = node.as<ir::Assemble>()) {
+      for (std::size_t i = 0; i < node.operands.size(); ++i) {
+        if (!is_fill(graph_[node.operands[i]], assemble->pieces[i]))
+          add_kernel(id, node.operands[i], assemble->pieces[i]);
+      }
+    } else if (node.is<ir::Update>() && node.operands.size() == 2) {
+      add_kernel(id, node.operands[1], node.as<ir::Update>()->layout);
+    } else if (is_computed(node) || node.is<ir::Constant, ir::Iota>()) {
+      add_kernel(id, id, ir::Layout::row_major(node.shape));
+    }
+  }
+
+  void add_kernel(NodeId owner, NodeId value, const ir::Layout& destination) {
+    for (;;) {
+      const Group group = gather_group(owner, value);
+      std::optional<Draft> draft = draft_kernel(graph_, value, destination, group);
+      const NodeId cut = draft ? schedule_or_cut(*draft, owner) : smallest_middle_node(group, owner);
+      if (cut >= 0) {
+        store(cut);
+      } else if (draft) {
+        for (const NodeId input : draft->inputs) store(input);
+        fusion_.kernels[owner].push_back(std::move(*draft));
+        return;
+      }
+    }
+  }
+
+  /// Whether a node is no dearer to compute in every kernel that uses it than to load.
+  [[nodiscard]] bool is_free_to_repeat(const ir::Node& node) const {
+    if (!node.is<ir::Pointwise>() || ir::traits(node.as<ir::Pointwise>()->op).cost > 1) return false;
+    std::int64_t bytes = 0;
+    for (const NodeId operand : node.operands) {
+      const NodeId base = graph_.under_views(operand);
+      if (graph_[base].is<ir::Constant>()) continue;
+      if (!fusion_.stored[base]) return false;
+      bytes += std::min(graph_[base].bytes(), graph_[operand].bytes());
+    }
+    return bytes <= node.bytes();
+  }
+
+  /// The nodes that the kernel for `value` may compute itself: those with no user outside it.
+  [[nodiscard]] Group gather_group(NodeId owner, NodeId value) const {
+    Group group;
+    std::map<NodeId, int, std::greater<>> uses_seen{{graph_.under_views(value), 1}};
+    for (const auto& [id, seen] : uses_seen) {
+      const ir::Node& node = graph_[id];
+      // What a reduction sums can be far larger than anything that the model stores, so the limit spares it.
+      const bool feeds_reduction = group.contains(id + 1) && graph_[id + 1].is<ir::Reduce>();
+      const bool fits = group.size() < kLargestGroup || feeds_reduction;
+      const bool joins = !fusion_.stored[id] && fits && (seen == uses_[id] || is_free_to_repeat(node));
+      if (!is_computed(node) || (id != owner && !joins)) continue;
+      group.insert(id);
+      for (const NodeId operand : node.operands) ++uses_seen[graph_.under_views(operand)];
+    }
+    return group;
+  }
+
+  [[nodiscard]] NodeId smallest_middle_node(const Group& group, NodeId owner) const {
+    std::vector<NodeId> nodes(group.begin(), group.end());
+    std::erase(nodes, owner);
+    ir::check(!nodes.empty(), "one node is too large for a kernel");
+    std::ranges::sort(nodes);
+    const auto margin = std::ssize(nodes) / 4;
+    return *std::ranges::min_element(nodes.begin() + margin, nodes.end() - margin, {},
+                                     [&](NodeId id) { return graph_[id].count(); });
+  }
+
+  /// Schedules the draft and returns -1, or returns a node that had better be stored.
+  NodeId schedule_or_cut(Draft& draft, NodeId owner) const {
+    const auto site =
+        std::ranges::find_if(draft.sites, [&](const auto& s) { return graph_[s.first].is_contraction(); });
+    if (site != draft.sites.end()) {
+      const auto [contraction, reduce] = *site;
+      for (const auto& [id, instr] : draft.sites) {
+        if (graph_[id].is<ir::Reduce>() && instr != reduce) return id == owner ? contraction : id;
+      }
+      if (schedule_tiles(draft.kernel, reduce, target_)) return costly_repeat(draft, owner);
+      const NodeId end = epilogue_ends_[contraction];
+      if (end < owner && !fusion_.stored[end]) return end;
+      if (contraction != owner) return contraction;
+    }
+    schedule_loops(draft.kernel, target_);
+    const NodeId repeated = costly_repeat(draft, owner);
+    return repeated >= 0 ? repeated : serial_reduction(draft, owner);
+  }
+
+  /// The last node that the kernel computes so often that storing it would be cheaper, or -1.
+  [[nodiscard]] NodeId costly_repeat(const Draft& draft, NodeId owner) const {
+    const std::vector<double> evaluations = count_evaluations(draft.kernel);
+    std::map<NodeId, double, std::greater<>> repeats;
+    for (const auto& [id, instr] : draft.sites)
+      repeats[id] += evaluations[instr] / static_cast<double>(graph_[id].count());
+    std::erase_if(repeats, [&](const auto& entry) { return entry.second <= 1 || entry.first == owner; });
+
+    for (const auto& [id, times] : repeats) {
+      double work = 0;
+      Group below{id};
+      for (auto entry = repeats.find(id); entry != repeats.end(); ++entry) {
+        if (!below.contains(entry->first)) continue;
+        const ir::Node& node = graph_[entry->first];
+        const auto* op = node.as<ir::Pointwise>();
+        const std::int64_t elements = node.is<ir::Reduce>() ? graph_[node.operands[0]].count() : node.count();
+        work += static_cast<double>(elements) * (op != nullptr ? ir::traits(op->op).cost : 2);
+        for (const NodeId operand : node.operands) below.insert(graph_.under_views(operand));
+      }
+      const double per_element = graph_[id].bytes() > target_.l2_bytes ? kStoreInMemory : kStoreInCache;
+      if ((times - 1) * work > per_element * static_cast<double>(graph_[id].count()) + kCostOfAStep) return id;
+    }
+    return -1;
+  }
+
+  /// A reduction whose place in the nest keeps threads from sharing a long kernel, or -1.
+  [[nodiscard]] NodeId serial_reduction(const Draft& draft, NodeId owner) const {
+    const Kernel& kernel = draft.kernel;
+    if (kernel.tasks() >= kFewestTasks || estimate_cycles(kernel, target_) < kCyclesWorthSharing) return -1;
+    const double stores = kernel.iterations(kernel.loops_of(kernel.destination));
+    for (const auto& [id, instr] : draft.sites) {
+      if (graph_[id].is<ir::Reduce>() && id != owner && kernel.iterations(kernel.body[instr].loops) < stores) return id;
+    }
+    return -1;
+  }
+
+  const ir::Graph& graph_;
+  const ir::Target& target_;
+  /// How many operands of other nodes each node is, through any views.
+  std::vector<int> uses_;
+  std::vector<NodeId> epilogue_ends_;
+  Fusion fusion_;
+};
+
+}  // namespace
+
+bool is_fill(const ir::Node& piece, const ir::Layout& layout) {
+  const ir::Layout runs = layout.coalesced();
+  return piece.is<ir::Constant>() && !runs.sizes.empty() && runs.sizes.size() <= 3 && runs.strides.back() == 1;
+}
+
+Fusion fuse(const ir::Graph& graph, const ir::Target& target) { return Fuser(graph, target).run(); }
+
+}  // namespace kiln::lower

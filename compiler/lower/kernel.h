@@ -1,0 +1,111 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+
+namespace kiln::lower {
+
+using InstrId = std::int32_t;
+using LoopId = std::int32_t;
+/// Bit `i` stands for loop `i`.
+using LoopSet = std::uint64_t;
+
+constexpr LoopId kMaxLoops = 64;
+constexpr LoopSet loop_bit(LoopId loop) { return loop < 0 ? 0 : LoopSet{1} << loop; }
+
+/// A constant plus multiples of integer instructions, sorted by instruction.
+struct Affine {
+  struct Term {
+    InstrId instr = 0;
+    std::int64_t coefficient = 0;
+    auto operator<=>(const Term&) const = default;
+  };
+  std::int64_t constant = 0;
+  std::vector<Term> terms;
+
+  void add(const Affine& other, std::int64_t factor);
+  auto operator<=>(const Affine&) const = default;
+};
+
+/// One scalar of a kernel. It has no place in the loop nest: it is computed as soon as its `loops` are bound.
+struct Instr {
+  enum class Kind : std::uint8_t {
+    Counter,    ///< Of loop `number`.
+    Constant,   ///< `value`.
+    Index,      ///< `index`, as a number.
+    Quotient,   ///< `index`, which is not negative, over `number`.
+    Remainder,  ///< What that division leaves.
+    Clamp,      ///< The operand, brought into [0, extent).
+    Load,       ///< Element `index` of parameter `number`.
+    Scalar,     ///< `op` of the operands.
+    Reduce,     ///< `op` of the operand over the loops in `over`. `number` is `ir::Reduce::tile_width`.
+  };
+  Kind kind = Kind::Constant;
+  ir::DType dtype = ir::DType::Int64;
+  ir::ScalarOp op = ir::ScalarOp::Cast;
+  ir::Number value;
+  Affine index;
+  std::int64_t number = 0;
+  /// An instruction that can be a term of an `Affine` lies in [0, extent).
+  std::int64_t extent = 0;
+  std::vector<InstrId> operands;
+  std::vector<LoopId> over;
+  /// The loops that it depends on.
+  LoopSet loops = 0;
+  /// For a load: a partial vector may be read whole, as the buffer goes on past it.
+  bool may_overread = false;
+};
+
+/// A loop handles a tile of its range at a time: `lanes` in vectors, or up to `rows` side by side in registers.
+struct Loop {
+  std::int64_t extent = 1;
+  std::int64_t lanes = 1;
+  /// The lanes of one vector, of which `lanes` is a multiple.
+  std::int64_t vector_width = 1;
+  std::int64_t rows = 1;
+  /// For a reduction's loop: how many turns are written out in one.
+  std::int64_t unroll = 1;
+
+  [[nodiscard]] std::int64_t tiles() const;
+};
+
+/// One level of the nest around the store. Its counter moves `loop` on by `step` tiles. A loop that is blocked for the
+/// cache has two levels, and the inner one has step 1.
+struct Level {
+  LoopId loop = 0;
+  std::int64_t count = 1;
+  std::int64_t step = 1;
+};
+
+/// A loop nest that stores one value. Parameter 0 is the destination, and the others are only read.
+struct Kernel {
+  std::vector<Instr> body;
+  std::vector<Loop> loops;
+  InstrId value = 0;
+  Affine destination;
+  std::vector<Level> nest;
+  /// The outer levels, which are numbered together as tasks. A call runs any range of them.
+  std::int32_t task_levels = 0;
+  /// A load of packed weights whose next panel is fetched while this one is used, or -1.
+  InstrId prefetched = -1;
+  std::int64_t panel_elements = 0;
+
+  [[nodiscard]] std::int64_t tasks() const;
+  /// The product of the loops' extents.
+  [[nodiscard]] double iterations(LoopSet set) const;
+  [[nodiscard]] LoopSet loops_of(const Affine& index) const;
+  [[nodiscard]] std::int64_t lowest(const Affine& index) const;
+  [[nodiscard]] std::int64_t highest(const Affine& index) const;
+  /// How far `index` moves from one lane of `loop` to the next, or nothing where that varies.
+  [[nodiscard]] std::optional<std::int64_t> stride(const Affine& index, LoopId loop) const;
+};
+
+/// Kernels with the same text are the same kernel.
+std::string to_text(const Kernel& kernel);
+
+}  // namespace kiln::lower

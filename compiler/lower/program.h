@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+#include "compiler/ir/target.h"
+#include "compiler/lower/kernel.h"
+
+namespace kiln::lower {
+
+using BufferId = std::int32_t;
+
+struct Buffer {
+  enum class Kind : std::uint8_t {
+    Source,   ///< The caller's storage `place`. Only read.
+    Folded,   ///< The result of fold `place`. Only read.
+    Scratch,  ///< At byte `place` of the arena.
+    Output,   ///< Allocated on every call, to be handed to the caller.
+    Aten,     ///< Allocated by an ATen step.
+  };
+  Kind kind = Kind::Scratch;
+  std::int64_t bytes = 0;
+  std::int64_t place = 0;
+};
+
+struct KernelCall {
+  struct Argument {
+    BufferId buffer = 0;
+    std::int64_t byte_offset = 0;
+  };
+  std::int32_t kernel = 0;
+  std::int64_t tasks = 1;
+  std::vector<Argument> arguments;
+};
+
+/// Writes one value to runs of elements. `layout` has three dimensions, and the last has stride 1.
+struct Fill {
+  BufferId buffer = 0;
+  ir::Layout layout;
+  ir::DType dtype = ir::DType::Float32;
+  ir::Number value;
+};
+
+struct Copy {
+  BufferId to = 0;
+  BufferId from = 0;
+  std::int64_t bytes = 0;
+};
+
+/// Work that threads can share. Its parts write disjoint memory.
+struct ComputeStep {
+  std::vector<std::variant<KernelCall, Fill, Copy>> parts;
+  double cycles = 0;
+  /// For profiles: the floating-point operations of its contractions, and the trace's nodes that it computes.
+  double flops = 0;
+  std::vector<std::int32_t> origins;
+};
+
+struct AtenStep {
+  std::int32_t node = 0;
+  std::vector<std::pair<ir::StorageId, BufferId>> operands;
+  /// The storages that it allocates and that something uses.
+  std::vector<std::pair<ir::StorageId, BufferId>> results;
+  /// Earlier ATen steps' buffers that are dead by the time that this one begins.
+  std::vector<BufferId> released;
+};
+
+struct GuardStep {
+  ir::Guard guard;
+  BufferId condition = 0;
+};
+
+using Step = std::variant<ComputeStep, AtenStep, GuardStep>;
+
+/// A graph as a flat list of steps over buffers.
+struct Program {
+  std::vector<Kernel> kernels;
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+  /// Beside the graph's outputs. Each is a different buffer, of kind `Output` or `Aten`.
+  std::vector<BufferId> outputs;
+  std::int64_t arena_bytes = 0;
+};
+
+Program lower(const ir::Graph& graph, const ir::Target& target);
+
+std::string to_text(const Program& program);
+
+}  // namespace kiln::lower

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "compiler/ir/target.h"
+#include "compiler/lower/kernel.h"
+
+namespace kiln::lower {
+
+/// Fewer tasks than this share out unevenly, so a nest is opened up until it has this many or can give no more.
+constexpr std::int64_t kEnoughTasks = 64;
+
+/// Chooses the loops to vectorise, their order and the tasks. Works for any kernel.
+void schedule_loops(Kernel& kernel, const ir::Target& target);
+
+/// Schedules the contraction `reduce` as register tiles, with the rest of the kernel as their epilogue. Returns false,
+/// and changes nothing, where the kernel's indices do not allow that.
+bool schedule_tiles(Kernel& kernel, InstrId reduce, const ir::Target& target);
+
+/// How many times each instruction of a scheduled kernel is computed, counting every lane.
+std::vector<double> count_evaluations(const Kernel& kernel);
+
+/// Roughly how many cycles a scheduled kernel takes on one thread.
+double estimate_cycles(const Kernel& kernel, const ir::Target& target);
+
+}  // namespace kiln::lower

@@ -1,0 +1,228 @@
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "compiler/lower/schedule.h"
+
+namespace kiln::lower {
+namespace {
+
+using Kind = Instr::Kind;
+
+/// Two vectors at a time keep two chains of dependent instructions in flight.
+constexpr std::int64_t kVectorsPerTurn = 2;
+/// A reduction's loops are written out while that makes at most this many copies of a small body.
+constexpr std::int64_t kMostCopies = 9;
+constexpr std::size_t kSmallBody = 48;
+
+double op_cost(const Instr& instr) {
+  if (instr.kind == Kind::Counter || instr.kind == Kind::Constant) return 0;
+  if (instr.kind == Kind::Quotient || instr.kind == Kind::Remainder) return 4;
+  return instr.kind == Kind::Scalar ? ir::traits(instr.op).cost : 1;
+}
+
+/// The narrowest elements would ask for more registers than there are, so no vector has more lanes than a float's.
+std::int64_t native_lanes(const Kernel& kernel, const ir::Target& target) {
+  const auto is_float32 = [](const Instr& instr) { return instr.dtype == ir::DType::Float32; };
+  const auto is_float64 = [](const Instr& instr) { return instr.dtype == ir::DType::Float64; };
+  const bool doubles = std::ranges::any_of(kernel.body, is_float64) && std::ranges::none_of(kernel.body, is_float32);
+  return target.lanes(doubles ? ir::DType::Float64 : ir::DType::Float32);
+}
+
+/// The cost of computing everything that depends on `loop`: with lanes along it, or one element at a time.
+double cost_under(const Kernel& kernel, LoopId loop, std::int64_t native) {
+  const std::int64_t extent = kernel.loops[loop].extent;
+  const double share = static_cast<double>(ir::ceil_div(extent, native)) / static_cast<double>(extent);
+  const auto access = [&](const Affine& index, double scattered) {
+    const auto stride = kernel.stride(index, loop);
+    if (native == 1 || (stride && std::abs(*stride) <= 1)) return share;
+    return stride && *stride > 0 && *stride <= 4 ? std::min(1.0, share * static_cast<double>(*stride)) * scattered
+                                                 : scattered;
+  };
+  double cost = 0;
+  for (const Instr& instr : kernel.body) {
+    if ((instr.loops & loop_bit(loop)) == 0) continue;
+    cost +=
+        kernel.iterations(instr.loops) * (instr.kind == Kind::Load ? access(instr.index, 1.5) : op_cost(instr) * share);
+  }
+  const LoopSet stored = kernel.loops_of(kernel.destination);
+  if ((stored & loop_bit(loop)) != 0) cost += kernel.iterations(stored) * access(kernel.destination, 2);
+  return cost;
+}
+
+double saving(const Kernel& kernel, LoopId loop, std::int64_t native) {
+  return cost_under(kernel, loop, 1) - cost_under(kernel, loop, native);
+}
+
+struct Vectorisation {
+  std::vector<LoopId> loops;
+  double saving = 0;
+};
+
+/// With lanes along the store's loop `outer` (or none, for -1), gives lanes to each reduction that is still scalar.
+Vectorisation vectorise_reductions(const Kernel& kernel, LoopId outer, std::int64_t native) {
+  Vectorisation result;
+  if (outer >= 0) result = {{outer}, saving(kernel, outer, native)};
+
+  struct Candidate {
+    LoopId loop;
+    double saving;
+  };
+  std::vector<Candidate> candidates;
+  for (const Instr& instr : kernel.body) {
+    for (const LoopId loop : instr.over) {
+      // Combining the lanes at the end costs a few shuffles for each result.
+      candidates.push_back({loop, saving(kernel, loop, native) - 6 * kernel.iterations(instr.loops)});
+    }
+  }
+  std::ranges::stable_sort(candidates, std::greater<>(), &Candidate::saving);
+
+  // No instruction may have lanes along two loops.
+  for (const auto& [loop, saved] : candidates) {
+    const auto clashes = [&](LoopId chosen) {
+      const LoopSet both = loop_bit(chosen) | loop_bit(loop);
+      return std::ranges::any_of(kernel.body, [&](const Instr& instr) {
+        LoopSet all = instr.loops;
+        for (const LoopId own : instr.over) all |= loop_bit(own);
+        return (all & both) == both;
+      });
+    };
+    if (saved <= 0 || std::ranges::any_of(result.loops, clashes)) continue;
+    result.loops.push_back(loop);
+    result.saving += saved;
+  }
+  return result;
+}
+
+void vectorise(Kernel& kernel, const ir::Target& target) {
+  const std::int64_t native = native_lanes(kernel, target);
+  Vectorisation best = vectorise_reductions(kernel, -1, native);
+  for (const Level& level : kernel.nest) {
+    Vectorisation other = vectorise_reductions(kernel, level.loop, native);
+    if (other.saving >= best.saving && other.saving > 0) best = std::move(other);
+  }
+  for (const LoopId id : best.loops) {
+    Loop& loop = kernel.loops[id];
+    loop.lanes = loop.extent > native ? native * kVectorsPerTurn : native;
+    loop.vector_width = native;
+  }
+}
+
+void order_reduction_loops(Kernel& kernel) {
+  for (Instr& instr : kernel.body) {
+    std::ranges::stable_partition(instr.over, [&](LoopId loop) { return kernel.loops[loop].lanes == 1; });
+    const bool nested = std::ranges::any_of(kernel.body, [&](const Instr& other) {
+      return other.kind == Kind::Reduce && !instr.over.empty() && (other.loops & loop_bit(instr.over.back())) != 0;
+    });
+    std::int64_t copies = 1;
+    for (auto id = instr.over.rbegin(); id != instr.over.rend() && !nested; ++id) {
+      Loop& loop = kernel.loops[*id];
+      copies *= loop.extent;
+      if (loop.lanes > 1 || copies > kMostCopies || kernel.body.size() > kSmallBody) break;
+      loop.unroll = loop.extent;
+    }
+  }
+}
+
+/// Puts the lanes innermost, and then the loops that reductions depend on outermost, so that none is computed twice.
+void order_nest(Kernel& kernel) {
+  std::ranges::stable_partition(kernel.nest, [&](const Level& level) { return kernel.loops[level.loop].lanes == 1; });
+  std::vector<LoopSet> needs;
+  for (const Instr& instr : kernel.body) {
+    if (instr.kind == Kind::Reduce) needs.push_back(instr.loops);
+  }
+  const LoopSet stored = kernel.loops_of(kernel.destination);
+  std::ranges::stable_sort(needs, std::greater<>(), [&](LoopSet set) { return std::popcount(set & stored); });
+  for (const LoopSet set : needs) {
+    std::ranges::stable_partition(kernel.nest, [&](const Level& level) { return (set & loop_bit(level.loop)) != 0; });
+  }
+}
+
+double total_cost(const Kernel& kernel) {
+  const std::vector<double> evaluations = count_evaluations(kernel);
+  double cost = 0;
+  for (std::size_t i = 0; i < kernel.body.size(); ++i) cost += evaluations[i] * op_cost(kernel.body[i]);
+  return cost;
+}
+
+/// Moves a short loop innermost where much of the work does not depend on it, as an image's grey value does not on
+/// the channel.
+void sink_short_loop(Kernel& kernel) {
+  for (std::size_t i = 0; i + 1 < kernel.nest.size(); ++i) {
+    const Loop& loop = kernel.loops[kernel.nest[i].loop];
+    if (loop.extent > 4 || loop.lanes > 1) continue;
+    const std::vector<Level> before = kernel.nest;
+    const double cost = total_cost(kernel);
+    std::rotate(kernel.nest.begin() + static_cast<std::ptrdiff_t>(i),
+                kernel.nest.begin() + static_cast<std::ptrdiff_t>(i) + 1, kernel.nest.end());
+    if (total_cost(kernel) < 0.8 * cost) return;
+    kernel.nest = before;
+  }
+}
+
+/// Tasks stop at the level where a reduction is computed, or each would compute it again.
+void choose_tasks(Kernel& kernel) {
+  for (Level& level : kernel.nest) level.count = kernel.loops[level.loop].tiles();
+  const LoopSet stored = kernel.loops_of(kernel.destination);
+  LoopSet bound = 0;
+  kernel.task_levels = 0;
+  for (const Level& level : kernel.nest) {
+    const auto is_ready = [&](const Instr& instr) {
+      return instr.kind == Kind::Reduce && (instr.loops & stored & ~bound) == 0;
+    };
+    if (kernel.tasks() >= kEnoughTasks || std::ranges::any_of(kernel.body, is_ready)) break;
+    // Numbering a long innermost loop together with others would put a division in each of its turns.
+    if (&level == &kernel.nest.back() && kernel.tasks() >= kEnoughTasks / 4) break;
+    bound |= loop_bit(level.loop);
+    ++kernel.task_levels;
+  }
+}
+
+}  // namespace
+
+void schedule_loops(Kernel& kernel, const ir::Target& target) {
+  vectorise(kernel, target);
+  order_reduction_loops(kernel);
+  order_nest(kernel);
+  sink_short_loop(kernel);
+  choose_tasks(kernel);
+}
+
+std::vector<double> count_evaluations(const Kernel& kernel) {
+  // For each loop, itself and the loops around it.
+  std::vector<LoopSet> around(kernel.loops.size());
+  const auto enclosing = [&](LoopSet set) {
+    LoopSet all = 0;
+    for (; set != 0; set &= set - 1) all |= around[std::countr_zero(set)];
+    return all;
+  };
+  LoopSet open = 0;
+  for (const Level& level : kernel.nest) around[level.loop] = open |= loop_bit(level.loop);
+  for (auto instr = kernel.body.rbegin(); instr != kernel.body.rend(); ++instr) {
+    open = enclosing(instr->loops);
+    for (const LoopId loop : instr->over) around[loop] = open |= loop_bit(loop);
+  }
+  std::vector<double> counts;
+  counts.reserve(kernel.body.size());
+  for (const Instr& instr : kernel.body) counts.push_back(kernel.iterations(enclosing(instr.loops)));
+  return counts;
+}
+
+double estimate_cycles(const Kernel& kernel, const ir::Target& target) {
+  LoopSet vector_loops = 0;
+  LoopSet row_loops = 0;
+  for (LoopId loop = 0; loop < std::ssize(kernel.loops); ++loop) {
+    if (kernel.loops[loop].lanes > 1) vector_loops |= loop_bit(loop);
+    if (kernel.loops[loop].rows > 1) row_loops |= loop_bit(loop);
+  }
+  const auto lanes = static_cast<double>(native_lanes(kernel, target));
+  double cycles = kernel.iterations(kernel.loops_of(kernel.destination)) / lanes;
+  for (const Instr& instr : kernel.body) {
+    const double turns = kernel.iterations(instr.loops) / ((instr.loops & vector_loops) != 0 ? lanes : 1);
+    // Loads seldom hit the first-level cache unless a tile shares them.
+    cycles += turns * (instr.kind == Kind::Load && row_loops == 0 ? 1 : op_cost(instr) / 2);
+  }
+  return cycles;
+}
+
+}  // namespace kiln::lower

@@ -1,0 +1,137 @@
+#include <algorithm>
+
+#include "compiler/lower/schedule.h"
+
+namespace kiln::lower {
+namespace {
+
+/// Enough sums in flight to keep two FMA units busy.
+constexpr std::int64_t kSumsInFlight = 8;
+constexpr std::int64_t kMostRows = 14;
+
+/// The rows of a tile share the loads of `b`. `a` is the other factor.
+struct Factors {
+  const Instr& a;
+  const Instr& b;
+};
+
+/// The loop along which `b` lies in memory, with its lanes set; or -1.
+LoopId choose_lanes(Kernel& kernel, const Instr& reduce, const Factors& factors, const ir::Target& target) {
+  const std::int64_t native = target.lanes(reduce.dtype);
+  for (const Level& level : kernel.nest) {
+    Loop& loop = kernel.loops[level.loop];
+    loop.lanes = std::min(reduce.number, ir::round_up(loop.extent, native));
+    const bool fills_a_vector = loop.extent >= native || reduce.number == native;
+    if (fills_a_vector && kernel.stride(factors.b.index, level.loop) == 1 &&
+        kernel.stride(factors.a.index, level.loop)) {
+      loop.vector_width = native;
+      return level.loop;
+    }
+    loop.lanes = 1;
+  }
+  return -1;
+}
+
+/// The loop that fills tiles best among those that `b` does not depend on, with its rows set; or -1.
+LoopId choose_rows(Kernel& kernel, const Factors& factors, LoopId lanes, const ir::Target& target) {
+  const std::int64_t vectors = kernel.loops[lanes].lanes / target.lanes(factors.b.dtype);
+  // Beside the sums, registers hold one row of b and one element of a; without FMA, a product too.
+  const std::int64_t spare = target.vector_registers - vectors - (target.vector_bytes == 16 ? 2 : 1);
+  const std::int64_t most = std::clamp<std::int64_t>(spare / vectors, 1, kMostRows);
+
+  LoopId best = -1;
+  std::int64_t best_rows = 1;
+  for (const Level& level : kernel.nest) {
+    if ((factors.b.loops & loop_bit(level.loop)) != 0) continue;
+    const std::int64_t extent = kernel.loops[level.loop].extent;
+    const std::int64_t rows = ir::ceil_div(extent, ir::ceil_div(extent, most));
+    // An inner loop's rows are neighbours in memory, so it wins unless its tiles are too small.
+    if (rows >= best_rows || rows * vectors >= kSumsInFlight) {
+      best = level.loop;
+      best_rows = rows;
+    }
+  }
+  if (best >= 0) kernel.loops[best].rows = best_rows;
+  return best;
+}
+
+void unroll_depth(Kernel& kernel, const Instr& reduce) {
+  Loop& innermost = kernel.loops[reduce.over.back()];
+  innermost.unroll = innermost.extent <= 7 ? innermost.extent : 2;
+}
+
+/// Orders the nest as: batches, blocks of rows, panels of columns, the rows of a block. A block of `a` then stays in
+/// the second-level cache while every panel of `b` passes over it.
+void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors, LoopId rows,
+                     const ir::Target& target) {
+  std::vector<Level> batches;
+  std::vector<Level> columns;
+  std::vector<Level> row_levels;
+  for (Level level : kernel.nest) {
+    level.count = kernel.loops[level.loop].tiles();
+    const bool in_a = (factors.a.loops & loop_bit(level.loop)) != 0;
+    const bool in_b = (factors.b.loops & loop_bit(level.loop)) != 0;
+    (!in_b ? row_levels : in_a && kernel.loops[level.loop].lanes == 1 ? batches : columns).push_back(level);
+  }
+  std::ranges::stable_partition(row_levels, [&](const Level& level) { return level.loop != rows; });
+
+  LoopSet depth_loops = 0;
+  LoopSet column_loops = 0;
+  for (const LoopId loop : reduce.over) depth_loops |= loop_bit(loop);
+  for (const Level& level : columns) column_loops |= loop_bit(level.loop);
+  const auto depth_bytes = static_cast<std::int64_t>(kernel.iterations(depth_loops)) * ir::size_of(reduce.dtype);
+  const std::int64_t b_bytes = depth_bytes * static_cast<std::int64_t>(kernel.iterations(column_loops));
+  // Each block reads all of b. Where b stays in the cache that is cheap, and small blocks keep a nearer still.
+  const std::int64_t budget = b_bytes <= target.l2_bytes / 2 ? target.l1_bytes / 2 : target.l2_bytes * 3 / 2;
+
+  std::vector<Level> block;
+  std::int64_t bytes = depth_bytes * (rows >= 0 ? kernel.loops[rows].rows : 1);
+  if ((factors.a.loops & column_loops) != 0) bytes *= static_cast<std::int64_t>(kernel.iterations(column_loops));
+  while (!row_levels.empty()) {
+    Level& level = row_levels.back();
+    const std::int64_t fitting = std::max<std::int64_t>(budget / bytes, 1);
+    if (fitting < level.count) {
+      const std::int64_t blocks = ir::ceil_div(level.count, fitting);
+      const std::int64_t tiles = ir::ceil_div(level.count, blocks);
+      if (tiles > 1) {
+        block.insert(block.begin(), {level.loop, tiles, 1});
+        level = {level.loop, blocks, tiles};
+      }
+      break;
+    }
+    bytes *= level.count;
+    block.insert(block.begin(), level);
+    row_levels.pop_back();
+  }
+
+  kernel.nest = batches;
+  for (const auto* levels : {&row_levels, &columns, &block})
+    kernel.nest.insert(kernel.nest.end(), levels->begin(), levels->end());
+  if (b_bytes > target.l2_bytes / 2 && !block.empty() && !columns.empty()) {
+    kernel.prefetched = kernel.body[reduce.operands[0]].operands[1];
+    kernel.panel_elements = reduce.number * depth_bytes / ir::size_of(reduce.dtype);
+  }
+}
+
+}  // namespace
+
+bool schedule_tiles(Kernel& kernel, InstrId reduce_id, const ir::Target& target) {
+  const Instr& reduce = kernel.body[reduce_id];
+  const Instr& product = kernel.body[reduce.operands[0]];
+  if (product.kind != Instr::Kind::Scalar || product.op != ir::ScalarOp::Mul) return false;
+  const Factors factors{kernel.body[product.operands[0]], kernel.body[product.operands[1]]};
+  if (factors.a.kind != Instr::Kind::Load || factors.b.kind != Instr::Kind::Load) return false;
+
+  const LoopId lanes = choose_lanes(kernel, reduce, factors, target);
+  if (lanes < 0) return false;
+  const LoopId rows = choose_rows(kernel, factors, lanes, target);
+  unroll_depth(kernel, reduce);
+  block_for_cache(kernel, reduce, factors, rows, target);
+
+  // A tile is long enough to pay for the divisions that find it, so tasks may go all the way in.
+  kernel.task_levels = 0;
+  while (kernel.task_levels < std::ssize(kernel.nest) && kernel.tasks() < kEnoughTasks) ++kernel.task_levels;
+  return true;
+}
+
+}  // namespace kiln::lower
