@@ -44,7 +44,7 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 }  // namespace
 
 bool Planner::build(Entry& entry) {
-  PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, folds_};
+  PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, memory_};
   const ir::Recording& recording = *entry.recording;
   std::vector<bool> is_written(recording.storages.size(), false);
   for (const ir::ObservedNode& node : recording.nodes) {

@@ -32,7 +32,7 @@ class Planner {
   Options options_;
   Store* store_;
   Ledger* ledger_;
-  std::shared_ptr<FoldCache> folds_ = make_fold_cache();
+  std::shared_ptr<PlanMemory> memory_ = make_plan_memory();
   /// Threads that make their first call together build one plan between them.
   std::mutex building_;
 };

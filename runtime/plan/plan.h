@@ -13,15 +13,17 @@
 
 namespace kiln::runtime {
 
-/// Packed and folded weights, which the plans of one wrapper share. Safe to use from many threads.
-class FoldCache;
-std::shared_ptr<FoldCache> make_fold_cache();
+/// What the plans of one wrapper share: packed and folded weights, and arenas. Safe to use from many threads.
+struct PlanMemory;
+std::shared_ptr<PlanMemory> make_plan_memory();
 
 struct PlanSettings {
   /// Beside `trace.captures`: whether the plan may pack or fold that tensor. The others are read on every call.
   std::vector<bool> foldable;
   bool frozen_weights = false;
-  std::shared_ptr<FoldCache> folds;
+  std::shared_ptr<PlanMemory> memory;
+  /// The name of a pass to leave out, for tests.
+  std::string without_pass;
 };
 
 /// How many of the trace's ops run as generated code, and how many through ATen, by name ("aten::linear").
@@ -41,7 +43,8 @@ struct PlanResult {
   /// Unless it is `Done`, the call has had no effect: nothing was written, and the generator is as it was.
   Status status = Status::Done;
   std::int32_t node = -1;
-  /// Beside `trace.outputs`. They have eager's strides, alias as eager's do, and carry no autograd history of the plan's.
+  /// Beside `trace.outputs`. They have eager's strides, alias as eager's do, and carry no autograd history of the
+  /// plan's.
   std::vector<at::Tensor> outputs;
 };
 
@@ -63,8 +66,8 @@ class Plan {
   [[nodiscard]] const OpCounts& op_counts() const;
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
 };
 
 }  // namespace kiln::runtime

@@ -1,0 +1,100 @@
+#include <algorithm>
+
+#include "compiler/decompose/formulas.h"
+#include "compiler/decompose/op_table.h"
+
+namespace kiln::decompose {
+namespace {
+
+/// An image with no more channels than this is read where it lies: a copy would cost more than its strides do.
+constexpr std::int64_t kFewChannels = 4;
+
+Value move_dim(Value x, std::int64_t from, std::int64_t to) {
+  Shape order = dims_from(0, x.rank());
+  order.erase(order.begin() + x.dim(from));
+  order.insert(order.begin() + x.dim(to), x.dim(from));
+  return permute(x, order);
+}
+
+Value split_dim(Value x, std::int64_t dim, std::int64_t outer) {
+  Shape shape = x.shape();
+  shape[dim] /= outer;
+  shape.insert(shape.begin() + dim, outer);
+  return reshape(x, shape);
+}
+
+/// `image` is [batch, spatial..., channels]. Returns it with the zeros around it that the windows reach.
+Value padded_image(const OpCall& call, Value image, const Windows& windows) {
+  const auto rank = std::ssize(windows.kernel);
+  Shape before(rank + 2, 0);
+  Shape after(rank + 2, 0);
+  for (std::int64_t d = 0; d < rank; ++d) {
+    const std::int64_t reach = windows.dilation[d] * (windows.kernel[d] - 1);
+    if (!call.is_text("padding")) {
+      before[d + 1] = call.integers("padding", rank)[d];
+    } else if (call.text("padding") == "same") {
+      before[d + 1] = reach / 2;
+    }
+    const std::int64_t needed = (windows.positions[d] - 1) * windows.stride[d] + reach + 1;
+    after[d + 1] = std::max<std::int64_t>(needed - before[d + 1] - image.size(d + 1), 0);
+  }
+  const bool pads = before != Shape(rank + 2, 0) || after != before;
+  if (image.size(-1) <= kFewChannels) return pad(image, before, after, 0.0);
+  return pads || image.layout().strides.back() != 1 ? pad_row_major(image, before, after, 0.0) : image;
+}
+
+/// Each output channel sums one input channel, so the lanes run along the channels of both.
+Value depthwise(Value patches, Value weight, const ir::Target& target) {
+  const std::int64_t spatial = weight.rank() - 2;
+  const Value by_channel = move_dim(stored(move_dim(select(weight, 1, 0), 0, -1)), -1, 0);
+  const std::int64_t lanes = target.lanes(weight.dtype());
+  return contract(patches, by_channel, spatial,
+                  weight.size(0) < lanes ? 0 : std::min(2 * lanes, ir::round_up(weight.size(0), lanes)));
+}
+
+/// A product of matrices, whose left one is a view of the image: no patch is ever copied.
+Value dense(Value patches, Value weight, std::int64_t groups) {
+  const std::int64_t channel_dim = weight.rank() - 1;
+  const std::int64_t depth = weight.count() / weight.size(0);
+  const Value grouped =
+      move_dim(move_dim(split_dim(patches, channel_dim, groups), channel_dim + 1, -1), channel_dim, 0);
+  const Value rows = reshape(grouped, {groups, grouped.count() / groups / depth, depth});
+  const Value columns = reshape(move_dim(weight, 1, -1), {groups, weight.size(0) / groups, depth});
+  const Value product = transpose(matmul(rows, transpose(columns, 1, 2)), 0, 1);
+
+  Shape shape(patches.shape().begin(), patches.shape().begin() + channel_dim);
+  shape.push_back(weight.size(0));
+  return reshape(storable(product), shape);
+}
+
+/// Works channels-last, and leaves its result so.
+Results convolution(OpCall& call) {
+  support_only(!call.flag("transposed"));
+  const Value weight = floating(call.tensor("weight"));
+  Value input = call.tensor("input");
+  support_only(input.dtype() == weight.dtype());
+  if (input.rank() < weight.rank()) input = unsqueeze(input, 0);
+
+  const std::int64_t rank = weight.rank() - 2;
+  const Windows windows{{weight.shape().begin() + 2, weight.shape().end()},
+                        call.integers("stride", rank),
+                        call.integers("dilation", rank),
+                        {call.result_shape().end() - rank, call.result_shape().end()}};
+  const Value patches = windows_of(padded_image(call, move_dim(input, 1, -1), windows), 1, windows);
+  const std::int64_t groups = call.integer("groups");
+  const bool is_depthwise = groups == input.size(1) && groups == weight.size(0);
+  const Value output = is_depthwise ? depthwise(patches, weight, call.target()) : dense(patches, weight, groups);
+  return move_dim(scale_and_shift(output, std::nullopt, call.optional_tensor("bias")), -1, 1);
+}
+
+}  // namespace
+
+OpTable convolution_ops() {
+  return {{"conv1d", convolution},
+          {"conv2d", convolution},
+          {"conv3d", convolution},
+          {"convolution", convolution},
+          {"_convolution", convolution}};
+}
+
+}  // namespace kiln::decompose

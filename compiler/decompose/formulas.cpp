@@ -1,0 +1,105 @@
+#include "compiler/decompose/formulas.h"
+
+#include <numbers>
+#include <numeric>
+
+namespace kiln::decompose {
+namespace {
+
+/// A longer sum of float32 accumulates in float64, so that its error does not grow with its length.
+constexpr std::int64_t kLongestFloat32Sum = 32;
+
+std::int64_t extent_of(Value x, const Shape& dims) {
+  std::int64_t extent = 1;
+  for (const std::int64_t d : dims) extent *= x.size(d);
+  return extent;
+}
+
+Value wide_sum(Value x, const Shape& dims) {
+  const bool widens = x.dtype() == DType::Float32 && extent_of(x, dims) > kLongestFloat32Sum;
+  return reduce(ScalarOp::Add, widens ? cast(x, DType::Float64) : x, dims);
+}
+
+}  // namespace
+
+Value gelu(Value x) {
+  const Value half = x * 0.5;
+  return half * (apply(ScalarOp::Erf, x * (std::numbers::sqrt2 / 2)) + 1);
+}
+
+Value floating(Value x) {
+  support_only(is_float(x.dtype()));
+  return x;
+}
+
+Shape dims_from(std::int64_t first, std::int64_t end) {
+  Shape dims(std::max<std::int64_t>(end - first, 0));
+  std::iota(dims.begin(), dims.end(), first);
+  return dims;
+}
+
+Value sum(Value x, const Shape& dims) { return cast(wide_sum(x, dims), x.dtype()); }
+
+Value mean(Value x, const Shape& dims) { return cast(wide_sum(floating(x), dims) / extent_of(x, dims), x.dtype()); }
+
+Value finite_peak(Value x, const Shape& dims) {
+  const Value peak = reduce(ScalarOp::Larger, x, dims);
+  return where(is_inf(peak), 0, peak);
+}
+
+Normalized normalize(Value x, const Shape& dims, double epsilon) {
+  const Value centre = mean(x, dims);
+  const Value centred = x - centre;
+  const Value inverse_deviation = 1 / sqrt(mean(centred * centred, dims) + epsilon);
+  return {centred * inverse_deviation, centre, inverse_deviation};
+}
+
+Value scale_and_shift(Value x, std::optional<Value> weight, std::optional<Value> bias) {
+  support_only(weight.value_or(x).dtype() == x.dtype() && bias.value_or(x).dtype() == x.dtype());
+  if (weight && bias) return mul_add(x, *weight, *bias);
+  if (weight) return x * *weight;
+  return bias ? x + *bias : x;
+}
+
+Value matrix_product(Value a, Value b) {
+  support_only(is_float(a.dtype()) && a.dtype() == b.dtype());
+  if (a.rank() == 1) return select(matrix_product(unsqueeze(a, 0), b), b.rank() == 1 ? -1 : -2, 0);
+  if (b.rank() == 1) return select(matrix_product(a, unsqueeze(b, 1)), -1, 0);
+
+  const std::int64_t depth = a.size(-1);
+  const Shape batch =
+      ir::broadcast_shapes({a.shape().begin(), a.shape().end() - 2}, {b.shape().begin(), b.shape().end() - 2});
+  const auto batch_of = [&](std::int64_t rows, std::int64_t columns) {
+    Shape shape = batch;
+    shape.insert(shape.end(), {rows, columns});
+    return shape;
+  };
+  const Shape result = batch_of(a.size(-2), b.size(-1));
+  // Where all of a's matrices meet the same b, they are one tall matrix.
+  if (b.count() == depth * b.size(-1)) {
+    return reshape(matmul(reshape(a, {1, a.count() / depth, depth}), reshape(b, {1, depth, b.size(-1)})), result);
+  }
+  const auto stack = [&](Value x) {
+    return reshape(broadcast_to(x, batch_of(x.size(-2), x.size(-1))),
+                   {ir::element_count(batch), x.size(-2), x.size(-1)});
+  };
+  return reshape(matmul(stack(a), stack(b)), result);
+}
+
+Value linear(Value x, Value weight, std::optional<Value> bias) {
+  return scale_and_shift(matrix_product(x, weight.rank() == 2 ? transpose(weight, 0, 1) : weight), std::nullopt, bias);
+}
+
+Value windows_of(Value x, std::int64_t first, const Windows& windows) {
+  ir::Layout layout = ir::Layout::row_major(x.shape());
+  for (std::size_t i = 0; i < windows.kernel.size(); ++i) {
+    const std::int64_t stride = layout.strides[first + i];
+    layout.sizes[first + i] = windows.positions[i];
+    layout.strides[first + i] = stride * windows.stride[i];
+    layout.sizes.push_back(windows.kernel[i]);
+    layout.strides.push_back(stride * windows.dilation[i]);
+  }
+  return view(x, layout);
+}
+
+}  // namespace kiln::decompose

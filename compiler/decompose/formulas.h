@@ -1,0 +1,67 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+
+#include "compiler/decompose/op_call.h"
+
+// What several decompositions have in common.
+namespace kiln::decompose {
+
+using ir::DType;
+using ir::ScalarOp;
+using ir::Shape;
+using ir::Value;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+inline Value apply(ScalarOp op, Value x) { return pointwise(op, {x}); }
+inline Value abs(Value x) { return apply(ScalarOp::Abs, x); }
+inline Value sqrt(Value x) { return apply(ScalarOp::Sqrt, x); }
+inline Value exp(Value x) { return apply(ScalarOp::Exp, x); }
+inline Value log(Value x) { return apply(ScalarOp::Log, x); }
+inline Value log1p(Value x) { return apply(ScalarOp::Log1p, x); }
+inline Value tanh(Value x) { return apply(ScalarOp::Tanh, x); }
+inline Value is_nan(Value x) { return not_equal(x, x); }
+inline Value is_inf(Value x) { return equal(abs(x), kInfinity); }
+inline Value clamp(Value x, ir::Operand low, ir::Operand high) { return minimum(maximum(x, low), high); }
+inline Value relu(Value x) { return maximum(x, 0); }
+inline Value sigmoid(Value x) { return 1 / (1 + exp(-x)); }
+inline Value like(Value x, ir::Number number) { return constant(x.graph(), number, x.dtype(), x.shape()); }
+Value gelu(Value x);
+
+/// `x`, which must be of a floating-point dtype.
+Value floating(Value x);
+
+/// The dimensions from `first` up to `end`.
+Shape dims_from(std::int64_t first, std::int64_t end);
+
+// These keep the reduced dimensions, with size 1.
+Value sum(Value x, const Shape& dims);
+Value mean(Value x, const Shape& dims);
+/// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
+Value finite_peak(Value x, const Shape& dims);
+
+struct Normalized {
+  Value output;
+  Value mean;
+  Value inverse_deviation;
+};
+Normalized normalize(Value x, const Shape& dims, double epsilon);
+Value scale_and_shift(Value x, std::optional<Value> weight, std::optional<Value> bias);
+
+/// `torch.matmul`.
+Value matrix_product(Value a, Value b);
+Value linear(Value x, Value weight, std::optional<Value> bias);
+
+/// Views `x`'s dimensions from `first` on as `positions` windows of `kernel` elements each. The positions take those
+/// dimensions' places, and the windows' own dimensions come last.
+struct Windows {
+  Shape kernel;
+  Shape stride;
+  Shape dilation;
+  Shape positions;
+};
+Value windows_of(Value x, std::int64_t first, const Windows& windows);
+
+}  // namespace kiln::decompose

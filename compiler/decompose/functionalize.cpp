@@ -1,0 +1,192 @@
+#include "compiler/decompose/functionalize.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "compiler/decompose/op_table.h"
+
+namespace kiln::decompose {
+namespace {
+
+using ir::Value;
+using ir::ValueId;
+
+/// Ops that may return a view and take further tensors, of which they look at the sizes and dtypes alone. Any other
+/// such op, like `narrow` from a tensor, could be placing its view by their values.
+constexpr auto kViewsByMetadata =
+    std::to_array<std::string_view>({"view_as", "expand_as", "reshape_as", "type_as", "to", "broadcast_tensors",
+                                     "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"});
+
+ir::Shape without_ones(ir::Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+class Functionalizer {
+ public:
+  Functionalizer(const ir::Recording& recording, const Settings& settings)
+      : recording_(recording),
+        settings_(settings),
+        written_(written_storages()),
+        storages_(result_.graph, recording, unwritten_weights()) {}
+
+  Functional run() {
+    for (index_ = 0; index_ < std::ssize(recording_.nodes); ++index_) {
+      result_.graph.origin = index_;
+      arguments_.clear();
+      results_.clear();
+      for (const auto& argument : node().arguments)
+        for_each_value(argument.value, [&](ValueId id) { arguments_.push_back(id); });
+      for (const auto& result : node().results) for_each_value(result, [&](ValueId id) { results_.push_back(id); });
+      result_.generated.push_back(only_makes_views() || decompose());
+      if (!result_.generated.back()) add_aten_node();
+    }
+
+    std::set<ir::StorageId> outputs;
+    for (const ValueId output : recording_.trace.outputs) {
+      if (!is_callers(storage_of(output))) outputs.insert(storage_of(output));
+    }
+    for (const ir::StorageId storage : written_) {
+      if (is_callers(storage)) outputs.insert(storage);
+    }
+    result_.output_storages.assign(outputs.begin(), outputs.end());
+    for (const ir::StorageId storage : outputs) result_.graph.outputs.push_back(in_memory(storage).id());
+    return std::move(result_);
+  }
+
+ private:
+  [[nodiscard]] const ir::TraceNode& node() const { return recording_.trace.nodes[index_]; }
+  [[nodiscard]] const ir::ObservedNode& observed() const { return recording_.nodes[index_]; }
+  [[nodiscard]] ir::StorageId storage_of(ValueId id) const { return recording_.values[id].storage; }
+  [[nodiscard]] bool is_callers(ir::StorageId id) const { return recording_.storages[id].anchor >= 0; }
+
+  [[nodiscard]] std::set<ir::StorageId> written_storages() const {
+    std::set<ir::StorageId> written;
+    for (const ir::ObservedNode& node : recording_.nodes) {
+      for (const ValueId id : node.writes) written.insert(storage_of(id));
+    }
+    return written;
+  }
+
+  [[nodiscard]] std::vector<bool> unwritten_weights() const {
+    std::vector<bool> foldable = settings_.foldable;
+    for (const ir::StorageId id : written_) foldable[id] = false;
+    return foldable;
+  }
+
+  [[nodiscard]] Value in_memory(ir::StorageId id) const { return storable(storages_.contents(id)); }
+
+  [[nodiscard]] bool returns_only_tensors() const {
+    return std::ranges::all_of(node().results, [](const ir::Argument& result) {
+      const auto is_tensor = [](const ir::Argument& item) { return std::holds_alternative<ir::ValueRef>(item.value); };
+      const auto* list = std::get_if<ir::Argument::List>(&result.value);
+      return list != nullptr ? std::ranges::all_of(*list, is_tensor) : is_tensor(result);
+    });
+  }
+
+  [[nodiscard]] bool only_makes_views() const {
+    const std::string_view name = table_name(node().op);
+    return !name.empty() && !results_.empty() && returns_only_tensors() && observed().writes.empty() &&
+           !observed().random &&
+           (arguments_.size() == 1 || std::ranges::find(kViewsByMetadata, name) != kViewsByMetadata.end()) &&
+           std::ranges::all_of(results_, [&](ValueId id) { return storages_.exists(storage_of(id)); });
+  }
+
+  /// Whether the op makes new tensors, or updates its first argument elementwise from what no write can disturb.
+  [[nodiscard]] bool has_plain_effects() const {
+    if (observed().random || !std::ranges::all_of(results_, [&](ValueId id) { return storages_.is_plain(id); }))
+      return false;
+    if (std::ranges::any_of(results_, [&](ValueId id) { return recording_.values[id].layout.may_overlap_itself(); }))
+      return false;
+    if (observed().writes.empty()) {
+      return std::ranges::none_of(results_, [&](ValueId id) { return storages_.exists(storage_of(id)); });
+    }
+    if (observed().writes.size() != 1 || results_.size() != 1 ||
+        node().arguments.front().value != ir::Argument{ir::ValueRef{observed().writes[0]}}) {
+      return false;
+    }
+    const ir::ObservedValue& target = recording_.values[results_[0]];
+    const bool has_out = std::ranges::find(node().arguments, "out", &ir::NamedArgument::name) != node().arguments.end();
+    return !has_out && storage_of(observed().writes[0]) == target.storage &&
+           std::ranges::all_of(arguments_, [&](ValueId id) {
+             const ir::ObservedValue& other = recording_.values[id];
+             if (other.storage != target.storage) return true;
+             const bool apart =
+                 other.layout.end() <= target.layout.offset || target.layout.end() <= other.layout.offset;
+             return other.dtype == target.dtype && (apart || other.layout == target.layout);
+           });
+  }
+
+  bool decompose() {
+    const Decomposition* decomposition = find_decomposition(node().op);
+    if (decomposition == nullptr || !has_plain_effects()) return false;
+    OpCall call(result_.graph, storages_, recording_, index_, settings_);
+    std::vector<Value> values;
+    try {
+      values = (*decomposition)(call).values;
+      support_only(values.size() == results_.size());
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        const ir::ObservedValue& expected = recording_.values[results_[i]];
+        support_only(without_ones(values[i].shape()) == without_ones(expected.layout.sizes));
+        values[i] = cast(reshape(values[i], expected.layout.sizes), expected.dtype);
+      }
+    } catch (const Unsupported&) {
+      return false;
+    }
+    for (const ir::Node& guard : call.guards()) result_.graph.add(guard);
+    for (std::size_t i = 0; i < values.size(); ++i) storages_.write(results_[i], values[i]);
+    return true;
+  }
+
+  void add_aten_node() {
+    std::set<ir::StorageId> written;
+    for (const ValueId id : observed().writes) written.insert(storage_of(id));
+    const bool pure = !table_name(node().op).empty() && written.empty() && !observed().random && !results_.empty() &&
+                      returns_only_tensors();
+
+    ir::Graph& graph = result_.graph;
+    ir::Aten op{index_, {}, pure};
+    std::vector<ir::NodeId> operands;
+    for (const ValueId id : arguments_) {
+      const ir::StorageId storage = storage_of(id);
+      if (std::ranges::find(op.storages, storage) != op.storages.end()) continue;
+      Value operand = in_memory(storage);
+      if (written.contains(storage))
+        operand = make(graph, {ir::Update{}, operand.dtype(), operand.shape(), {operand.id()}});
+      op.storages.push_back(storage);
+      operands.push_back(operand.id());
+    }
+    const ir::NodeId aten = graph.add({std::move(op), ir::DType::Bool, {}, std::move(operands)});
+
+    const auto define = [&](ValueId id) {
+      const ir::StorageId storage = storage_of(id);
+      const ir::DType given = recording_.values[id].dtype;
+      const ir::DType dtype = recording_.storages[storage].bytes % size_of(given) == 0 ? given : ir::DType::UInt8;
+      storages_.set_contents(
+          storage, make(graph, {ir::AtenResult{storage}, dtype, storages_.flat_shape(storage, dtype), {aten}}));
+    };
+    std::ranges::for_each(observed().writes, define);
+    for (const ValueId id : results_) {
+      if (!storages_.exists(storage_of(id))) define(id);
+    }
+  }
+
+  const ir::Recording& recording_;
+  const Settings& settings_;
+  Functional result_;
+  std::set<ir::StorageId> written_;
+  Storages storages_;
+  /// The node at hand, and its tensors.
+  std::int32_t index_ = 0;
+  std::vector<ValueId> arguments_;
+  std::vector<ValueId> results_;
+};
+
+}  // namespace
+
+Functional functionalize(const ir::Recording& recording, const Settings& settings) {
+  return Functionalizer(recording, settings).run();
+}
+
+}  // namespace kiln::decompose

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "compiler/ir/graph.h"
+#include "compiler/ir/recording.h"
+#include "compiler/ir/target.h"
+
+namespace kiln::decompose {
+
+struct Settings {
+  ir::Target target;
+  ir::DType default_dtype = ir::DType::Float32;
+  /// By storage: whether it holds a weight.
+  std::vector<bool> foldable;
+};
+
+struct Functional {
+  ir::Graph graph;
+  /// Beside the graph's outputs, which are their last contents: the storages that the trace made and returns views of,
+  /// and the caller's storages that it wrote.
+  std::vector<ir::StorageId> output_storages;
+  /// By node of the trace: whether it became primitives, rather than an `Aten` node.
+  std::vector<bool> generated;
+};
+
+/// Turns a recording into pure values. Each storage is a variable that holds an array, each tensor is a view of one,
+/// and a write gives the variable a new array. So an op that only makes views needs no rule: its layouts were observed.
+Functional functionalize(const ir::Recording& recording, const Settings& settings);
+
+}  // namespace kiln::decompose

@@ -1,0 +1,165 @@
+#include <algorithm>
+
+#include "compiler/decompose/formulas.h"
+#include "compiler/decompose/op_table.h"
+
+namespace kiln::decompose {
+namespace {
+
+/// The ops that give a copy where they cannot give a view. Its layout and dtype were observed.
+Results copy_as_recorded(OpCall& call) { return reshape(call.self(), call.result_shape()); }
+
+Results copy_from_source(OpCall& call) {
+  return broadcast_to(call.operand("src", call.result_dtype()), call.result_shape());
+}
+
+Decomposition joining(bool new_dimension) {
+  return [new_dimension](OpCall& c) {
+    std::vector<Value> pieces = c.tensors("tensors");
+    const std::int64_t dim = c.integer("dim");
+    for (Value& piece : pieces) piece = cast(new_dimension ? unsqueeze(piece, dim) : piece, c.result_dtype());
+    return concat(pieces, dim);
+  };
+}
+
+Results flip(OpCall& call) {
+  const Value x = call.self();
+  if (x.rank() == 0) return x;
+  ir::Layout layout = ir::Layout::row_major(x.shape());
+  for (const std::int64_t d : call.integers("dims")) {
+    layout.offset += layout.strides[x.dim(d)] * (x.size(d) - 1);
+    layout.strides[x.dim(d)] *= -1;
+  }
+  return view(x, layout);
+}
+
+Results roll(OpCall& call) {
+  const Shape dims = call.integers("dims");
+  const Shape shifts = call.integers("shifts");
+  Value x = dims.empty() ? reshape(call.self(), {call.self().count()}) : call.self();
+  for (std::size_t i = 0; i < shifts.size(); ++i) {
+    const std::int64_t dim = dims.empty() ? 0 : dims.at(i);
+    const std::int64_t size = x.size(dim);
+    const std::int64_t moved = (shifts[i] % size + size) % size;
+    if (moved > 0) x = ir::concat({slice(x, dim, size - moved, moved), slice(x, dim, 0, size - moved)}, dim);
+  }
+  return reshape(x, call.result_shape());
+}
+
+/// Repeats `x` up to the result's size: as a whole, or each element where it stands.
+Value repeated(Value x, const Shape& shape, bool elementwise) {
+  while (x.rank() < std::ssize(shape)) x = unsqueeze(x, 0);
+  const Shape strides = ir::row_major_strides(x.shape());
+  ir::Layout layout;
+  for (std::int64_t d = 0; d < x.rank(); ++d) {
+    const std::int64_t times = shape[d] / x.size(d);
+    layout.sizes.insert(layout.sizes.end(), {elementwise ? x.size(d) : times, elementwise ? times : x.size(d)});
+    layout.strides.insert(layout.strides.end(), {elementwise ? strides[d] : 0, elementwise ? 0 : strides[d]});
+  }
+  return reshape(view(x, layout), shape);
+}
+
+Results repeat_elements(OpCall& call) {
+  support_only(!call.is_tensor("repeats"));
+  return repeated(call.has("dim") ? call.self() : reshape(call.self(), {call.self().count()}), call.result_shape(),
+                  true);
+}
+
+/// `pad` lists the amounts before and after each dimension, from the last one. A negative amount crops.
+Results pad_edges(OpCall& call) {
+  const Shape amounts = call.integers("pad");
+  const std::string_view mode = call.has("mode") ? call.text("mode") : "constant";
+  Value x = call.self();
+  Shape before(x.shape().size(), 0);
+  Shape after = before;
+  for (std::int64_t i = 0; i < std::ssize(amounts) / 2; ++i) {
+    const std::int64_t dim = x.rank() - 1 - i;
+    const std::int64_t low = amounts[2 * i];
+    const std::int64_t high = amounts[2 * i + 1];
+    const std::int64_t size = x.size(dim);
+    if (mode == "constant") {
+      const std::int64_t kept = size + std::min<std::int64_t>(low, 0) + std::min<std::int64_t>(high, 0);
+      support_only(kept > 0);
+      x = slice(x, dim, std::max<std::int64_t>(-low, 0), kept);
+      before[dim] = std::max<std::int64_t>(low, 0);
+      after[dim] = std::max<std::int64_t>(high, 0);
+      continue;
+    }
+    // A gather clamps its indices, which is all that "replicate" needs.
+    support_only(low >= 0 && high >= 0);
+    Value indices = iota(x.graph(), {low + size + high}) - low;
+    if (mode == "reflect") indices = size - 1 - abs(size - 1 - abs(indices));
+    if (mode == "circular") indices = pointwise(ScalarOp::Rem, {indices + size, size});
+    x = index_select(x, dim, indices);
+  }
+  if (!call.has("value")) return pad(x, before, after, 0.0);
+  return pad(x, before, after, call.operand("value", x.dtype()).node().as<ir::Constant>()->value);
+}
+
+/// Views `x` as `split`, permutes that, and gives it the result's shape.
+Value rearranged(const OpCall& call, const Shape& split, const Shape& order) {
+  return reshape(permute(reshape(call.self(), split), order), call.result_shape());
+}
+
+Results shuffle_channels(OpCall& call) {
+  const Value x = call.self();
+  const std::int64_t groups = call.integer("groups");
+  return rearranged(call, {x.size(0), groups, x.size(1) / groups, x.count() / x.size(0) / x.size(1)}, {0, 2, 1, 3});
+}
+
+Results shuffle_pixels(OpCall& call) {
+  const Value x = call.self();
+  const std::int64_t r = call.integer("upscale_factor");
+  return rearranged(call, {x.count() / (r * r * x.size(-2) * x.size(-1)), r, r, x.size(-2), x.size(-1)},
+                    {0, 3, 1, 4, 2});
+}
+
+Results unshuffle_pixels(OpCall& call) {
+  const Value x = call.self();
+  const std::int64_t r = call.integer("downscale_factor");
+  return rearranged(call, {x.count() / (x.size(-2) * x.size(-1)), x.size(-2) / r, r, x.size(-1) / r, r},
+                    {0, 2, 4, 1, 3});
+}
+
+Results differences(OpCall& call) {
+  support_only(call.integer("n") == 1);
+  const std::int64_t dim = call.integer("dim");
+  std::vector<Value> pieces;
+  for (const std::string_view name : {"prepend", "self", "append"}) {
+    if (call.has(name)) pieces.push_back(call.operand(name, call.result_dtype()));
+  }
+  const Value x = concat(pieces, dim);
+  const std::int64_t length = x.size(dim) - 1;
+  return pointwise(x.dtype() == DType::Bool ? ScalarOp::Xor : ScalarOp::Sub,
+                   {slice(x, dim, 1, length), slice(x, dim, 0, length)});
+}
+
+}  // namespace
+
+OpTable movement_ops() {
+  OpTable table{
+      {"copy", copy_from_source},
+      {"cat", joining(false)},
+      {"concat", joining(false)},
+      {"concatenate", joining(false)},
+      {"stack", joining(true)},
+      {"flip", flip},
+      {"roll", roll},
+      {"repeat", [](OpCall& c) { return repeated(c.self(), c.result_shape(), false); }},
+      {"repeat_interleave", repeat_elements},
+      {"pad", pad_edges},
+      {"constant_pad_nd", pad_edges},
+      {"channel_shuffle", shuffle_channels},
+      {"pixel_shuffle", shuffle_pixels},
+      {"pixel_unshuffle", unshuffle_pixels},
+      {"diff", differences},
+  };
+  add_aliases(table, {{"tile", "repeat"}});
+  for (const std::string_view name : {"clone", "contiguous", "reshape", "reshape_as", "flatten", "ravel", "to",
+                                      "_to_copy", "type_as", "lift_fresh_copy"}) {
+    table.emplace(name, copy_as_recorded);
+  }
+  return table;
+}
+
+}  // namespace kiln::decompose

@@ -1,0 +1,94 @@
+#include "compiler/decompose/formulas.h"
+#include "compiler/decompose/op_table.h"
+
+namespace kiln::decompose {
+namespace {
+
+Shape trailing_dims(const OpCall& call, Value x) {
+  return dims_from(x.rank() - std::ssize(call.integers("normalized_shape")), x.rank());
+}
+
+Normalized layer_norm(const OpCall& call) {
+  const Value x = call.tensor("input");
+  Normalized result = normalize(x, trailing_dims(call, x), call.real("eps"));
+  result.output = scale_and_shift(result.output, call.optional_tensor("weight"), call.optional_tensor("bias"));
+  return result;
+}
+
+Results layer_norm_with_statistics(OpCall& call) {
+  const Normalized result = layer_norm(call);
+  return {result.output, result.mean, result.inverse_deviation};
+}
+
+Results rms_norm(OpCall& call) {
+  const Value x = call.tensor("input");
+  const double machine_epsilon =
+      x.dtype() == DType::Float32 ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
+  const Value mean_square =
+      mean(x * x, trailing_dims(call, x)) + (call.has("eps") ? call.real("eps") : machine_epsilon);
+  return scale_and_shift(x * (1 / sqrt(mean_square)), call.optional_tensor("weight"), std::nullopt);
+}
+
+/// A vector argument, shaped to broadcast along `x`'s channels.
+std::optional<Value> by_channel(const OpCall& call, std::string_view name, Value x) {
+  if (!call.has(name)) return std::nullopt;
+  support_only(call.tensor(name).dtype() == x.dtype());
+  Shape shape(x.shape().size(), 1);
+  shape.at(1) = x.size(1);
+  return reshape(call.tensor(name), shape);
+}
+
+Value affine_by_channel(const OpCall& call, Value x) {
+  return scale_and_shift(x, by_channel(call, "weight", x), by_channel(call, "bias", x));
+}
+
+/// The factor and the offset depend on weights alone, so they fold, and one multiply-add is left.
+Value with_running_statistics(const OpCall& call, Value x) {
+  const std::optional<Value> centre = by_channel(call, "running_mean", x);
+  const std::optional<Value> variance = by_channel(call, "running_var", x);
+  if (!centre || !variance) throw Unsupported();
+  const Value factor =
+      scale_and_shift(1 / sqrt(*variance + call.real("eps")), by_channel(call, "weight", x), std::nullopt);
+  return mul_add(x, factor, scale_and_shift(-*centre, factor, by_channel(call, "bias", x)));
+}
+
+// One that updates its running statistics writes to them, and so never gets here.
+Results batch_norm(OpCall& call) {
+  const Value x = floating(call.tensor("input"));
+  if (!call.flag("training")) return with_running_statistics(call, x);
+  support_only(!call.has("running_mean") && !call.has("running_var"));
+  Shape dims = dims_from(1, x.rank());
+  dims[0] = 0;
+  return affine_by_channel(call, normalize(x, dims, call.real("eps")).output);
+}
+
+Results instance_norm(OpCall& call) {
+  const Value x = floating(call.tensor("input"));
+  if (!call.flag("use_input_stats")) return with_running_statistics(call, x);
+  support_only(!call.has("running_mean") && !call.has("running_var"));
+  return affine_by_channel(call, normalize(x, dims_from(2, x.rank()), call.real("eps")).output);
+}
+
+Results group_norm(OpCall& call) {
+  const Value x = call.tensor("input");
+  Shape grouped = x.shape();
+  grouped[1] /= call.integer("num_groups");
+  grouped.insert(grouped.begin() + 1, call.integer("num_groups"));
+  const Value output = normalize(reshape(x, grouped), dims_from(2, x.rank() + 1), call.real("eps")).output;
+  return affine_by_channel(call, reshape(output, x.shape()));
+}
+
+}  // namespace
+
+OpTable normalization_ops() {
+  return {
+      {"layer_norm", [](OpCall& c) { return layer_norm(c).output; }},
+      {"native_layer_norm", layer_norm_with_statistics},
+      {"rms_norm", rms_norm},
+      {"batch_norm", batch_norm},
+      {"instance_norm", instance_norm},
+      {"group_norm", group_norm},
+  };
+}
+
+}  // namespace kiln::decompose

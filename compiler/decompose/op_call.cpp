@@ -1,0 +1,179 @@
+#include "compiler/decompose/op_call.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace kiln::decompose {
+namespace {
+
+using ir::Argument;
+using ir::DType;
+using ir::Value;
+
+template <typename T>
+const T& held(const Argument& argument) {
+  const auto* value = std::get_if<T>(&argument.value);
+  support_only(value != nullptr);
+  return *value;
+}
+
+ir::Number number_in(const Argument& argument) {
+  if (const auto* flag = std::get_if<bool>(&argument.value)) return std::int64_t{*flag};
+  if (const auto* real = std::get_if<double>(&argument.value)) return *real;
+  return held<std::int64_t>(argument);
+}
+
+double as_real(const ir::Number& number) {
+  return std::visit([](auto value) { return static_cast<double>(value); }, number);
+}
+
+int category(DType dtype) { return is_float(dtype) ? 2 : dtype == DType::Bool ? 0 : 1; }
+
+DType promote(DType a, DType b) {
+  if (category(a) != category(b)) return category(a) > category(b) ? a : b;
+  if (a != b && size_of(a) == 1 && size_of(b) == 1) return DType::Int16;
+  return size_of(a) > size_of(b) ? a : b;
+}
+
+/// Eager wraps, saturates or rejects a number that its dtype cannot hold, depending on the op.
+bool can_hold(DType dtype, const ir::Number& number) {
+  if (category(dtype) != 1 || (dtype == DType::Int64 && std::holds_alternative<std::int64_t>(number))) return true;
+  const double limit = std::ldexp(1.0, static_cast<int>(8 * size_of(dtype)) - (dtype == DType::UInt8 ? 0 : 1));
+  return as_real(number) < limit && as_real(number) >= (dtype == DType::UInt8 ? 0 : -limit);
+}
+
+}  // namespace
+
+const Argument* OpCall::find(std::string_view name) const {
+  const auto& arguments = recording_.trace.nodes[node_].arguments;
+  const auto named = std::ranges::find(arguments, name, &ir::NamedArgument::name);
+  return named == arguments.end() || std::holds_alternative<std::monostate>(named->value.value) ? nullptr
+                                                                                                : &named->value;
+}
+
+const Argument& OpCall::argument(std::string_view name) const {
+  const Argument* found = find(name);
+  if (found == nullptr) throw Unsupported();
+  return *found;
+}
+
+bool OpCall::has(std::string_view name) const { return find(name) != nullptr; }
+
+bool OpCall::is_tensor(std::string_view name) const {
+  return has(name) && std::holds_alternative<ir::ValueRef>(argument(name).value);
+}
+
+bool OpCall::is_text(std::string_view name) const {
+  return has(name) && std::holds_alternative<std::string>(argument(name).value);
+}
+
+Value OpCall::read(const Argument& argument) const {
+  const ir::ValueId id = held<ir::ValueRef>(argument).id;
+  support_only(storages_.is_plain(id));
+  return storages_.read(id);
+}
+
+Value OpCall::tensor(std::string_view name) const { return read(argument(name)); }
+
+std::optional<Value> OpCall::optional_tensor(std::string_view name) const {
+  return has(name) ? std::optional(tensor(name)) : std::nullopt;
+}
+
+std::vector<Value> OpCall::tensors(std::string_view name) const {
+  std::vector<Value> values;
+  for (const Argument& item : held<Argument::List>(argument(name))) {
+    if (ir::element_count(recording_.values[held<ir::ValueRef>(item).id].layout.sizes) > 0)
+      values.push_back(read(item));
+  }
+  return values;
+}
+
+std::vector<std::optional<Value>> OpCall::optional_tensors(std::string_view name) const {
+  std::vector<std::optional<Value>> values;
+  for (const Argument& item : held<Argument::List>(argument(name))) {
+    values.push_back(std::holds_alternative<std::monostate>(item.value) ? std::nullopt : std::optional(read(item)));
+  }
+  return values;
+}
+
+Value OpCall::operand(std::string_view name, DType dtype) const {
+  support_only(has_kernels(dtype));
+  if (is_tensor(name)) return cast(tensor(name), dtype);
+  support_only(can_hold(dtype, number(name)));
+  return constant(graph_, number(name), dtype);
+}
+
+DType OpCall::promoted(std::initializer_list<std::string_view> names) const {
+  // Tensors with dimensions decide; then those without, and then numbers, but only by being of a higher category.
+  std::array<std::optional<DType>, 3> by_priority;
+  for (const std::string_view name : names) {
+    if (!has(name)) continue;
+    const Argument& given = argument(name);
+    DType dtype = std::holds_alternative<bool>(given.value) ? DType::Bool : DType::Int64;
+    std::size_t priority = 2;
+    if (const auto* ref = std::get_if<ir::ValueRef>(&given.value)) {
+      dtype = recording_.values[ref->id].dtype;
+      priority = recording_.values[ref->id].layout.sizes.empty() ? 1 : 0;
+    } else if (std::holds_alternative<double>(number_in(given))) {
+      dtype = settings_.default_dtype;
+    }
+    support_only(has_kernels(dtype));
+    by_priority.at(priority) = promote(by_priority.at(priority).value_or(dtype), dtype);
+  }
+  DType result = DType::Bool;
+  for (const auto& dtype : by_priority) {
+    if (dtype && category(*dtype) > category(result)) result = *dtype;
+  }
+  return result;
+}
+
+ir::Number OpCall::number(std::string_view name) const { return number_in(argument(name)); }
+
+double OpCall::real(std::string_view name) const { return as_real(number(name)); }
+
+std::int64_t OpCall::integer(std::string_view name) const {
+  const ir::Number value = number(name);
+  support_only(std::holds_alternative<std::int64_t>(value));
+  return std::get<std::int64_t>(value);
+}
+
+std::string_view OpCall::text(std::string_view name) const { return held<std::string>(argument(name)); }
+
+ir::Shape OpCall::integers(std::string_view name) const {
+  const auto* list = std::get_if<Argument::List>(&argument(name).value);
+  if (list == nullptr) return {integer(name)};
+  ir::Shape values;
+  for (const Argument& item : *list) values.push_back(held<std::int64_t>(item));
+  return values;
+}
+
+ir::Shape OpCall::integers(std::string_view name, std::int64_t count) const {
+  ir::Shape values = integers(name);
+  if (values.size() == 1) values.resize(count, values.front());
+  support_only(std::ssize(values) == count);
+  return values;
+}
+
+std::vector<double> OpCall::reals(std::string_view name) const {
+  std::vector<double> values;
+  for (const Argument& item : held<Argument::List>(argument(name))) values.push_back(as_real(number_in(item)));
+  return values;
+}
+
+const ir::ObservedValue& OpCall::result() const {
+  return recording_.values[held<ir::ValueRef>(recording_.trace.nodes[node_].results.at(0)).id];
+}
+
+std::int64_t OpCall::recorded_integer() const {
+  const ir::Number value = number_in(recording_.trace.nodes[node_].results.at(0));
+  support_only(std::holds_alternative<std::int64_t>(value));
+  return std::get<std::int64_t>(value);
+}
+
+void OpCall::add_guard(Value condition, bool fault) {
+  const Value everywhere = storable(reduce(ir::ScalarOp::And, reshape(condition, {condition.count()}), {0}));
+  guards_.push_back({ir::Guard{node_, fault}, DType::Bool, {}, {everywhere.id()}});
+}
+
+}  // namespace kiln::decompose

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <exception>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "compiler/decompose/functionalize.h"
+#include "compiler/decompose/storages.h"
+
+namespace kiln::decompose {
+
+/// Thrown by a decomposition that does not cover its arguments. The op then runs as an ATen step.
+class Unsupported : public std::exception {};
+
+inline void support_only(bool covered) {
+  if (!covered) throw Unsupported();
+}
+
+/// One node of a trace, as its decomposition sees it. Arguments go by their names in the op's schema, and asking for
+/// one that is missing or of another kind throws `Unsupported`. Eager has run the call, so its arguments are valid.
+class OpCall {
+ public:
+  OpCall(ir::Graph& graph, const Storages& storages, const ir::Recording& recording, std::int32_t node,
+         const Settings& settings)
+      : graph_(graph), storages_(storages), recording_(recording), node_(node), settings_(settings) {}
+
+  [[nodiscard]] ir::Graph& graph() const { return graph_; }
+  [[nodiscard]] const ir::Target& target() const { return settings_.target; }
+
+  /// Whether the argument is there and is not None.
+  [[nodiscard]] bool has(std::string_view name) const;
+  [[nodiscard]] bool is_tensor(std::string_view name) const;
+  [[nodiscard]] bool is_text(std::string_view name) const;
+
+  [[nodiscard]] ir::Value tensor(std::string_view name) const;
+  [[nodiscard]] ir::Value self() const { return tensor("self"); }
+  [[nodiscard]] std::optional<ir::Value> optional_tensor(std::string_view name) const;
+  /// Leaves out tensors that have no elements.
+  [[nodiscard]] std::vector<ir::Value> tensors(std::string_view name) const;
+  [[nodiscard]] std::vector<std::optional<ir::Value>> optional_tensors(std::string_view name) const;
+  /// A tensor or a number, as `dtype`.
+  [[nodiscard]] ir::Value operand(std::string_view name, ir::DType dtype) const;
+  /// The dtype that eager computes in for these tensors and numbers. Those that are None do not count.
+  [[nodiscard]] ir::DType promoted(std::initializer_list<std::string_view> names) const;
+
+  [[nodiscard]] ir::Number number(std::string_view name) const;
+  [[nodiscard]] double real(std::string_view name) const;
+  [[nodiscard]] std::int64_t integer(std::string_view name) const;
+  [[nodiscard]] bool flag(std::string_view name) const { return has(name) && integer(name) != 0; }
+  [[nodiscard]] std::string_view text(std::string_view name) const;
+  /// A list, or one integer as a list of one.
+  [[nodiscard]] ir::Shape integers(std::string_view name) const;
+  /// A list in which one integer stands for `count` of it.
+  [[nodiscard]] ir::Shape integers(std::string_view name, std::int64_t count) const;
+  [[nodiscard]] std::vector<double> reals(std::string_view name) const;
+
+  [[nodiscard]] ir::DType result_dtype() const { return result().dtype; }
+  [[nodiscard]] const ir::Shape& result_shape() const { return result().layout.sizes; }
+  /// What an op that returns an integer or a bool gave when it was recorded.
+  [[nodiscard]] std::int64_t recorded_integer() const;
+
+  /// Eager raises an error unless `condition` holds in every element.
+  void require(ir::Value condition) { add_guard(condition, true); }
+  /// The rest of the trace holds only where `condition` does.
+  void expect(ir::Value condition) { add_guard(condition, false); }
+  /// The `Guard` nodes asked for, which are added once the decomposition has succeeded.
+  [[nodiscard]] const std::vector<ir::Node>& guards() const { return guards_; }
+
+ private:
+  [[nodiscard]] const ir::Argument* find(std::string_view name) const;
+  [[nodiscard]] const ir::Argument& argument(std::string_view name) const;
+  [[nodiscard]] ir::Value read(const ir::Argument& argument) const;
+  [[nodiscard]] const ir::ObservedValue& result() const;
+  void add_guard(ir::Value condition, bool fault);
+
+  ir::Graph& graph_;
+  const Storages& storages_;
+  const ir::Recording& recording_;
+  std::int32_t node_;
+  const Settings& settings_;
+  std::vector<ir::Node> guards_;
+};
+
+}  // namespace kiln::decompose

@@ -1,0 +1,31 @@
+#include "compiler/decompose/op_table.h"
+
+#include "compiler/ir/internal_error.h"
+
+namespace kiln::decompose {
+
+std::string_view table_name(std::string_view op) {
+  constexpr std::string_view kNamespace = "aten::";
+  if (!op.starts_with(kNamespace)) return {};
+  op = op.substr(kNamespace.size(), op.find('.') - kNamespace.size());
+  if (op.ends_with('_') && !op.ends_with("__")) op.remove_suffix(1);
+  return op;
+}
+
+const Decomposition* find_decomposition(std::string_view op) {
+  static const OpTable table = [] {
+    OpTable all;
+    for (const auto part :
+         {pointwise_ops, activation_ops, reduction_ops, normalization_ops, matmul_ops, convolution_ops, pooling_ops,
+          attention_ops, recurrent_ops, indexing_ops, movement_ops, resampling_ops, factory_ops}) {
+      OpTable rows = part();
+      all.merge(rows);
+      ir::check(rows.empty(), "an op has two decompositions");
+    }
+    return all;
+  }();
+  const auto row = table.find(table_name(op));
+  return row == table.end() ? nullptr : &row->second;
+}
+
+}  // namespace kiln::decompose

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "compiler/ir/recording.h"
+#include "compiler/ir/value.h"
+
+namespace kiln::decompose {
+
+/// What each storage of a recording holds, at one point of its trace.
+class Storages {
+ public:
+  Storages(ir::Graph& graph, const ir::Recording& recording, const std::vector<bool>& foldable);
+
+  [[nodiscard]] bool exists(ir::StorageId id) const { return contents_[id].has_value(); }
+  /// The array whose row-major order is the storage's order in eager's memory.
+  [[nodiscard]] ir::Value contents(ir::StorageId id) const;
+  void set_contents(ir::StorageId id, ir::Value contents) { contents_[id] = contents; }
+
+  /// Whether kernels can read and write the tensor.
+  [[nodiscard]] bool is_plain(ir::ValueId id) const;
+  [[nodiscard]] ir::Value read(ir::ValueId id) const;
+  void write(ir::ValueId id, ir::Value value);
+
+  /// The shape of a flat array of `dtype` as long as the storage.
+  [[nodiscard]] ir::Shape flat_shape(ir::StorageId id, ir::DType dtype) const;
+
+ private:
+  [[nodiscard]] ir::Value contents_as(ir::StorageId id, ir::DType dtype) const;
+
+  ir::Graph& graph_;
+  const ir::Recording& recording_;
+  std::vector<std::optional<ir::Value>> contents_;
+};
+
+}  // namespace kiln::decompose

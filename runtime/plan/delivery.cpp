@@ -1,0 +1,112 @@
+#include "runtime/plan/delivery.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <map>
+
+#include "runtime/plan/tensors.h"
+
+namespace kiln::runtime {
+namespace {
+
+/// By value: whether it came of a `detach`.
+std::vector<bool> find_detached(const ir::Trace& trace) {
+  std::vector<bool> detached(trace.value_count);
+  for (const ir::TraceNode& node : trace.nodes) {
+    bool is_detached = node.op == "aten::detach";
+    if (!node.arguments.empty())
+      ir::for_each_value(node.arguments[0].value, [&](ir::ValueId id) { is_detached |= detached[id]; });
+    for (const ir::Argument& result : node.results)
+      ir::for_each_value(result, [&](ir::ValueId id) { detached[id] = is_detached; });
+  }
+  return detached;
+}
+
+at::Tensor view_of(const at::Tensor& base, const Anchor& anchor, const ir::ObservedValue& value, bool detached) {
+  const std::int64_t first =
+      (base.storage_offset() * base.element_size() - anchor.byte_offset) / ir::size_of(value.dtype);
+  const bool same_kind = base.scalar_type() == static_cast<c10::ScalarType>(value.dtype) &&
+                         base.is_conj() == value.conjugated && base.is_neg() == value.negated;
+  if (!same_kind) return tensor_in(base.storage(), value, first);
+  return (detached ? base.detach() : base)
+      .as_strided(value.layout.sizes, value.layout.strides, first + value.layout.offset);
+}
+
+}  // namespace
+
+Delivery::Delivery(const ir::Recording& recording, const std::vector<Anchor>& anchors,
+                   const std::vector<ir::StorageId>& output_storages) {
+  std::map<ir::StorageId, std::size_t> output_of;
+  for (const ir::StorageId storage : output_storages) output_of.emplace(storage, output_of.size());
+
+  // Only what the trace wrote is written back: the gaps in a strided tensor may be in use by another thread.
+  std::map<ir::StorageId, std::vector<ir::ObservedValue>> written;
+  for (const ir::ObservedNode& node : recording.nodes) {
+    const auto note_write = [&](ir::ValueId id) {
+      ir::ObservedValue value{recording.values[id].dtype, recording.values[id].layout, recording.values[id].storage};
+      if (recording.storages[value.storage].anchor < 0) return;
+      for (std::size_t d = 0; d < value.layout.sizes.size(); ++d) {
+        if (value.layout.strides[d] == 0) value.layout.sizes[d] = std::min<std::int64_t>(value.layout.sizes[d], 1);
+      }
+      const auto is_same = [&](const ir::ObservedValue& other) {
+        return other.dtype == value.dtype && other.layout == value.layout;
+      };
+      if (std::ranges::any_of(written[value.storage], is_same)) return;
+      written[value.storage].push_back(value);
+      writes_.push_back({value, anchors[value.storage], output_of.at(value.storage)});
+    };
+    std::ranges::for_each(node.writes, note_write);
+  }
+
+  const ir::Trace& trace = recording.trace;
+  const std::vector<bool> detached = find_detached(trace);
+  std::map<ir::ValueId, Result> known;
+  for (std::size_t i = 0; i < trace.inputs.size(); ++i)
+    known[trace.inputs[i]] = {.kind = Result::Kind::Callers, .anchor = {true, i}};
+  for (std::size_t i = 0; i < trace.captures.size(); ++i) {
+    known[trace.captures[i].value] = {.kind = Result::Kind::Callers, .anchor = {false, i}};
+  }
+  for (const ir::ValueId id : trace.outputs) {
+    const ir::ObservedValue& value = recording.values[id];
+    const auto [entry, is_new] = known.try_emplace(id, Result{Result::Kind::Repeated, results_.size()});
+    if (!is_new) {
+      results_.push_back(entry->second);
+    } else if (recording.storages[value.storage].anchor >= 0) {
+      results_.push_back({Result::Kind::View, 0, value, anchors[value.storage], detached[id]});
+    } else {
+      results_.push_back({Result::Kind::New, output_of.at(value.storage), value});
+    }
+  }
+}
+
+std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outputs& outputs) const {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(results_.size());
+  for (const Result& result : results_) {
+    switch (result.kind) {
+      case Result::Kind::New:
+        tensors.push_back(tensor_in(outputs[result.place], result.value));
+        break;
+      case Result::Kind::Repeated:
+        tensors.push_back(tensors[result.place]);
+        break;
+      case Result::Kind::Callers:
+        tensors.push_back(call.tensor(result.anchor));
+        break;
+      case Result::Kind::View:
+        tensors.push_back(view_of(call.tensor(result.anchor), result.anchor, result.value, result.detached));
+        break;
+    }
+  }
+  // Last, so that nothing is written if making the results fails. Version counters are the engine's to move.
+  for (const Write& write : writes_) {
+    const c10::Storage& contents = outputs[write.output];
+    char* first = static_cast<char*>(call.tensor(write.anchor).mutable_data_ptr()) - write.anchor.byte_offset;
+    tensor_in(borrow_storage(first, static_cast<std::int64_t>(contents.nbytes())), write.value)
+        .copy_(tensor_in(contents, write.value));
+  }
+  return tensors;
+}
+
+}  // namespace kiln::runtime

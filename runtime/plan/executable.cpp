@@ -1,0 +1,118 @@
+#include "runtime/plan/executable.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "compiler/decompose/op_table.h"
+#include "runtime/plan/tensors.h"
+
+namespace kiln::runtime {
+namespace {
+
+using BufferKind = lower::Buffer::Kind;
+
+std::string step_label(const ir::Trace& trace, const std::vector<std::int32_t>& origins) {
+  std::string label;
+  std::string_view previous;
+  for (const std::int32_t origin : origins) {
+    const std::string_view name = origin < 0 ? previous : decompose::table_name(trace.nodes[origin].op);
+    if (name != std::exchange(previous, name)) label += (label.empty() ? "" : "+") + std::string(name);
+  }
+  return label.empty() ? "copy" : label;
+}
+
+}  // namespace
+
+std::vector<Anchor> find_anchors(const ir::Recording& recording) {
+  std::map<ir::ValueId, Anchor> by_value;
+  const ir::Trace& trace = recording.trace;
+  for (std::size_t i = 0; i < trace.inputs.size(); ++i) by_value.try_emplace(trace.inputs[i], Anchor{true, i});
+  for (std::size_t i = 0; i < trace.captures.size(); ++i)
+    by_value.try_emplace(trace.captures[i].value, Anchor{false, i});
+  std::vector<Anchor> anchors(recording.storages.size());
+  for (std::size_t i = 0; i < anchors.size(); ++i) {
+    const ir::ValueId id = recording.storages[i].anchor;
+    if (id < 0) continue;
+    anchors[i] = by_value.at(id);
+    anchors[i].byte_offset = recording.values[id].layout.offset * ir::size_of(recording.values[id].dtype);
+  }
+  return anchors;
+}
+
+Executable::Executable(lower::Program program, std::vector<codegen::MachineCode> code, const ir::Recording& recording,
+                       const std::vector<Anchor>& anchors, bool resident)
+    : code_(std::move(code)), arena_bytes_(program.arena_bytes), resident_(resident) {
+  std::vector<std::int32_t> slots;
+  for (const lower::Buffer& buffer : program.buffers) {
+    slots.push_back(buffer.kind == BufferKind::Output || buffer.kind == BufferKind::Aten ? slot_count_++ : -1);
+    bindings_.push_back({buffer, buffer.kind == BufferKind::Source ? anchors[buffer.place] : Anchor{}, slots.back()});
+  }
+  for (const lower::BufferId output : program.outputs) output_slots_.push_back(slots[output]);
+
+  for (lower::Step& step : program.steps) {
+    if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
+      if (steps_.empty() || !std::holds_alternative<Region>(steps_.back())) steps_.emplace_back(Region());
+      StepInfo info{step_label(recording.trace, compute->origins), true, compute->flops};
+      std::get<Region>(steps_.back()).add(std::move(*compute), std::move(info));
+    } else if (const auto* aten = std::get_if<lower::AtenStep>(&step)) {
+      steps_.emplace_back(LabelledAtenStep{{*aten, recording, slots}, {recording.trace.nodes[aten->node].op}});
+    } else {
+      steps_.emplace_back(std::get<lower::GuardStep>(step));
+    }
+  }
+}
+
+void Executable::bind(const CallArguments& call, std::span<char* const> folds, char* arena, Frame& frame) const {
+  frame.data.resize(bindings_.size());
+  frame.owners.resize(slot_count_);
+  for (std::size_t i = 0; i < bindings_.size(); ++i) {
+    const auto& [buffer, anchor, slot] = bindings_[i];
+    switch (buffer.kind) {
+      case BufferKind::Source:
+        // Only read. Asking for mutable data would look like a write to whoever watches the weight.
+        frame.data[i] =
+            const_cast<char*>(static_cast<const char*>(call.tensor(anchor).const_data_ptr())) - anchor.byte_offset;
+        break;
+      case BufferKind::Folded:
+        frame.data[i] = folds[buffer.place];
+        break;
+      case BufferKind::Scratch:
+        frame.data[i] = arena + buffer.place;
+        break;
+      case BufferKind::Output:
+        frame.owners[slot] = resident_ ? allocate_resident_storage(buffer.bytes) : allocate_storage(buffer.bytes);
+        frame.data[i] = static_cast<char*>(frame.owners[slot].mutable_data());
+        break;
+      case BufferKind::Aten:
+        break;
+    }
+  }
+}
+
+void Executable::run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, Outputs& outputs,
+                     PlanResult& result) const {
+  const ArenaPool::Lease arena(arenas, arena_bytes_);
+  Frame frame;
+  bind(call, folds, arena.data(), frame);
+  const auto stop = [&](bool fault, std::int32_t node) {
+    result.status = fault ? PlanResult::Status::Faulted : PlanResult::Status::Missed;
+    result.node = node;
+  };
+
+  for (const auto& step : steps_) {
+    if (const auto* region = std::get_if<Region>(&step)) {
+      region->run(frame, code_, call.threads);
+    } else if (const auto* aten = std::get_if<LabelledAtenStep>(&step)) {
+      const ThreadLimit limit(call.threads);
+      Stopwatch watch(StepProfiler::current());
+      if (!aten->runner.run(frame)) return stop(false, aten->runner.node());
+      watch.lap(aten->info);
+    } else if (const auto& [guard, condition] = std::get<lower::GuardStep>(step); *frame.data[condition] == 0) {
+      return stop(guard.fault, guard.node);
+    }
+  }
+  for (const std::int32_t slot : output_slots_) outputs.push_back(std::move(frame.owners[slot]));
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "runtime/plan/arena_pool.h"
+#include "runtime/plan/aten_step.h"
+#include "runtime/plan/plan.h"
+#include "runtime/plan/region.h"
+
+namespace kiln::runtime {
+
+/// Where a call finds one of the caller's storages: by a tensor that lies in it.
+struct Anchor {
+  bool is_input = false;
+  /// Among the inputs or the captures.
+  std::size_t position = 0;
+  /// From the storage's start to the tensor's data.
+  std::int64_t byte_offset = 0;
+};
+
+/// By storage. Those that the trace allocates have none that means anything.
+std::vector<Anchor> find_anchors(const ir::Recording& recording);
+
+struct CallArguments {
+  std::span<const at::Tensor> inputs;
+  std::span<const at::Tensor> captures;
+  int threads = 0;
+
+  [[nodiscard]] const at::Tensor& tensor(const Anchor& anchor) const {
+    return (anchor.is_input ? inputs : captures)[anchor.position];
+  }
+};
+
+using Outputs = c10::SmallVector<c10::Storage, 4>;
+
+/// A program, ready to run. It writes nothing but its own buffers.
+class Executable {
+ public:
+  /// `code` is beside the program's kernels. With `resident`, the outputs are meant to be kept.
+  Executable(lower::Program program, std::vector<codegen::MachineCode> code, const ir::Recording& recording,
+             const std::vector<Anchor>& anchors, bool resident);
+
+  /// Fills `outputs`, or else sets `result`'s status and node. `folds` holds the memory of the `Folded` buffers.
+  void run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, Outputs& outputs,
+           PlanResult& result) const;
+
+ private:
+  struct LabelledAtenStep {
+    AtenStepRunner runner;
+    StepInfo info;
+  };
+  struct Binding {
+    lower::Buffer buffer;
+    Anchor anchor;
+    /// Among the frame's owners, for a buffer that the call allocates.
+    std::int32_t slot = -1;
+  };
+
+  void bind(const CallArguments& call, std::span<char* const> folds, char* arena, Frame& frame) const;
+
+  std::vector<codegen::MachineCode> code_;
+  std::vector<Binding> bindings_;
+  std::vector<std::variant<Region, LabelledAtenStep, lower::GuardStep>> steps_;
+  std::vector<std::int32_t> output_slots_;
+  std::int32_t slot_count_ = 0;
+  std::int64_t arena_bytes_;
+  bool resident_;
+};
+
+}  // namespace kiln::runtime

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/plan/executable.h"
+#include "runtime/weight_watch.h"
+
+namespace kiln::runtime {
+
+/// A value that was computed from weights, such as a packed matrix, with a watch on each.
+struct FoldedValue {
+  std::vector<WeightWatch> watches;
+  c10::Storage storage;
+};
+
+struct PlanMemory {
+  ArenaPool arenas;
+  /// By what they were computed from and how. Guarded by `trace::brief_lock` on this object.
+  std::unordered_map<std::string, std::weak_ptr<const FoldedValue>> folds;
+};
+
+/// Keeps one plan's folded values in step with the weights.
+class Folds {
+ public:
+  struct Values {
+    std::vector<std::shared_ptr<const FoldedValue>> folded;
+    std::vector<char*> data;
+  };
+
+  Folds(std::shared_ptr<PlanMemory> memory, bool frozen_weights)
+      : memory_(std::move(memory)), frozen_weights_(frozen_weights) {}
+
+  /// Adds the next fold: `executable` computes `graph`.
+  void add(const ir::Graph& graph, Executable executable, const std::vector<Anchor>& anchors);
+
+  /// The values for the call's weights, computed again where those have changed. Gives null, and sets `result`, where
+  /// that fails.
+  [[nodiscard]] std::shared_ptr<const Values> current(const CallArguments& call, PlanResult& result) const;
+
+ private:
+  struct Fold {
+    Executable executable;
+    /// The captures that it reads.
+    std::vector<std::size_t> weights;
+    /// The same in every plan that computes the same from its weights; empty where that cannot be told.
+    std::string recipe;
+  };
+
+  [[nodiscard]] std::shared_ptr<const FoldedValue> find_or_compute(const Fold& fold, const CallArguments& call,
+                                                                   PlanResult& result) const;
+
+  std::shared_ptr<PlanMemory> memory_;
+  bool frozen_weights_;
+  std::vector<Fold> folds_;
+  /// Guarded by `trace::brief_lock` on this object.
+  mutable std::shared_ptr<const Values> values_;
+};
+
+}  // namespace kiln::runtime

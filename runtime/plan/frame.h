@@ -1,0 +1,15 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+#include <c10/util/SmallVector.h>
+
+namespace kiln::runtime {
+
+/// One call's buffers, by `lower::BufferId`.
+struct Frame {
+  c10::SmallVector<char*, 32> data;
+  /// The owners of the buffers that the call allocated, by their slots.
+  c10::SmallVector<c10::Storage, 4> owners;
+};
+
+}  // namespace kiln::runtime

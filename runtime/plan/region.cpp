@@ -1,0 +1,164 @@
+#include "runtime/plan/region.h"
+
+#include <ATen/Parallel.h>
+#include <immintrin.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <thread>
+
+#include "compiler/ir/overloaded.h"
+
+namespace kiln::runtime {
+namespace {
+
+/// Sharing a step costs two barriers and some cache lines that change cores. Waking the pool costs far more.
+constexpr double kCyclesWorthABarrier = 2'500;
+constexpr double kCyclesWorthAThread = 15'000;
+constexpr int kSpinsBeforeYielding = 2'000;
+
+/// One thread's part of some work.
+struct Share {
+  std::int64_t index = 0;
+  std::int64_t of = 1;
+
+  [[nodiscard]] std::int64_t begin(std::int64_t count) const { return of == 1 ? 0 : (count * index + of - 1) / of; }
+  [[nodiscard]] std::int64_t end(std::int64_t count) const {
+    return of == 1 ? count : Share{index + 1, of}.begin(count);
+  }
+};
+
+class alignas(64) SpinBarrier {
+ public:
+  /// `expected` is the number of threads times the number of barriers so far, this one included.
+  void arrive_and_wait(std::int64_t expected) {
+    arrivals_.fetch_add(1, std::memory_order_acq_rel);
+    for (int spins = 0; arrivals_.load(std::memory_order_acquire) < expected; ++spins) {
+      if (spins < kSpinsBeforeYielding) {
+        _mm_pause();
+      } else {
+        // The thread that is awaited may need this core.
+        std::this_thread::yield();
+        spins = kSpinsBeforeYielding;
+      }
+    }
+  }
+
+ private:
+  std::atomic<std::int64_t> arrivals_ = 0;
+};
+
+template <typename T>
+void fill_runs(const lower::Fill& fill, char* data, Share share) {
+  const T value = std::visit([](auto number) { return static_cast<T>(number); }, fill.value);
+  const ir::Shape& sizes = fill.layout.sizes;
+  const ir::Shape& strides = fill.layout.strides;
+  const std::int64_t runs = sizes[0] * sizes[1];
+  for (std::int64_t run = share.begin(runs), end = share.end(runs); run < end; ++run) {
+    T* first =
+        reinterpret_cast<T*>(data) + fill.layout.offset + run / sizes[1] * strides[0] + run % sizes[1] * strides[1];
+    if (value == 0 && !std::signbit(static_cast<double>(value))) {
+      std::memset(first, 0, sizes[2] * sizeof(T));
+    } else {
+      std::fill_n(first, sizes[2], value);
+    }
+  }
+}
+
+void run_fill(const lower::Fill& fill, char* data, Share share) {
+  switch (fill.dtype) {
+    case ir::DType::Float32:
+      return fill_runs<float>(fill, data, share);
+    case ir::DType::Float64:
+      return fill_runs<double>(fill, data, share);
+    case ir::DType::Int64:
+      return fill_runs<std::int64_t>(fill, data, share);
+    case ir::DType::Int32:
+      return fill_runs<std::int32_t>(fill, data, share);
+    case ir::DType::Int16:
+      return fill_runs<std::int16_t>(fill, data, share);
+    default:
+      return fill_runs<std::uint8_t>(fill, data, share);
+  }
+}
+
+void run_share(const lower::ComputeStep& step, const Frame& frame, std::span<const codegen::MachineCode> code,
+               Share share) {
+  const ir::Overloaded run_part{
+      [&](const lower::KernelCall& call) {
+        const std::int64_t begin = share.begin(call.tasks);
+        const std::int64_t end = share.end(call.tasks);
+        if (begin == end) return;
+        c10::SmallVector<void*, 16> parameters;
+        for (const auto& argument : call.arguments)
+          parameters.push_back(frame.data[argument.buffer] + argument.byte_offset);
+        (*code[call.kernel])(parameters.data(), begin, end);
+      },
+      [&](const lower::Fill& fill) { run_fill(fill, frame.data[fill.buffer], share); },
+      [&](const lower::Copy& copy) {
+        const std::int64_t begin = share.begin(copy.bytes);
+        const std::int64_t end = share.end(copy.bytes);
+        if (begin < end) std::memcpy(frame.data[copy.to] + begin, frame.data[copy.from] + begin, end - begin);
+      },
+  };
+  for (const auto& part : step.parts) std::visit(run_part, part);
+}
+
+}  // namespace
+
+void Region::add(lower::ComputeStep step, StepInfo info) {
+  const bool has_tasks = std::ranges::any_of(step.parts, [](const auto& part) {
+    const auto* call = std::get_if<lower::KernelCall>(&part);
+    return call == nullptr || call->tasks > 1;
+  });
+  const bool is_shared = has_tasks && step.cycles >= kCyclesWorthABarrier;
+  if (is_shared) shared_cycles_ += step.cycles;
+  steps_.push_back({std::move(step), std::move(info), is_shared});
+}
+
+void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code, int threads) const {
+  StepProfiler* profiler = StepProfiler::current();
+  int team = static_cast<int>(std::min(shared_cycles_ / kCyclesWorthAThread, 4096.0));
+  if (team > 1)
+    team = at::in_parallel_region() ? 1 : std::min({team, at::get_num_threads(), threads > 0 ? threads : team});
+  if (team <= 1) {
+    Stopwatch watch(profiler);
+    for (const Step& step : steps_) {
+      run_share(step.work, frame, code, {});
+      watch.lap(step.info);
+    }
+    return;
+  }
+
+  // These are LibTorch's own threads. `at::parallel_for` would hide how many of them really came, which a barrier
+  // needs.
+  SpinBarrier barrier;
+#pragma omp parallel num_threads(team)
+  {
+    const Share share{omp_get_thread_num(), omp_get_num_threads()};
+    Stopwatch watch(share.index == 0 ? profiler : nullptr);
+    std::int64_t arrivals = 0;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      const Step& step = steps_[i];
+      if (step.is_shared || share.index == 0) run_share(step.work, frame, code, step.is_shared ? share : Share{});
+      if (i + 1 < steps_.size() && (step.is_shared || steps_[i + 1].is_shared))
+        barrier.arrive_and_wait(arrivals += share.of);
+      watch.lap(step.info);
+    }
+  }
+}
+
+ThreadLimit::ThreadLimit(int threads) {
+  if (threads <= 0 || threads >= at::get_num_threads()) return;
+  previous_ = omp_get_max_threads();
+  omp_set_num_threads(threads);
+}
+
+ThreadLimit::~ThreadLimit() {
+  if (previous_ > 0) omp_set_num_threads(previous_);
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,42 @@
+#include "runtime/plan/tensors.h"
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <memory>
+#include <utility>
+
+namespace kiln::runtime {
+
+c10::Storage allocate_storage(std::int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), c10::SymInt(bytes), c10::GetCPUAllocator(), /*resizable=*/true};
+}
+
+c10::Storage allocate_resident_storage(std::int64_t bytes) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  c10::Storage storage = allocate_storage(bytes);
+  void* first = storage.mutable_data();
+  std::size_t rest = storage.nbytes();
+  // Only advice: where the kernel declines, the pages are ordinary ones.
+  if (std::align(kHugePage, kHugePage, first, rest) != nullptr)
+    madvise(first, rest / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return storage;
+}
+
+c10::Storage borrow_storage(void* data, std::int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), c10::DataPtr(data, c10::kCPU)};
+}
+
+at::Tensor tensor_in(c10::Storage storage, const ir::ObservedValue& value, std::int64_t first) {
+  at::Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                               c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(value.dtype)));
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_sizes_and_strides(value.layout.sizes, value.layout.strides, first + value.layout.offset);
+  if (value.conjugated) impl._set_conj(true);
+  if (value.negated) impl._set_neg(true);
+  return tensor;
+}
+
+}  // namespace kiln::runtime
