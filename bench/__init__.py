@@ -1,0 +1,1 @@
+"""kiln's benchmarks. `./dev bench --help` tells how to run them."""
