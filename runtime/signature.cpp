@@ -29,27 +29,9 @@ std::string describe_input(const ir::InputSpec& input) {
   return text;
 }
 
-std::string describe_constant(const ir::Argument& constant) {
-  if (const auto* flag = std::get_if<bool>(&constant.value)) return *flag ? "True" : "False";
-  if (const auto* integer = std::get_if<std::int64_t>(&constant.value)) return std::to_string(*integer);
-  if (const auto* real = std::get_if<double>(&constant.value)) {
-    const std::string text = std::format("{}", *real);
-    return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
-  }
-  if (const auto* complex = std::get_if<std::complex<double>>(&constant.value)) {
-    return std::format("({}{:+}j)", complex->real(), complex->imag());
-  }
-  if (const auto* text = std::get_if<std::string>(&constant.value)) return "'" + *text + "'";
-  if (const auto* list = std::get_if<ir::Argument::List>(&constant.value)) {
-    return "[" + comma_separated(*list, [](const ir::Argument& item, std::size_t) { return describe_constant(item); }) +
-           "]";
-  }
-  return "None";
-}
-
 std::string describe_label(const ir::Tree& parent, std::size_t child) {
   if (child >= parent.keys.size()) return "";
-  if (parent.kind == ir::Tree::Kind::Dict) return describe_constant(parent.keys[child]) + ": ";
+  if (parent.kind == ir::Tree::Kind::Dict) return describe(parent.keys[child]) + ": ";
   const auto* name = std::get_if<std::string>(&parent.keys[child].value);
   if (name == nullptr) return "";
   return *name + (parent.children[child].kind == ir::Tree::Kind::Constant ? "=" : ": ");
@@ -58,7 +40,7 @@ std::string describe_label(const ir::Tree& parent, std::size_t child) {
 /// Takes the tree's tensors off the front of `inputs`.
 std::string describe_tree(const ir::Tree& tree, std::span<const ir::InputSpec>& inputs) {
   using Kind = ir::Tree::Kind;
-  if (tree.kind == Kind::Constant) return describe_constant(tree.constant);
+  if (tree.kind == Kind::Constant) return describe(tree.constant);
   if (tree.kind == Kind::Tensor) {
     const std::string text = describe_input(inputs.front());
     inputs = inputs.subspan(1);
@@ -116,6 +98,24 @@ bool has_strides(std::span<const at::Tensor> tensors, std::span<const ir::InputS
   return std::ranges::equal(tensors, specs, [](const at::Tensor& tensor, const ir::InputSpec& spec) {
     return tensor.strides() == spec.strides;
   });
+}
+
+std::string describe(const ir::Argument& argument) {
+  if (const auto* flag = std::get_if<bool>(&argument.value)) return *flag ? "True" : "False";
+  if (const auto* integer = std::get_if<std::int64_t>(&argument.value)) return std::to_string(*integer);
+  if (const auto* real = std::get_if<double>(&argument.value)) {
+    const std::string text = std::format("{}", *real);
+    return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+  }
+  if (const auto* complex = std::get_if<std::complex<double>>(&argument.value)) {
+    return std::format("({}{:+}j)", complex->real(), complex->imag());
+  }
+  if (const auto* text = std::get_if<std::string>(&argument.value)) return "'" + *text + "'";
+  if (const auto* list = std::get_if<ir::Argument::List>(&argument.value)) {
+    return "[" + comma_separated(*list, [](const ir::Argument& item, std::size_t) { return describe(item); }) + "]";
+  }
+  if (const auto* ref = std::get_if<ir::ValueRef>(&argument.value)) return std::format("%{}", ref->id);
+  return "None";
 }
 
 std::string describe(const ir::Signature& signature) {

@@ -21,6 +21,8 @@ bool has_shape_and_strides(const at::Tensor& tensor, const ir::InputSpec& spec);
 bool fits_but_for_strides(const ir::Signature& signature, Call& call);
 bool has_strides(std::span<const at::Tensor> tensors, std::span<const ir::InputSpec> specs);
 
+/// As Python spells it, with a tensor as "%3".
+std::string describe(const ir::Argument& argument);
 /// For a person: "(x: float32[1, 64], scale=2) in eval mode".
 std::string describe(const ir::Signature& signature);
 

@@ -1,0 +1,127 @@
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <chrono>
+#include <format>
+#include <functional>
+#include <sstream>
+
+#include "runtime/plan/profile.h"
+#include "runtime/signature.h"
+#include "tools/commands.h"
+#include "tools/output.h"
+#include "tools/saved_model.h"
+
+namespace kiln::tools {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double milliseconds_since(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+/// Each call's milliseconds, sorted.
+std::vector<double> time_calls(const std::function<void()>& call, double seconds) {
+  constexpr std::size_t kFewestCalls = 5;
+  std::vector<double> times;
+  const Clock::time_point begin = Clock::now();
+  while (times.size() < kFewestCalls || milliseconds_since(begin) < seconds * 1000) {
+    const Clock::time_point start = Clock::now();
+    call();
+    times.push_back(milliseconds_since(start));
+  }
+  std::ranges::sort(times);
+  return times;
+}
+
+double percentile(const std::vector<double>& sorted, std::size_t percent) {
+  return sorted[sorted.size() * percent / 100];
+}
+
+std::vector<runtime::StepTime> time_steps(const std::function<void()>& call, double seconds) {
+  runtime::StepProfiler profiler;
+  time_calls(call, seconds);
+  return profiler.steps();
+}
+
+struct Measurements {
+  std::string signature;
+  int threads = 0;
+  double load = 0;
+  double first_call = 0;
+  std::vector<double> calls;
+  std::vector<runtime::StepTime> steps;
+  Report report;
+};
+
+Measurements measure(const CallOptions& options, double seconds) {
+  Measurements measured;
+  const Clock::time_point load_start = Clock::now();
+  const serialize::State state = load_to_run(options);
+  runtime::Engine engine(state, /*has_original=*/false);
+  measured.load = milliseconds_since(load_start);
+
+  const PreparedCall prepared =
+      options.inputs.empty() ? call_on_made_up_inputs(state, options) : call_on_files(state, options);
+  const auto call = [&] { prepared(engine); };
+  const Clock::time_point call_start = Clock::now();
+  call();
+  measured.first_call = milliseconds_since(call_start);
+  time_calls(call, seconds / 10);
+  measured.calls = time_calls(call, seconds);
+  measured.steps = time_steps(call, seconds / 4);
+
+  measured.signature = state.name + runtime::describe(prepared.trace->signature);
+  measured.threads = std::min(at::get_num_threads(), state.options.threads > 0 ? state.options.threads : INT_MAX);
+  measured.report = engine.report();
+  return measured;
+}
+
+nlohmann::json measurements_as_json(const Measurements& measured) {
+  nlohmann::json steps = nlohmann::json::array();
+  for (const runtime::StepTime& step : measured.steps) {
+    steps.push_back({{"label", step.label},
+                     {"generated", step.generated},
+                     {"flops", step.flops},
+                     {"mean_ms", 1000 * step.seconds / static_cast<double>(step.calls)}});
+  }
+  return {{"signature", measured.signature},
+          {"threads", measured.threads},
+          {"load_ms", measured.load},
+          {"first_call_ms", measured.first_call},
+          {"calls", measured.calls.size()},
+          {"min_ms", measured.calls.front()},
+          {"median_ms", percentile(measured.calls, 50)},
+          {"p99_ms", percentile(measured.calls, 99)},
+          {"compiled_calls", measured.report.compiled_calls},
+          {"fallback_calls", measured.report.fallback_calls},
+          {"steps", steps}};
+}
+
+void print_measurements(const Measurements& measured) {
+  print_line(std::format("{}; threads: {}", measured.signature, measured.threads));
+  print_line(std::format("load        {:10.4f} ms", measured.load));
+  print_line(std::format("first call  {:10.4f} ms, which compiles", measured.first_call));
+  print_line(std::format("latency     {:10.4f} ms, the median of {} calls (least {:.4f}, 99th percentile {:.4f})",
+                         percentile(measured.calls, 50), measured.calls.size(), measured.calls.front(),
+                         percentile(measured.calls, 99)));
+  for (const std::string& reason : measured.report.fallback_reasons) print_line("not compiled, because " + reason);
+  if (measured.steps.empty()) return;
+
+  std::istringstream table("\n" + runtime::to_text(measured.steps));
+  for (std::string row; std::getline(table, row);) print_line(row);
+}
+
+}  // namespace
+
+void bench(const CallOptions& options, double seconds, bool as_json) {
+  const Measurements measured = measure(options, seconds);
+  if (as_json) {
+    print_json(measurements_as_json(measured));
+  } else {
+    print_measurements(measured);
+  }
+}
+
+}  // namespace kiln::tools

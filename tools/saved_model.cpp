@@ -1,0 +1,159 @@
+#include "tools/saved_model.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/GradMode.h>
+#include <kiln/error.h>
+
+#include <algorithm>
+#include <iostream>
+#include <numeric>
+
+#include "compiler/ir/internal_error.h"
+#include "compiler/trace/identical.h"
+#include "runtime/signature.h"
+#include "runtime/wrapper/forms.h"
+#include "serialize/allowlist.h"
+#include "serialize/file.h"
+#include "serialize/text.h"
+#include "tools/npy.h"
+#include "tools/tensor_files.h"
+#include "tools/trace_text.h"
+
+namespace kiln::tools {
+namespace {
+
+using serialize::State;
+
+class CallWithoutOriginal final : public runtime::Call {
+ public:
+  explicit CallWithoutOriginal(const PreparedCall& call)
+      : Call(call.inputs, call.trace->signature.training), arguments_(&call.trace->signature.arguments) {}
+
+  const ir::Tree& arguments() override { return *arguments_; }
+  void run_original() override { throw ir::InternalError("a loaded model asked for its original"); }
+  runtime::TracedRun end_trace() override { throw ir::InternalError("a loaded model asked for its original"); }
+  void warn(const std::string& message) override { std::cerr << "warning: " << serialize::printable(message) << '\n'; }
+
+ private:
+  const ir::Tree* arguments_;
+};
+
+std::string list_signatures(const State& state, const std::vector<std::size_t>& traces) {
+  std::string list;
+  for (const std::size_t index : traces) {
+    const ir::Signature& signature = state.traces[index]->signature;
+    list += "\n  " + serialize::printable("trace " + std::to_string(index) + ": " + runtime::describe(signature) +
+                                          "; its inputs are named " + listed(runtime::leaf_names(signature.arguments)));
+  }
+  return list;
+}
+
+void prefer_eval_mode(const State& state, std::vector<std::size_t>& traces) {
+  const auto trains = [&](std::size_t index) {
+    return std::ranges::count(state.traces[index]->signature.training, true) > 0;
+  };
+  if (!std::ranges::all_of(traces, trains)) std::erase_if(traces, trains);
+}
+
+/// The tensors in the signature's order, where they fit it.
+std::optional<std::vector<at::Tensor>> fit_inputs(const ir::Signature& signature, const std::vector<TensorFile>& files,
+                                                  const std::vector<at::Tensor>& tensors) {
+  const auto positions = assign_files(files, runtime::leaf_names(signature.arguments));
+  if (!positions || files.size() != signature.inputs.size()) return std::nullopt;
+  std::vector<at::Tensor> inputs(files.size());
+  for (std::size_t file = 0; file < files.size(); ++file) {
+    const ir::InputSpec& spec = signature.inputs[(*positions)[file]];
+    at::Tensor& input = inputs[(*positions)[file]];
+    const bool stands_in = !numpy_has(spec.dtype) && tensors[file].scalar_type() == at::kFloat;
+    input = stands_in ? tensors[file].to(static_cast<at::ScalarType>(spec.dtype)) : tensors[file];
+    if (!runtime::has_shape(input, spec)) return std::nullopt;
+  }
+  return inputs;
+}
+
+}  // namespace
+
+std::vector<std::size_t> traces_to_consider(const State& state, std::optional<std::size_t> chosen) {
+  if (state.traces.empty()) {
+    throw Error("the file holds no trace. Call the compiled model once, or give it example inputs, before saving it");
+  }
+  if (chosen >= state.traces.size()) {
+    throw Error("there is no trace " + std::to_string(*chosen) + "; the last is " +
+                std::to_string(state.traces.size() - 1));
+  }
+  std::vector<std::size_t> traces(chosen ? 1 : state.traces.size());
+  std::iota(traces.begin(), traces.end(), chosen.value_or(0));
+  return traces;
+}
+
+State load_to_run(const CallOptions& options) {
+  for (const std::string& op : options.allowed_ops) serialize::allow_op(op);
+  State state = serialize::load(options.file, {.map = options.map});
+  if (options.threads > 0) {
+    at::set_num_threads(options.threads);
+    state.options.threads = options.threads;
+  }
+  return state;
+}
+
+runtime::Outcome PreparedCall::operator()(runtime::Engine& engine) const {
+  const auto default_dtype = static_cast<at::ScalarType>(trace->signature.default_dtype);
+  if (c10::get_default_dtype_as_scalartype() != default_dtype) {
+    c10::set_default_dtype(c10::scalarTypeToTypeMeta(default_dtype));
+  }
+  const c10::NoGradGuard no_grad;
+  CallWithoutOriginal call(*this);
+  return engine.call(call);
+}
+
+PreparedCall call_on_files(const State& state, const CallOptions& options) {
+  const std::vector<std::size_t> considered = traces_to_consider(state, options.trace);
+  const std::vector<TensorFile> files(options.inputs.begin(), options.inputs.end());
+  std::vector<at::Tensor> tensors;
+  std::vector<std::string> given;
+  for (const TensorFile& file : files) {
+    tensors.push_back(read_npy(file.path));
+    given.push_back((file.name ? *file.name + ": " : "") + describe_tensor(tensors.back()));
+  }
+
+  std::vector<std::size_t> fitting = considered;
+  std::erase_if(fitting,
+                [&](std::size_t index) { return !fit_inputs(state.traces[index]->signature, files, tensors); });
+  if (fitting.empty()) {
+    throw InputMismatch("no trace takes the inputs given (" + listed(given) +
+                        "). Pass --input NAME=PATH for each input of one of:" + list_signatures(state, considered));
+  }
+  prefer_eval_mode(state, fitting);
+  const auto& first = state.traces[fitting.front()];
+  // Traces that differ only in strides, or in the side of a value guard, are the engine's to choose between.
+  const auto is_another_call = [&](std::size_t index) {
+    const ir::Signature& other = state.traces[index]->signature;
+    return !trace::identical(other.arguments, first->signature.arguments) ||
+           other.training != first->signature.training || other.default_dtype != first->signature.default_dtype;
+  };
+  if (std::any_of(fitting.begin() + 1, fitting.end(), is_another_call)) {
+    throw InputMismatch("several traces take these inputs. Choose one with --trace:" + list_signatures(state, fitting));
+  }
+  return {first, *fit_inputs(first->signature, files, tensors)};
+}
+
+PreparedCall call_on_made_up_inputs(const State& state, const CallOptions& options) {
+  std::vector<std::size_t> traces = traces_to_consider(state, options.trace);
+  prefer_eval_mode(state, traces);
+  PreparedCall call{.trace = state.traces[traces.front()]};
+  const at::Generator generator = at::detail::createCPUGenerator(0);
+  for (const ir::InputSpec& spec : call.trace->signature.inputs) {
+    const auto dtype = static_cast<at::ScalarType>(spec.dtype);
+    const at::Tensor values =
+        (at::isFloatingType(dtype) ? at::randn(spec.sizes, generator) : at::ones(spec.sizes)).to(dtype);
+    const bool can_have_strides = !ir::Layout{spec.sizes, spec.strides}.may_overlap_itself();
+    call.inputs.push_back(can_have_strides ? values.new_empty_strided(spec.sizes, spec.strides).copy_(values) : values);
+  }
+  return call;
+}
+
+}  // namespace kiln::tools

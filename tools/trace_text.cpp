@@ -1,0 +1,124 @@
+#include "tools/trace_text.h"
+
+#include <format>
+#include <map>
+
+#include "runtime/signature.h"
+#include "runtime/wrapper/forms.h"
+#include "serialize/text.h"
+
+namespace kiln::tools {
+namespace {
+
+template <typename Items, typename Describe>
+std::string joined(const Items& items, const Describe& describe) {
+  std::string text;
+  for (const auto& item : items) text += (&item == &*items.begin() ? "" : ", ") + describe(item);
+  return text;
+}
+
+std::string argument_text(const ir::Argument& argument) { return runtime::describe(argument); }
+std::string value_text(ir::ValueId id) { return argument_text({ir::ValueRef{id}}); }
+
+/// One line of a trace's listing, and one box of its picture.
+struct Statement {
+  std::string text;
+  std::vector<ir::ValueId> uses;
+  std::vector<ir::ValueId> defines;
+  bool is_op = false;
+};
+
+Statement statement_of(const ir::TraceNode& node) {
+  Statement statement{.is_op = true};
+  const std::string arguments = joined(node.arguments, [&](const ir::NamedArgument& argument) {
+    ir::for_each_value(argument.value, [&](ir::ValueId id) { statement.uses.push_back(id); });
+    return argument.name + "=" + argument_text(argument.value);
+  });
+  for (const ir::Argument& result : node.results) {
+    ir::for_each_value(result, [&](ir::ValueId id) { statement.defines.push_back(id); });
+  }
+  const std::string results = joined(node.results, argument_text);
+  statement.text = node.op + "(" + arguments + ")";
+  if (!statement.defines.empty()) {
+    statement.text = results + " = " + statement.text;
+  } else if (!results.empty()) {
+    statement.text = "guard " + statement.text + " == " + results;
+  }
+  if (!node.grad_enabled) statement.text += " under no_grad";
+  return statement;
+}
+
+std::vector<Statement> statements_of(const serialize::State& state, const ir::GuardedTrace& guarded) {
+  const ir::Trace& trace = guarded.trace;
+  std::vector<Statement> statements;
+  const std::vector<std::string> inputs = runtime::leaf_names(guarded.signature.arguments);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const ir::InputSpec& spec = guarded.signature.inputs[i];
+    statements.push_back(
+        {.text = value_text(trace.inputs[i]) + " = input " + inputs[i] + ": " + describe_tensor(spec.dtype, spec.sizes),
+         .defines = {trace.inputs[i]}});
+  }
+  for (const ir::Capture& capture : trace.captures) {
+    const serialize::TableEntry& entry = state.tensors[capture.tensor];
+    statements.push_back(
+        {.text = value_text(capture.value) + " = weight " + entry.name + ": " + describe_tensor(entry.tensor),
+         .defines = {capture.value}});
+  }
+  for (const ir::TraceNode& node : trace.nodes) statements.push_back(statement_of(node));
+  const std::vector<std::string> outputs = runtime::leaf_names(guarded.results);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    statements.push_back(
+        {.text = "output " + outputs[i] + " = " + value_text(trace.outputs[i]), .uses = {trace.outputs[i]}});
+  }
+  return statements;
+}
+
+/// Graphviz reads backslash escapes and HTML entities inside a quoted label.
+std::string graphviz_label(const std::string& text) {
+  std::string label = "\"";
+  for (const char c : serialize::printable(text)) {
+    if (c == '"' || c == '\\') label += '\\';
+    label += c;
+    if (c == '&') label += "amp;";
+  }
+  return label + '"';
+}
+
+}  // namespace
+
+std::string listed(const std::vector<std::string>& names) {
+  return names.empty() ? "none" : joined(names, [](const std::string& name) { return name; });
+}
+
+std::string describe_tensor(ir::DType dtype, const ir::Shape& sizes) {
+  return std::format("{}[{}]", ir::name_of(dtype),
+                     joined(sizes, [](std::int64_t size) { return std::to_string(size); }));
+}
+
+std::string describe_tensor(const at::Tensor& tensor) {
+  return describe_tensor(static_cast<ir::DType>(tensor.scalar_type()), tensor.sizes().vec());
+}
+
+std::string trace_as_text(const serialize::State& state, std::size_t index) {
+  std::string text = std::format("trace {}:\n", index);
+  for (const Statement& statement : statements_of(state, *state.traces.at(index))) {
+    text += "  " + serialize::printable(statement.text) + "\n";
+  }
+  return text;
+}
+
+std::string trace_as_graphviz(const serialize::State& state, std::size_t index) {
+  std::string text = std::format("digraph trace{} {{\n", index);
+  std::map<ir::ValueId, std::size_t> definitions;
+  std::size_t box = 0;
+  for (const Statement& statement : statements_of(state, *state.traces.at(index))) {
+    text += std::format("  n{} [shape={}, label={}];\n", box, statement.is_op ? "box" : "plain",
+                        graphviz_label(statement.text));
+    for (const ir::ValueId id : statement.uses) text += std::format("  n{} -> n{};\n", definitions.at(id), box);
+    for (const ir::ValueId id : statement.defines) definitions.emplace(id, box);
+    ++box;
+  }
+  return text + "}\n";
+}
+
+}  // namespace kiln::tools
