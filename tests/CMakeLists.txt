@@ -22,3 +22,6 @@ target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURR
 target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB)
 
 add_subdirectory(fuzz)
+
+add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check.sh ${PROJECT_BINARY_DIR})
+set_tests_properties(install PROPERTIES LABELS install)
