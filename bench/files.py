@@ -1,4 +1,4 @@
-"""Times saving and loading against `torch.save` and `torch.load` of the state dict: `./dev run python bench/files.py`."""
+"""Times saving and loading against PyTorch's own, on the state dict: `./dev run python bench/files.py`."""
 
 import os
 import statistics

@@ -6,6 +6,16 @@ target_link_libraries(kiln_command PRIVATE kiln_internal CLI11::CLI11 nlohmann_j
 target_compile_definitions(kiln_command PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 # The time goes into the plans, not into the command. One file parses LibTorch's headers once.
 set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin
-                                              INSTALL_RPATH_USE_LINK_PATH ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+                                              UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(kiln_command PRIVATE -O1)
-install(TARGETS kiln_command)
+
+if(SKBUILD)
+  # pip puts it in an environment's bin/, from where that environment's PyTorch is found.
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  set(site_packages $ORIGIN/../lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages)
+  set_target_properties(kiln_command PROPERTIES INSTALL_RPATH ${site_packages}/torch/lib)
+  install(TARGETS kiln_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+else()
+  set_target_properties(kiln_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS kiln_command)
+endif()
