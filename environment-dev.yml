@@ -12,6 +12,7 @@ dependencies:
   - lightning
   - distributed
   - numba
+  - pandas
   - scikit-build-core
   - clang-tools=22
   - clangxx=22

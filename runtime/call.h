@@ -34,6 +34,8 @@ struct TracedRun {
   bool may_settle = false;
   /// False where the host knows of something that a replay's gradients would lack, such as a backward hook.
   bool differentiable = true;
+  /// The host saw that the run never asked about or changed the gradient mode, so it would do the same in either.
+  bool ignores_grad_mode = false;
 };
 
 /// One call of a wrapper, as C++ or Python made it. It lives on the caller's stack.

@@ -63,7 +63,8 @@ EntryPtr rebound(const Entry& entry, const Store::Table& table, const std::vecto
 bool supersedes(const Entry& fresh, const Entry& loaded) {
   const ir::GuardedTrace& now = *fresh.guarded;
   const ir::GuardedTrace& then = *loaded.guarded;
-  return trace::identical(now.signature, then.signature) && fresh.grad_enabled == then.differentiable &&
+  return trace::identical(now.signature, then.signature) &&
+         (fresh.grad_enabled == then.differentiable || now.differentiable) &&
          !trace::part_at_value_guard(now.trace, then.trace);
 }
 

@@ -118,13 +118,14 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
   tracing.met_no_tensor = call.inputs().empty() && recorded.refusal.empty() && recorded.recording.values.empty();
 
   if (!recorded.refusal.empty() || !run.refusal.empty()) {
-    tracing.may_settle = (recorded.refusal.empty() || recorded.may_settle) && (run.refusal.empty() || run.may_settle);
+    tracing.may_settle = run.refusal.empty() ? recorded.may_settle : run.may_settle;
     const bool host_knows_best = !run.refusal.empty() && (recorded.refusal.empty() || recorded.may_settle);
     refuse(entry, std::move(host_knows_best ? run.refusal : recorded.refusal));
     return tracing;
   }
 
-  recorded.differentiable = recorded.differentiable && run.differentiable;
+  recorded.differentiable =
+      (recorded.differentiable || (!entry.grad_enabled && run.ignores_grad_mode)) && run.differentiable;
   note_effects(entry, recorded, call.inputs());
   entry.output_requires_grad = gradient_flags(tracing.outputs);
   entry.service = service_for(entry, recorded, call, tracing.outputs);

@@ -40,15 +40,6 @@ std::string traced_parameters(Dispatcher& dispatcher) {
   return traces.empty() ? std::string() : traces.front()->signature.arguments.type;
 }
 
-/// Changes where `.data` is assigned or the tensor is resized, neither of which the recorder sees as an op.
-py::tuple memory_identity(py::handle object) {
-  const at::Tensor& tensor = tensor_of(object);
-  if (!tensor.has_storage() || tensor.unsafeGetTensorImpl()->is_python_dispatch() || tensor.is_nested())
-    return py::tuple();
-  return py::make_tuple(reinterpret_cast<std::uintptr_t>(tensor.storage().unsafeGetStorageImpl()),
-                        tensor.storage_offset(), tensor.sizes().vec(), tensor.strides().vec(), tensor.requires_grad());
-}
-
 void bind_report(py::module_& module) {
   const auto text = [](const Report& report) { return (std::ostringstream() << report).str(); };
   py::class_<Report>(module, "Report", "What a wrapper has done in this process. It prints for a person.")
@@ -99,5 +90,4 @@ PYBIND11_MODULE(_C, module) {
   bind_dispatcher(module);
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });
-  module.def("memory_identity", &memory_identity);
 }

@@ -39,6 +39,7 @@ runtime::TracedRun PythonCall::end_trace() {
   run.refusal = verdict.attr("refusal").cast<std::string>();
   run.may_settle = verdict.attr("may_settle").cast<bool>();
   run.differentiable = verdict.attr("differentiable").cast<bool>();
+  run.ignores_grad_mode = verdict.attr("ignores_grad_mode").cast<bool>();
   run.outputs = std::move(results.tensors);
   return run;
 }

@@ -122,9 +122,13 @@ bool passes(const check::Probe& probe) {
   return false;
 }
 
-bool passes(const check::InputsRequireGrad& inputs) {
-  return current_facts == nullptr || std::ranges::equal(current_facts->inputs, inputs.flags, {},
-                                                        [](const at::Tensor& input) { return input.requires_grad(); });
+std::array<bool, 4> autograd_flags(const at::Tensor& tensor) {
+  const bool is_leaf = !tensor.requires_grad() || tensor.is_leaf();
+  return {tensor.requires_grad(), is_leaf, is_leaf && tensor.grad().defined(), tensor.is_inference()};
+}
+
+bool passes(const check::InputFlags& inputs) {
+  return current_facts == nullptr || std::ranges::equal(current_facts->inputs, inputs.flags, {}, autograd_flags);
 }
 
 bool passes(const check::InputIs& input) {
@@ -158,9 +162,9 @@ check::Any parse_check(py::handle source) {
     return check::Metadata{&tensor,           tensor.dtype(), tensor.key_set(),
                            layout_of(tensor), flag(1),        tensor.requires_grad()};
   }
-  if (kind == "InputsRequireGrad" && current_facts != nullptr) {
-    check::InputsRequireGrad inputs;
-    for (const at::Tensor& input : current_facts->inputs) inputs.flags.push_back(input.requires_grad());
+  if (kind == "InputFlags" && current_facts != nullptr) {
+    check::InputFlags inputs;
+    for (const at::Tensor& input : current_facts->inputs) inputs.flags.push_back(autograd_flags(input));
     return inputs;
   }
   if (kind == "PositionalCount" && current_facts != nullptr)

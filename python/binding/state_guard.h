@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -76,8 +77,8 @@ struct Probe {
   PyObject* expected;
   bool ambient;
 };
-struct InputsRequireGrad {
-  std::vector<bool> flags;
+struct InputFlags {
+  std::vector<std::array<bool, 4>> flags;
 };
 struct InputIs {
   std::size_t position;
@@ -87,8 +88,8 @@ struct PositionalCount {
   std::size_t count;
 };
 
-using Any = std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputsRequireGrad, InputIs,
-                         PositionalCount>;
+using Any =
+    std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputFlags, InputIs, PositionalCount>;
 
 }  // namespace check
 

@@ -119,9 +119,20 @@ def _compile(target: Any, options: _C.Options, example_inputs: Any) -> Wrapper:
         return target
     wrapper = wrap(target._kiln_original if isinstance(target, Wrapper) else target, options)
     if example_inputs is not None:
-        with _for_inference(wrapper._kiln.module):
-            wrapper._kiln.record_example(*_as_call(example_inputs))
+        _record(wrapper._kiln, *_as_call(example_inputs))
     return wrapper
+
+
+@torch.no_grad()
+def _record(host: Host, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A module that is in eval mode already keeps the modes of its parts, such as a dropout that was left on."""
+    if host.module is not None and host.module.training:
+        with _in_eval_mode(host.module):
+            host.record_example(args, kwargs)
+        if host.last_run.depended_on_mode:
+            return
+    # A model that never asks its mode is often left in training mode, and its file should run as it is.
+    host.record_example(args, kwargs)
 
 
 def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:
@@ -154,16 +165,12 @@ def _as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def _for_inference(module: torch.nn.Module | None) -> Iterator[None]:
-    """A module that is in eval mode already keeps the modes of its parts, such as a dropout that was left on."""
-    modes = [(part, part.training) for part in module.modules()] if module is not None and module.training else []
+def _in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
     try:
-        if module is not None and modes:
-            module.eval()
-        with torch.no_grad():
-            yield
+        yield
     finally:
-        if module is not None and modes:
-            module.train()
-            for part, mode in modes:
-                part.training = mode
+        module.train()
+        for part, mode in modes:
+            part.training = mode

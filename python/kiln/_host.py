@@ -1,6 +1,7 @@
 """The part of a wrapper that knows its original. The binding calls it for whatever is too rare to need speed."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from . import _C
 from ._children import Children
 from ._errors import FallbackWarning, warn
 from ._guards import checks
-from ._guards.watch import Watch
+from ._guards.watch import LastRun, Watch
 from ._table import rows_of
 
 Args = tuple[Any, ...]
@@ -30,6 +31,7 @@ class Host(_C.Dispatcher):
         # What was assigned to the wrapper's `forward`. It usually calls the compiled one.
         self.forward_override: Callable[..., Any] | None = None
         self.children = Children(_compile_child, self.options())
+        self.last_run = LastRun()
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -56,7 +58,9 @@ class Host(_C.Dispatcher):
             attributes = vars(module)
             found.append(checks.named_entries(attributes, _TREE_NAMES if found else _ROOT_NAMES))
             found += [
-                checks.all_entries(attributes[name]) for name in _TREE_TABLES if isinstance(attributes[name], dict)
+                checks.all_entries(attributes[name])
+                for name in _TREE_TABLES
+                if type(attributes.get(name)) in (dict, OrderedDict)
             ]
         if self.module is not None:
             hooks += [getattr(self.module, name) for name in _HOOK_TABLES]
@@ -66,7 +70,7 @@ class Host(_C.Dispatcher):
         self.bind(rows_of(self.module), self.modes(), self.parameters(), hooked, found)
 
     def watch(self) -> Watch:
-        return Watch(self.original, self.forward, self.modules())
+        return Watch(self.original, self.forward, self.modules(), self.last_run)
 
     def run_original(self, args: Args, kwargs: Kwargs) -> Any:
         return self.forward(*args, **kwargs)

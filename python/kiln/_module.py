@@ -1,10 +1,11 @@
 """A module's wrapper: an instance of a subclass of its class, which shares its `__dict__` and replaces `forward`."""
 
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -70,6 +71,16 @@ class _Forward:
     def __delete__(self, wrapper: CompiledModule) -> None:
         self.__set__(wrapper, None)
 
+    def __reduce__(self) -> NoReturn:
+        """Reached by whoever takes the wrapper's class apart. On this error Dask pickles the wrapper instead."""
+        _refuse_taking_apart(self)
+
+
+def _refuse_taking_apart(_: object) -> NoReturn:
+    raise NotImplementedError(
+        "kiln: a compiled module cannot be rebuilt from its class and attributes; pickle it whole"
+    )
+
 
 _wrapper_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
 
@@ -88,5 +99,9 @@ def _wrapper_class(cls: type[torch.nn.Module]) -> type:
 
 def blank_module_wrapper(cls: type[torch.nn.Module]) -> Wrapper:
     """A wrapper for a module of this class, of no use until a host is attached."""
+    if dask := sys.modules.get("distributed.protocol"):
+        # Dask sends a module as its class and `__dict__`, which leaves out the traces, unless it is told otherwise.
+        dask.dask_serialize.register(CompiledModule, _refuse_taking_apart)
+        dask.dask_deserialize.register(CompiledModule, _refuse_taking_apart)
     wrapper_class = _wrapper_classes.get(cls) or _wrapper_classes.setdefault(cls, _wrapper_class(cls))
     return object.__new__(wrapper_class)  # type: ignore[no-any-return]

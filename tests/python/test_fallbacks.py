@@ -190,6 +190,22 @@ def test_a_cache_that_the_first_call_fills_does_not_stop_compilation():
     assert_as_eager(fast, torch.randn(3))
 
 
+def test_a_table_that_grows_now_and_then_does_not_stop_compilation():
+    class Growing(nn.Module):
+        length, table = 0, torch.zeros(0)
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length, self.table = len(x), torch.arange(len(x))
+            return x + self.table[: len(x)]
+
+    fast = kiln.compile(Growing().eval())
+    for length in (2, 3, 4):
+        with ignoring(kiln.FallbackWarning):
+            fast(torch.randn(length))
+        assert_as_eager(fast, torch.randn(length))
+
+
 def test_a_model_is_compiled_again_once_the_cause_is_gone():
     verbose = True
 
@@ -203,6 +219,18 @@ def test_a_model_is_compiled_again_once_the_cause_is_gone():
         fast(torch.randn(3))
     verbose = False
     assert_as_eager(fast, torch.randn(3))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_torchscript_module_runs_as_it_is_and_can_be_pickled():
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Dropout(1.0)))
+    fast = kiln.compile(model)
+    x = torch.randn(2, 4)
+    with one_warning(kiln.FallbackWarning, "ScriptMethod"):
+        for training in (True, False, True, False):
+            assert_close(fast.train(training)(x), model(x))
+    with ignoring(kiln.FallbackWarning):
+        assert_close(pickle.loads(pickle.dumps(fast))(x), model(x))
 
 
 def test_a_result_of_an_unlisted_type_runs_the_original():

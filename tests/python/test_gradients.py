@@ -85,11 +85,19 @@ def test_a_file_without_its_original_gives_eagers_gradients_or_an_error(kind):
     with ignoring(kiln.FallbackWarning), ignoring(kiln.SaveWarning):
         bare = kiln.load(saved(kiln.compile(model, example_inputs=(torch.randn(2, 4),))))
     x = torch.randn(2, 4)
-    if kind in ("custom_function", "inner_grad", "gradient_hook"):
-        with pytest.raises(kiln.Error):
+    if kind in ("custom_function", "no_grad", "inner_grad", "gradient_hook"):
+        with pytest.raises(RuntimeError, match="cannot give gradients|stored: nothing"):
             gradients(bare, x)
     else:
         assert_close(gradients(bare, x), gradients(model, x))
+
+
+def test_a_trace_recorded_with_gradients_keeps_the_models_own_no_grad_block():
+    model = Around(partly_without_gradients).eval()
+    fast = kiln.compile(model)
+    fast(torch.randn(2, 4))
+    x = torch.randn(2, 4)
+    assert_close(gradients(kiln.load(saved(fast)), x), gradients(model, x))
 
 
 def test_a_caller_that_forgot_no_grad_runs_compiled_and_can_differentiate_twice():

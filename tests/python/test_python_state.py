@@ -4,6 +4,8 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import importlib
+import logging
 import math
 import os
 import sys
@@ -192,6 +194,35 @@ def test_globals_of_forward_and_of_what_it_calls_take_effect(monkeypatch):
         monkeypatch.setattr(owner, name, value, raising=False)
         assert_as_eager(fast, torch.randn(3))
     assert kiln.explain(fast).traces == 1 + len(changes)
+
+
+@pytest.mark.parametrize(
+    "find", [lambda: importlib.import_module("models"), lambda: __import__("models"), lambda: sys.modules["models"]]
+)
+def test_a_global_of_a_module_that_forward_looks_up_takes_effect(monkeypatch, find):
+    fast = kiln.compile(lambda x: x * find().SCALE)
+    assert_as_eager(fast, torch.randn(3))
+    monkeypatch.setattr(models, "SCALE", 7.0)
+    assert_as_eager(fast, torch.randn(3))
+
+
+def test_a_log_level_that_is_lowered_takes_effect(caplog):
+    fast = kiln.compile(lambda x: (logging.getLogger("model").debug("step"), x + 1)[1])
+    assert_as_eager(fast, torch.randn(3))
+    with caplog.at_level(logging.DEBUG, "model"), ignoring(kiln.FallbackWarning):
+        for _ in range(3):
+            fast(torch.randn(3))
+    assert caplog.messages == ["step"] * 3
+
+
+def test_the_gradient_of_an_argument_is_never_an_earlier_calls():
+    fast = kiln.compile(lambda x: x * 2 if x.grad is None else x - x.grad)
+    assert_as_eager(fast, torch.randn(3))
+    with ignoring(kiln.FallbackWarning):
+        for _ in range(3):
+            x = torch.randn(3)
+            x.grad = torch.randn(3)
+            assert_close(fast(x), x - x.grad)
 
 
 def test_only_the_environment_variables_that_are_read_count(monkeypatch):

@@ -60,8 +60,8 @@ class Probe(NamedTuple):
     ambient: bool = False
 
 
-class InputsRequireGrad(NamedTuple):
-    """The call's tensors require gradients where those of the recorded call did."""
+class InputFlags(NamedTuple):
+    """The call's tensors stand to autograd as those of the recorded call did."""
 
 
 class InputIs(NamedTuple):
@@ -73,7 +73,9 @@ class PositionalCount(NamedTuple):
     """The call gives as many arguments by position as the recorded call did."""
 
 
-Check = Entries | Instance | Items | Cell | Function | Metadata | Probe | InputsRequireGrad | InputIs | PositionalCount
+Check = Entries | Instance | Items | Cell | Function | Metadata | Probe | InputFlags | InputIs | PositionalCount
+
+NEVER = Probe(bool, expected=True)
 
 
 def all_entries(mapping: dict[Any, Any]) -> Entries:

@@ -21,7 +21,7 @@ _RANDOM = re.compile(r"_random\.|numpy\.random\.|posix\.urandom")
 _IMPURE = re.compile(
     r"builtins\.(print|input|breakpoint|globals)$"
     r"|numpy\.(fromfile|ndarray\.tofile)"
-    r"|torch\._C\.(_dynamo|_distributed|Generator|ScriptMethod|ScriptModule|_EngineBase)"
+    r"|torch\.(_C\.)?(_distributed|distributed|Generator|ScriptMethod|ScriptModule|_EngineBase)"
     # Settings outlive the call, except those that only the context managers for gradients and precision change.
     r"|torch(\._C)?\._?set_(?!grad_enabled|fwd_grad|autocast|sdp_|multithreading)"
 )
@@ -29,6 +29,7 @@ _SETTING = re.compile(r"torch(\._C)?\._?(is|get)_")
 # The engine runs no plan unless these are as they were in the recorded run.
 _ENGINE_SETTING = re.compile(r"tracing|autocast|default_dtype|torch_function|dispatch")
 
+_NATIVE_METHODS = ("builtin_function_or_method", "wrapper_descriptor", "instancemethod")
 _HEAP_TYPE = 1 << 9
 
 
@@ -42,12 +43,24 @@ def _defining_class(cls: type, name: str) -> type:
     return next((base for base in cls.__mro__ if name in vars(base)), cls)
 
 
+def _method_name(owner: object, name: str) -> str:
+    cls = owner if isinstance(owner, type) and hasattr(owner, name) else type(owner)
+    return f"{_class_name(_defining_class(cls, name))}.{name}"
+
+
+def _is_built_natively(cls: type) -> bool:
+    constructors = (vars(cls)[name] for name in ("__new__", "__init__") if name in vars(cls))
+    return any(type(constructor).__name__ in _NATIVE_METHODS for constructor in constructors)
+
+
 def native_name(function: Any) -> str | None:
     """The dotted name of the compiled code that calling `function` runs, or None where it is Python code."""
     kind = type(function)
     if kind is types.FunctionType:
         return None
     if kind is types.MethodType:
+        if isinstance(function.__func__, types.BuiltinFunctionType):
+            return _method_name(function.__self__, function.__name__)
         return native_name(function.__func__)
     if kind is functools.partial:
         return native_name(function.func)
@@ -57,16 +70,13 @@ def native_name(function: Any) -> str | None:
             return f"{function.__module__}.{function.__name__}"
         if owner is None or isinstance(owner, types.ModuleType):
             return f"{getattr(owner, '__name__', 'builtins')}.{function.__name__}"
-        is_class_method = isinstance(owner, type) and hasattr(owner, function.__name__)
-        cls = _defining_class(owner if is_class_method else type(owner), function.__name__)
-        return f"{_class_name(cls)}.{function.__name__}"
+        return _method_name(owner, function.__name__)
     if kind in (types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType):
         return f"{_class_name(function.__objclass__)}.{function.__name__}"
     if issubclass(kind, type):
-        cls = _defining_class(function, "__new__")
-        return _class_name(cls) if isinstance(cls.__new__, types.BuiltinFunctionType) else None
+        return _class_name(next(cls for cls in function.__mro__ if _is_built_natively(cls)))
     cls = _defining_class(kind, "__call__")
-    if not isinstance(vars(cls).get("__call__"), types.WrapperDescriptorType):
+    if type(vars(cls).get("__call__")).__name__ not in _NATIVE_METHODS:
         return None
     if "cython" in kind.__name__:
         return f"{function.__module__}.{function.__qualname__}"

@@ -22,7 +22,6 @@ from typing import Any
 
 import torch
 
-from .. import _C
 from . import checks
 from .checks import MISSING, Check
 from .namespace import Namespace, instance_dict, slot_values, slots_of, thread_values
@@ -65,6 +64,8 @@ class Reads:
         self.names = set(_IMPLICIT_NAMES)
         # Why the state cannot be guarded, and the variable at fault.
         self.obstacle: tuple[str, str] | None = None
+        # Their state cannot be seen, so it can be neither guarded nor checked for changes.
+        self.iterators: list[tuple[object, str]] = []
         self._moded = {id(vars(module)) for module in moded}
         self._seen: dict[int, object] = {id(sys.modules): sys.modules}
         self._queue: list[tuple[Any, str]] = []
@@ -74,7 +75,6 @@ class Reads:
         self._started: set[int] = set()
         self._waiting: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
         self._tensors: list[tuple[torch.Tensor, str]] = []
-        self._memories: list[object] = []
         self._caches: list[tuple[object, str]] = []
         self._checks: list[tuple[Check, str]] = []
 
@@ -132,13 +132,14 @@ class Reads:
         while narrow := {space.via for space in self._namespaces.values() if space.via and not space.whole}:
             self.read_whole_via(frozenset(narrow))
 
+    @property
+    def asks_about_gradients(self) -> bool:
+        return not self.names.isdisjoint(
+            ("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_inference")
+        )
+
     def has_reached(self, value: object) -> bool:
         return id(value) in self._seen
-
-    def moved_tensors(self) -> list[str]:
-        """The variables whose tensors have been given other memory, as by an assignment to `data`."""
-        pairs = zip(self._tensors, self._memories, strict=True)
-        return [via for (tensor, via), memory in pairs if _C.memory_identity(tensor) != memory]
 
     def finish(self) -> list[tuple[Check, str]]:
         """Every assumption about the state before the run, each with the name of the variable that leads to it."""
@@ -151,15 +152,15 @@ class Reads:
         for key, namespace in self._namespaces.items():
             found.append((namespace.check(*(moded if key in self._moded else plain)), namespace.via))
         found += [(namespace.check(frozenset(named), _IGNORED), "") for namespace, named in self._globals.values()]
-        found += [(checks.Metadata(tensor, "requires_grad" in names), via) for tensor, via in self._tensors]
+        found += [(checks.Metadata(tensor, self.asks_about_gradients), via) for tensor, via in self._tensors]
         if "grad" in names:
             leaves = [
                 (functools.partial(getattr, tensor, "grad"), via) for tensor, via in self._tensors if tensor.is_leaf
             ]
             found += [(checks.Probe(read, read()), via) for read, via in leaves]
-        if names & {"requires_grad", "grad_fn"}:
+        if self.asks_about_gradients:
             found += [
-                (checks.InputsRequireGrad(), ""),
+                (checks.InputFlags(), ""),
                 (checks.Probe(torch.is_grad_enabled, torch.is_grad_enabled(), True), ""),
             ]
         return found
@@ -203,7 +204,6 @@ class Reads:
             self._visit_function(value)
         elif issubclass(cls, torch.Tensor):
             self._tensors.append((value, via))
-            self._memories.append(_C.memory_identity(value))
             if vars(value):
                 self._open(value, vars(value), via)
         elif cls in weakref.ProxyTypes:
@@ -251,7 +251,7 @@ class Reads:
                 self.add(checks.Instance(value, cls, attributes), via)
             self._open(value, attributes, "" if is_module else via)
         if hasattr(cls, "_kiln_original"):
-            self._push([value._kiln_original], via)  # type: ignore[attr-defined]
+            self._push([getattr(value, "_kiln_original", None)], via)
         elif hasattr(cls, "__slots__") and (slots := slots_of(cls)):
             self._open(value, functools.partial(slot_values, value, slots), via)
 
@@ -278,10 +278,10 @@ class Reads:
         elif cls is functools._lru_cache_wrapper:
             self._caches.append((value, via))
             self._follow_cache(value, via)
-        elif hasattr(cls, "__buffer__"):
+        elif hasattr(cls, "__buffer__") and (cls.__module__ != "numpy" or hasattr(cls, "__setitem__")):
             self._probe(functools.partial(_memory_of, value), via)
         elif isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
-            self.obstacle = (f"it uses the iterator `{via}`, which moves on with each call", via)
+            self.iterators.append((value, via))
 
     def _visit_dict(self, mapping: dict[Any, Any], via: str) -> None:
         check = checks.all_entries(mapping)

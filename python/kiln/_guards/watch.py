@@ -1,12 +1,15 @@
 """Watches one recorded run of the original, and says under which guard its trace may stand for later calls."""
 
+import contextlib
 import functools
 import importlib.util
 import inspect
+import itertools
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -18,10 +21,12 @@ from .location import KILN_FOLDER, is_users, users_line
 from .reads import Reads
 
 # Library code that keeps caches of its own, on which no result depends: whole modules, and single functions.
-_QUIET_MODULES = frozenset({"importlib._bootstrap", "importlib", "abc", "typing", "warnings", "logging"})
+_QUIET_MODULES = frozenset({"importlib._bootstrap", "abc", "logging"})
 _QUIET_FUNCTIONS = {
     "re": ("_compile",),
     "inspect": ("signature",),
+    "typing": ("_tp_cached", "_ProtocolMeta.", "get_type_hints"),
+    "warnings": ("_showwarnmsg", "catch_warnings.", "filterwarnings", "simplefilter"),
     "os": ("_Environ.",),
     "torch._ops": ("_Ops.", "_OpNamespace.", "OpOverload"),
 }
@@ -40,6 +45,8 @@ _APPLY_CUSTOM_FUNCTION = vars(torch.autograd.Function)["apply"].__func__.__code_
 _GRADIENT_HOOKS = frozenset({"register_hook", "register_prehook", "retain_grad"})
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _WRITE_ENVIRONMENT = type(os.environ).__setitem__.__code__
+_IMPORT_MODULE = importlib.import_module.__code__
+_IS_LOGGED = logging.Logger.isEnabledFor.__code__
 _LOG = logging.Logger._log.__code__
 
 
@@ -51,10 +58,23 @@ class Verdict(NamedTuple):
     may_settle: bool
     # Replaying the trace under autograd would run all of the original's backward code.
     differentiable: bool
+    # The run would have been the same with gradients enabled or disabled.
+    ignores_grad_mode: bool
+
+
+@dataclass
+class LastRun:
+    """What each watch of a wrapper leaves for the next, and for the wrapper."""
+
+    changed: set[str] = field(default_factory=set)
+    depended_on_mode: bool = True
 
 
 class Watch:
-    def __init__(self, original: object, forward: Callable[..., Any], modules: Iterable[torch.nn.Module]) -> None:
+    def __init__(
+        self, original: object, forward: Callable[..., Any], modules: Iterable[torch.nn.Module], last: LastRun
+    ) -> None:
+        self._last = last
         self._forward = forward
         self.quiet_frame: FrameType | None = None
         self._reads = Reads(modules)
@@ -67,8 +87,10 @@ class Watch:
         self._imports: set[str] = set()
         self._settings: set[Callable[[], object]] = set()
         self._variables: set[str] = set()
+        self._log_levels: set[tuple[logging.Logger, int]] = set()
         self._grad_enabled = torch.is_grad_enabled()
         self._differentiable = True
+        self._uses_grad_mode = False
         self._heard = False
         self._logged_at = ""
         self._refusal = ""
@@ -90,14 +112,14 @@ class Watch:
         self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool
     ) -> Verdict:
         """`unlisted_result` describes a result that no trace can hold, if there is one."""
-        for read in self._settings:
+        levels = [functools.partial(logger.isEnabledFor, level) for logger, level in self._log_levels]
+        for read in (*self._settings, *levels):
             if isinstance(value := read(), bool | int | float | str | None | torch.dtype):
                 self._reads.add(checks.Probe(read, value, ambient=True), "")
         if self._variables:
             variables = os.environ._data  # type: ignore[attr-defined]
             self._reads.add(checks.named_entries(variables, frozenset(map(os.fsencode, self._variables))), "environ")  # type: ignore[arg-type]
         kept, changes = separate_changes(self._reads.finish())
-        changes += [Change(variable, initialises=True) for variable in self._reads.moved_tensors()]
         if modules_changed and not changes:
             changes.append(Change("training", initialises=True))
         if unlisted_result and not self._refusal:
@@ -110,7 +132,20 @@ class Watch:
         for tensor in inputs + outputs:
             if not self._reads.has_reached(tensor) and (named := vars(tensor).keys() & self._reads.names):
                 self._reads.obstacle = (f"it uses the attribute `{min(named)}` of a tensor", min(named))
-        return Verdict(kept + held, *self._verdict(changes, bool(held)), self._differentiable)
+        if "grad" in self._reads.names and any(tensor.is_leaf and tensor.grad is not None for tensor in inputs):
+            self._reads.obstacle = ("it may read an argument's `grad`", "grad")
+        kept += held + self._second_look(changes)
+        ignores_grad_mode = not self._uses_grad_mode and not self._reads.asks_about_gradients
+        refusal, may_settle = self._verdict(changes, bool(held))
+        self._last.depended_on_mode = bool(refusal) or "training" in self._reads.names
+        return Verdict(kept, refusal, may_settle, self._differentiable, ignores_grad_mode)
+
+    def _second_look(self, changes: list[Change]) -> list[checks.Check]:
+        """A refusal stands only once two runs in a row make its change: a table that grows may not grow again."""
+        variables = {change.variable for change in changes}
+        is_new = bool(variables) and variables.isdisjoint(self._last.changed)
+        self._last.changed = variables
+        return [checks.NEVER] if is_new and not self._refusal else []
 
     def _verdict(self, changes: list[Change], holds_an_input: bool) -> tuple[str, bool]:
         if not self._heard:
@@ -119,6 +154,12 @@ class Watch:
             return self._refusal, False
         if self._reads.obstacle:
             return self._located(*self._reads.obstacle), False
+        for iterator, variable in self._reads.iterators:
+            # Python and PyTorch number some of their own objects from counters.
+            if type(iterator) is not itertools.count or variable in self._users_names():
+                return self._located(
+                    f"it uses the iterator `{variable}`, which moves on with each call", variable
+                ), False
         if torch.is_grad_enabled() != self._grad_enabled:
             return self._located("it leaves gradients switched on or off", "set_grad_enabled"), False
         if changes:
@@ -130,6 +171,10 @@ class Watch:
         if self._logged_at:
             return f"it writes to a log ({self._logged_at})", True
         return "", False
+
+    def _users_names(self) -> set[str]:
+        codes = filter(is_users, self._started.values())
+        return {name for code in codes for name in code.co_names + code.co_varnames + code.co_freevars} | {"self"}
 
     def _located(self, reason: str, variable: str) -> str:
         codes = sorted(self._started.values(), key=is_users, reverse=True)
@@ -148,8 +193,8 @@ class Watch:
     def on_start(self, frame: FrameType) -> None:
         code = frame.f_code
         if self.quiet_frame:
-            if code is _LOG and self.quiet_frame.f_globals["__name__"] == "logging":
-                self._logged_at = users_line()
+            if self.quiet_frame.f_globals["__name__"] == "logging":
+                self._on_logging(frame)
             return
         self._heard = True
         if (id(code), id(frame.f_globals)) not in self._started:
@@ -161,12 +206,21 @@ class Watch:
                 return
             self._started[id(code), id(frame.f_globals)] = code
             self._scan(frame)
+        if code is _IMPORT_MODULE:
+            self._note_import(frame.f_locals["name"], frame.f_locals["package"])
         if id(code) in self._reads_dict:
             for value in list(frame.f_locals.values()):
                 self._reads.read_whole(value)
 
+    def _on_logging(self, frame: FrameType) -> None:
+        if frame.f_code is _LOG:
+            self._logged_at = users_line()
+        elif frame.f_code is _IS_LOGGED:
+            self._log_levels.add((frame.f_locals["self"], frame.f_locals["level"]))
+
     def _enter_quiet(self, frame: FrameType) -> None:
         self.quiet_frame = frame
+        self._on_logging(frame)
         if frame.f_code is _READ_ENVIRONMENT:
             self._variables.add(frame.f_locals["key"])
         elif frame.f_code is _WRITE_ENVIRONMENT:
@@ -180,15 +234,22 @@ class Watch:
         self._reads.name_globals(frame.f_globals, names.globals)
         self._reads.name_globals(frame.f_builtins, names.globals.difference(frame.f_globals))
         for name in names.imports:
-            self._imports.add(name.partition(".")[0])
-            if package := frame.f_globals.get("__package__") or not name.startswith("."):
-                self._imports.add(importlib.util.resolve_name(name, str(package)))
-        self.on_quiet_end()
+            self._note_import(name, frame.f_globals.get("__package__"))
+        if "sys" in names.globals and "modules" in names.attributes and is_users(code):
+            for name in (names.attributes | {frame.f_globals.get("__name__", "")}) & sys.modules.keys():
+                self._note_import(name, None)
         if "__dict__" in code.co_names and code not in _MODULE_ACCESSORS:
             self._reads_dict.add(id(code))
             self._reads.read_whole_via(names.attributes | names.globals)
         if code is _APPLY_CUSTOM_FUNCTION or names.attributes & _GRADIENT_HOOKS:
             self._differentiable = False
+
+    def _note_import(self, name: str, package: str | None) -> None:
+        """A module that is not loaded yet is reached when its import ends."""
+        self._imports.add(name.partition(".")[0])
+        with contextlib.suppress(ImportError):
+            self._imports.add(importlib.util.resolve_name(name, package))
+        self.on_quiet_end()
 
     def on_quiet_end(self) -> None:
         for name in self._imports & sys.modules.keys():
@@ -205,6 +266,7 @@ class Watch:
             else:
                 self._reads.read_whole(first_argument)
         elif name := purity.native_name(function):
+            self._uses_grad_mode |= "grad_enabled" in name or "inference" in name.lower()
             if function is torch.is_grad_enabled and is_users(frame.f_code):
                 self._differentiable = False
             self._on_native_call(name, function, first_argument)
@@ -212,6 +274,10 @@ class Watch:
     def _on_native_call(self, name: str, function: Any, first_argument: Any) -> None:
         if objection := purity.objection_to(name):
             self._refuse(objection)
+        elif name.endswith(".set_eval_frame") and first_argument is not None:
+            self._refuse("it calls code that torch.compile has compiled")
+        elif name == "builtins.__import__" and isinstance(first_argument, str):
+            self._note_import(first_argument, None)
         elif name.endswith(_READS_EVERY_ATTRIBUTE):
             self._reads.read_whole(first_argument)
             self._reads.read_whole(getattr(function, "__self__", None))

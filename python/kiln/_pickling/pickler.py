@@ -14,7 +14,7 @@ from .._api import blank_wrapper, module_class_of
 from .._guards.namespace import instance_dict
 from .._wrapper import Wrapper
 from . import definitions, left_out
-from .unpickler import OPTION_NAMES, fill_wrapper, restore_tensor, set_attributes
+from .unpickler import OPTION_NAMES, fill_wrapper, load_script, restore_tensor, set_attributes
 
 _PROTOCOL = 4
 
@@ -127,6 +127,8 @@ def _reduce_wrapper(wrapper: Wrapper) -> Any:
 
 
 def _reduce_module(module: torch.nn.Module) -> Any:
+    if isinstance(module, torch.jit.ScriptModule):
+        return load_script, (module.save_to_buffer(),)
     if torch.nn.utils.parametrize.is_parametrized(module):
         # It refuses to be pickled only because its class has no name.
         return object.__new__, (type(module),), torch.nn.Module.__getstate__(module), None, None, set_attributes

@@ -49,6 +49,10 @@ def fill_wrapper(wrapper: Wrapper, parts: tuple[Any, str, dict[str, Any], Any]) 
     wrapper._kiln.forward_override = forward_override
 
 
+def load_script(archive: bytes) -> torch.nn.Module:
+    return torch.jit.load(io.BytesIO(archive))  # type: ignore[no-any-return]
+
+
 def restore_tensor(tensor: torch.Tensor, cls: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
     """kiln's own file keeps a tensor's values, and not its class."""
     if type(tensor) is not cls:

@@ -1,0 +1,142 @@
+"""Real weights from Hugging Face, loaded as a user would load them."""
+
+import functools
+import subprocess
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import kiln
+from support import BUILD, EXAMPLES, compiled_calls, ignoring, run_python, saved
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+GPT2 = "distilbert/distilgpt2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RESNET = "timm/resnet18.a1_in1k"
+
+# Two batches whose longest sentences have as many tokens, so that one plan serves both.
+FIRST = ["The kiln is hot today.", "Clay dries."]
+SECOND = ["This film was a great joy.", "Awful."]
+
+assert_agrees = functools.partial(assert_close, atol=2e-4, rtol=1e-4)
+
+
+def require(name):
+    """Skips only where the hub cannot be reached: any other failure to load a model is the test's."""
+    import huggingface_hub
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except LocalEntryNotFoundError as error:
+        pytest.skip(f"the Hugging Face hub cannot be reached for {name}: {error}")
+    return name
+
+
+def assert_one_plan(fast):
+    report = kiln.explain(fast)
+    assert (report.compilations, report.fallback_calls) == (1, 0), report
+    assert report.jit_ops, report
+
+
+def test_minilm_agrees_with_eager_with_and_without_padding():
+    from transformers import AutoModel, AutoTokenizer
+
+    model, tokenizer = AutoModel.from_pretrained(require(MINILM)), AutoTokenizer.from_pretrained(MINILM)
+    encode = functools.partial(tokenizer, padding="max_length", max_length=8, truncation=True, return_tensors="pt")
+    fast = kiln.compile(model, strict=True)
+    fast(**encode(FIRST))
+    assert_one_plan(fast)
+    fast(**encode([FIRST[0] * 2] * 2))
+    bare = kiln.load(saved(fast))
+    for wrapper in (fast, bare):
+        for batch in (encode(SECOND), encode([SECOND[0] * 2, FIRST[0] * 2])):
+            with compiled_calls(wrapper):
+                output = wrapper(**batch)
+            assert type(output) is type(model(**batch))
+            assert_agrees(output, model(**batch))
+
+
+def test_sentence_transformers_encode_reaches_one_plan():
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(require(MINILM), device="cpu")
+    fast = kiln.compile(model, strict=True)
+    fast.encode(FIRST)
+    with compiled_calls(fast):
+        assert_agrees(fast.encode(SECOND), model.encode(SECOND))
+    assert_one_plan(fast)
+
+
+def test_a_cpp_program_embeds_token_ids_with_the_file_that_python_saved(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    expected = SentenceTransformer(require(MINILM), device="cpu").encode(FIRST[0], convert_to_tensor=True)
+    ids = run_python(EXAMPLES / "embed" / "export.py", "minilm.pt", FIRST[0], cwd=tmp_path).split()
+    done = subprocess.run(
+        [BUILD / "examples" / "embed", tmp_path / "minilm.pt", *ids], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert_agrees(torch.tensor([float(number) for number in done.stdout.split()]), expected)
+    assert "1 compiled call, 0 fallback calls" in done.stderr
+
+
+def test_resnet_agrees_with_eager():
+    import timm
+
+    model = timm.create_model(f"hf_hub:{require(RESNET)}", pretrained=True).eval()
+    fast = kiln.compile(model, strict=True)
+    fast(torch.randn(1, 3, 224, 224))
+    x = torch.randn(1, 3, 224, 224)
+    with compiled_calls(fast):
+        assert_agrees(fast(x), model(x))
+    assert_one_plan(fast)
+
+
+def test_gpt2_agrees_with_eager_and_generates_its_tokens():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(require(GPT2)), AutoTokenizer.from_pretrained(GPT2)
+    first, second = (tokenizer(text, return_tensors="pt") for text in ("The clay is very dry", "My dog likes to run"))
+    fast = kiln.compile(model, strict=True)
+    fast(**first, use_cache=False)
+    with compiled_calls(fast):
+        assert_agrees(fast(**second, use_cache=False).logits, model(**second, use_cache=False).logits)
+    assert_one_plan(fast)
+
+    settings = {"max_new_tokens": 8, "pad_token_id": tokenizer.eos_token_id}
+    with ignoring(kiln.FallbackWarning):
+        assert torch.equal(kiln.compile(model).generate(**second, **settings), model.generate(**second, **settings))
+
+
+def test_a_pipeline_reaches_one_plan():
+    from transformers import AutoModelForSequenceClassification, pipeline
+
+    model = AutoModelForSequenceClassification.from_pretrained(require(SST2))
+    fast = kiln.compile(model, strict=True)
+    ours, theirs = (pipeline("sentiment-analysis", model=one, tokenizer=SST2, device="cpu") for one in (fast, model))
+    ours("This film was a total mess.")
+    with compiled_calls(fast):
+        [got], [expected] = ours(SECOND[0]), theirs(SECOND[0])
+    assert got == {"label": "POSITIVE", "score": pytest.approx(expected["score"], abs=1e-5)}
+    assert_one_plan(fast)
+
+
+def test_save_pretrained_writes_the_plain_models_files(tmp_path):
+    from transformers import BertConfig, BertForMaskedLM
+
+    config = BertConfig(vocab_size=50, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+    model = BertForMaskedLM(config).eval()
+    fast = kiln.compile(model, strict=True)
+    fast(torch.randint(1, 50, (1, 5)))
+    assert_one_plan(fast)
+    fast.save_pretrained(tmp_path / "compiled")
+    model.save_pretrained(tmp_path / "plain")
+    compiled, plain = (
+        {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()} for folder in ("compiled", "plain")
+    )
+    assert compiled == plain
+    assert type(BertForMaskedLM.from_pretrained(tmp_path / "compiled")) is BertForMaskedLM
