@@ -5,6 +5,7 @@
 #include <kiln/export.h>
 #include <kiln/options.h>
 #include <kiln/original.h>
+#include <kiln/profile.h>
 #include <kiln/report.h>
 #include <kiln/state_dict.h>
 
@@ -15,6 +16,7 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace kiln {
 
@@ -68,6 +70,10 @@ Compiled load(std::istream& stream, Target original, const LoadOptions& options 
 KILN_API std::shared_ptr<torch::nn::Module> original(const Compiled& model);
 
 KILN_API Report explain(const Compiled& model);
+
+/// Times each step of `model->run(inputs)` under `no_grad`. The call is repeated for about a third of a second, with
+/// whatever effects it has on the model and the inputs.
+KILN_API Profile profile(Compiled model, const std::vector<at::Tensor>& inputs);
 
 /// Forgets the plans, and the traces too where there is an original. Call it after changing anything that `forward`
 /// reads other than its parameters, buffers, children and modes: kiln cannot see a C++ member.

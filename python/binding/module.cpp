@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "python/binding/dispatcher.h"
+#include "python/binding/profile_binding.h"
 #include "python/binding/state_binding.h"
 
 namespace kiln::python {
@@ -87,6 +88,7 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator([](std::exception_ptr error) { set_python_error(error); });
   bind_state(module);
   bind_report(module);
+  bind_profile(module);
   bind_dispatcher(module);
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });

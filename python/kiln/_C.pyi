@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 import torch
@@ -38,6 +38,19 @@ class Report:
     aten_ops: dict[str, int]
     signatures: list[str]
 
+class Profile:
+    class Step:
+        ops: str
+        generated: bool
+        seconds: float
+        flops: float
+        gflops_per_second: float
+
+    calls: int
+    seconds: float
+    steps: list[Step]
+    generated_share: float
+
 class Dispatcher:
     def __init__(self, state: State, has_original: bool, loaded_checks: list[Check]) -> None: ...
     def bind(
@@ -56,6 +69,7 @@ class Dispatcher:
     def traced_parameters(self) -> str: ...
 
 def call(host: Dispatcher, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+def profile_calls(call: Callable[[], object]) -> Profile: ...
 def allow_op(name: str) -> None: ...
 def same_value(first: object, second: object) -> bool: ...
 def failing_checks(checks: list[Check]) -> list[int]: ...

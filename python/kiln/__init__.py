@@ -3,9 +3,10 @@
 from . import _compatibility  # noqa: F401  It must run before the extension module is imported.
 from ._api import compile, original, reset
 from ._build import VERSION as __version__
-from ._C import allow_op
+from ._C import Profile, allow_op
 from ._errors import Error, FallbackWarning, FormatError, InputMismatch, NotTraceable, SaveWarning
 from ._loading import _rebuild, load  # noqa: F401  Pickles name `kiln._rebuild`.
+from ._profile import profile
 from ._report import Report, explain
 from ._saving import save
 
@@ -15,6 +16,7 @@ __all__ = [
     "FormatError",
     "InputMismatch",
     "NotTraceable",
+    "Profile",
     "Report",
     "SaveWarning",
     "__version__",
@@ -23,6 +25,7 @@ __all__ = [
     "explain",
     "load",
     "original",
+    "profile",
     "reset",
     "save",
 ]

@@ -1,5 +1,6 @@
 #include <kiln/kiln.h>
 
+#include "runtime/profile_calls.h"
 #include "runtime/wrapper/wrapper.h"
 #include "serialize/allowlist.h"
 #include "serialize/file.h"
@@ -61,6 +62,10 @@ std::shared_ptr<torch::nn::Module> original(const Compiled& model) {
 }
 
 Report explain(const Compiled& model) { return Wrapper::of(*model).engine().report(); }
+
+Profile profile(Compiled model, const std::vector<at::Tensor>& inputs) {
+  return runtime::profile_calls([&] { model->run(inputs); });
+}
 
 void reset(const Compiled& model) { Wrapper::of(*model).engine().reset(); }
 
