@@ -68,7 +68,7 @@ def _mlp(widths: list[int], activation: type[nn.Module]) -> nn.Module:
 
 
 # The model libraries take seconds to import, so each is imported by the workloads that use it.
-def torchvision_model(name: str) -> nn.Module:
+def _torchvision_model(name: str) -> nn.Module:
     import torchvision
 
     model: nn.Module = torchvision.models.get_model(name)
@@ -100,7 +100,7 @@ class Workload:
     make_model: Callable[[], nn.Module]
     # The input's sizes, the batch first.
     sizes: tuple[int, ...]
-    # In the direct form of its products and convolutions, for one call at those sizes.
+    # In the direct form of its products and convolutions, for one call at those sizes; 0 where not counted.
     gflop: float
     # An integer input holds values from 0 up to `limit`.
     dtype: torch.dtype = torch.float32
@@ -130,17 +130,28 @@ WORKLOADS = {
     "small_cnn": Workload(SmallCnn, (8, 3, 32, 32), 0.341),
     "augment": Workload(Augment, (16, 3, 224, 224), 0, torch.uint8, 256),
     "lstm": Workload(LstmClassifier, (1, 50, 64), 0.0852),
-    "resnet18": Workload(lambda: torchvision_model("resnet18"), _IMAGE, 3.63),
-    "mobilenet_v3": Workload(lambda: torchvision_model("mobilenet_v3_small"), _IMAGE, 0.113),
+    "resnet18": Workload(lambda: _torchvision_model("resnet18"), _IMAGE, 3.63),
+    "mobilenet_v3": Workload(lambda: _torchvision_model("mobilenet_v3_small"), _IMAGE, 0.113),
     "vit_tiny": Workload(_vit_tiny, _IMAGE, 2.51),
     "minilm": Workload(_minilm, (1, 128), 2.87, torch.int64, 30522),
     "distilgpt2": Workload(_distilgpt2, (1, 64), 5.51, torch.int64, 50257),
 }
 
 
+def find(name: str) -> Workload:
+    """One of the ten, or any of torchvision's classifiers, as in "torchvision:resnet50"."""
+    if name.startswith("torchvision:"):
+        model = name.removeprefix("torchvision:")
+        sizes = (1, 3, 299, 299) if model == "inception_v3" else _IMAGE
+        return Workload(lambda: _torchvision_model(model), sizes, 0)
+    if name not in WORKLOADS:
+        raise ValueError(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)} or torchvision:NAME")
+    return WORKLOADS[name]
+
+
 def build(name: str, batch_scale: int = 1) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """The named workload's model and its arguments, with the batch multiplied by `batch_scale`."""
-    return WORKLOADS[name].build(batch_scale)
+    return find(name).build(batch_scale)
 
 
 def _randomise_zeros(model: nn.Module) -> None:

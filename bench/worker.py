@@ -1,0 +1,122 @@
+"""The process of one engine. It answers each line of JSON on its input, which names a method, with one of its own."""
+
+import ctypes
+import importlib
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from .engines import ENGINES
+from .reference import Reference
+from .settings import Settings
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+class Worker:
+    def __init__(self, settings: Settings, workload: str, engine: str) -> None:
+        self.settings, self.workload = settings, workload
+        self.reference = Reference(settings.workload_folder(workload))
+        self.engine = ENGINES[engine](settings, self.reference, settings.engine_folder(workload, engine))
+
+    def write_reference(self) -> None:
+        self.reference.write(self.workload, self.settings.batch_scale)
+
+    def import_libraries(self, to_compile: bool) -> str:
+        """Gives the engine's version."""
+        model_imports = self.reference.facts().imports if to_compile or self.engine.loads_model else []
+        for name in (*model_imports, *self.engine.imports):
+            importlib.import_module(name)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(self.settings.threads)
+            torch.set_grad_enabled(False)
+        self.arguments = [self.reference.input(index) for index in range(2)]
+        if torch and not self.engine.is_foreign:
+            self.arguments = [torch.from_numpy(array).clone() for array in self.arguments]
+        self.imports_mb = _memory_mb("VmRSS")
+        return str(sys.modules[self.engine.imports[-1].partition(".")[0]].__version__)
+
+    def compile(self) -> float:
+        """The seconds from a model in memory to its first result."""
+        import torch
+
+        model, example = self.reference.model(), torch.as_tensor(self.arguments[0])
+        if self.settings.shared_weights and not self.engine.is_cached:
+            model.share_memory()
+        start = time.perf_counter()
+        self.call = self.engine.compile(model, example)
+        self.call(self.arguments[0])
+        return time.perf_counter() - start
+
+    def load(self) -> float:
+        """The seconds from the artefact to its first result."""
+        start = time.perf_counter()
+        self.call = self.engine.load()
+        self.call(self.arguments[0])
+        return time.perf_counter() - start
+
+    def settle(self) -> float:
+        """Lets engines that optimise on their second or third call do so. Gives the peak memory above the imports."""
+        for _ in range(3):
+            self.call(self.arguments[0])
+        peak = _memory_mb("VmHWM") - self.imports_mb
+        # By default glibc returns large blocks to the system, and engines that allocate on each call pay page faults.
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        return peak
+
+    def check(self) -> float:
+        return max(self.reference.check(index, self.call(argument)) for index, argument in enumerate(self.arguments))
+
+    def time_round(self) -> float:
+        """The median milliseconds of a call, once the caches and the threads are warm again."""
+        self._time_calls(self.settings.round_seconds / 4, fewest=1)
+        return statistics.median(self._time_calls(self.settings.round_seconds, fewest=2)) * 1000
+
+    def finish(self) -> dict[str, Any]:
+        return self.engine.finish(self.call, self.arguments[0])
+
+    def _time_calls(self, seconds: float, fewest: int) -> list[float]:
+        call, argument, clock = self.call, self.arguments[0], time.perf_counter
+        times: list[float] = []
+        deadline = clock() + seconds
+        while len(times) < fewest or clock() < deadline:
+            start = clock()
+            call(argument)
+            times.append(clock() - start)
+        return times
+
+
+def _memory_mb(field: str) -> float:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def main() -> None:
+    # A stopped process would never see its input close.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Libraries print, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    settings, workload, engine = json.loads(sys.argv[1])
+    worker = Worker(Settings(**{**settings, "cache": Path(settings["cache"])}), workload, engine)
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        try:
+            answer = {"value": getattr(worker, method)(*arguments)}
+        except Exception as error:
+            traceback.print_exc()
+            answer = {"failure": f"{type(error).__name__}: {error}".splitlines()[0][:300]}
+        print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    main()
