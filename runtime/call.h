@@ -53,8 +53,8 @@ class Call {
   /// Whether `arguments()` is `tree`, with numbers compared bit by bit. Override it to answer without building a Tree.
   virtual bool has_arguments(const ir::Tree& tree);
 
-  /// Runs the original on the caller's own arguments and keeps its result. It is called at most once, with no lock
-  /// held.
+  /// Runs the original on the caller's own arguments and keeps its result. It is called once (for an example, perhaps
+  /// twice), with no lock held.
   virtual void run_original() = 0;
   /// These two bracket a `run_original` that is recorded, and are not recorded themselves. Where the original throws,
   /// `end_trace` is not called.

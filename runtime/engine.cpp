@@ -1,6 +1,6 @@
 #include "runtime/engine.h"
 
-#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/SmallVector.h>
 #include <kiln/error.h>
 
@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "compiler/trace/eligibility.h"
+#include "compiler/trace/generator_watch.h"
 #include "compiler/trace/recorder.h"
 #include "compiler/trace/undo_log.h"
 #include "runtime/lazy_backward.h"
@@ -35,10 +36,11 @@ struct Fallback {
   std::string reason;
 };
 
+constexpr const char* kGradientsNeeded = "gradients are needed";
 constexpr const char* kMetNoTensor = "it neither takes nor makes a tensor";
 
 Fallback fallback_of(const Entry& entry) {
-  if (entry.service == Service::Gradients) return {Fallback::Kind::Expected, "gradients are needed"};
+  if (entry.service == Service::Gradients) return {Fallback::Kind::Expected, kGradientsNeeded};
   return {entry.refusal == kMetNoTensor ? Fallback::Kind::Expected : Fallback::Kind::Untraceable, entry.refusal};
 }
 
@@ -46,9 +48,8 @@ Fallback fallback_of(const Entry& entry) {
 std::optional<Fallback> obstacle_to(const Call& call) {
   if (const char* mode = trace::active_mode()) return Fallback{.reason = std::string("it is called under ") + mode};
   for (const at::Tensor& input : call.inputs()) {
-    const char* kind = trace::unusual_external_kind(input);
-    if (kind == nullptr && input._fw_grad(0).defined()) kind = "a tensor with a forward-mode gradient";
-    if (kind != nullptr) return Fallback{.reason = std::string("it is given ") + kind};
+    if (const char* kind = trace::unusual_external_kind(input))
+      return Fallback{.reason = std::string("it is given ") + kind};
   }
   return std::nullopt;
 }
@@ -79,6 +80,15 @@ struct Candidates {
     if (latest != planned.end()) std::iter_swap(planned.begin(), latest);
   }
 };
+
+/// A trace of a training step serves only a file that is trained without its original, so a few are enough.
+bool has_enough_training_traces(const Call& call, const Store::Version& version) {
+  const auto is_of_such_a_step = [&](const EntryPtr& entry) {
+    return entry->service == Service::Gradients && entry->guarded->signature.training == call.training();
+  };
+  return c10::GradMode::is_enabled() && !looks_like_inference(call) &&
+         std::ranges::count_if(version.entries, is_of_such_a_step) >= TraceBudget::kMostTrainingTraces;
+}
 
 const Options& checked(const Options& options) {
   if (options.max_plans < 1)
@@ -131,7 +141,7 @@ class Engine::Impl {
       budget_.note_guards_missed();
       return fall_back(call, *version, {.reason = "the tensor values that steer it keep changing"});
     }
-    if (const auto excess = over_budget(call, candidates)) return fall_back(call, *version, *excess);
+    if (const auto excess = over_budget(call, candidates, *version)) return fall_back(call, *version, *excess);
     return with_source(call, *version, [&](Call& source) { return trace_and_serve(source, *version); });
   }
 
@@ -157,6 +167,11 @@ class Engine::Impl {
     serve_from_loaded(name, call, *version, {pin_replay, prepare_again});
   }
 
+  void reset() {
+    store.reset();
+    budget_.forgive();
+  }
+
   /// Throws under `strict`. Returns the warning that is due, if any.
   std::string note(const Fallback& fallback) {
     const bool is_new = ledger.add_reason(fallback.reason);
@@ -179,8 +194,9 @@ class Engine::Impl {
 
   bool is_hopeless() { return !options.strict && budget_.guards_keep_missing() && !budget_.is_time_to_retry(); }
 
-  std::optional<Fallback> over_budget(Call& call, const Candidates& candidates) {
+  std::optional<Fallback> over_budget(Call& call, const Candidates& candidates, const Store::Version& version) {
     if (!has_original) return std::nullopt;
+    if (has_enough_training_traces(call, version)) return Fallback{Fallback::Kind::Expected, kGradientsNeeded};
     if (candidates.outdated >= TraceBudget::kMostOutdated && !budget_.is_time_to_retry()) {
       return Fallback{.reason = "its attributes or the shapes of its weights change between calls"};
     }
@@ -294,6 +310,8 @@ class Engine::Impl {
   }
 
   Tracing trace_and_take_back(Call& source, const Store::Version& version) {
+    // The state that is restored bears the recorder's mark, which this removes last.
+    const trace::GeneratorWatch generator;
     trace::UndoLog undo;
     try {
       Tracing tracing = trace_call(source, *version.table, !has_original, &undo);
@@ -366,7 +384,7 @@ std::string Engine::note_fallback(const std::string& reason) {
 
 void Engine::bind(std::vector<serialize::TableEntry> tensors) { impl_->store.bind(std::move(tensors)); }
 
-void Engine::reset() { impl_->store.reset(); }
+void Engine::reset() { impl_->reset(); }
 
 serialize::State Engine::snapshot(std::vector<bool> training) const {
   serialize::State state{impl_->options, impl_->name, std::move(training)};

@@ -64,6 +64,8 @@ class LazyBackward final : public Node {
   variable_list apply(variable_list&& gradients) override {
     const bool create_graph = c10::GradMode::is_enabled();
     const c10::AutoGradMode recording(true);
+    // Forward ran without autocast, wherever backward is called.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const variable_list sources = fresh_sources();
     const auto outputs =
         interpret(guarded_->trace, std::span(sources).first(input_count_), std::span(sources).subspan(input_count_));

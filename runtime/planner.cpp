@@ -87,8 +87,11 @@ EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, 
 
 PlanResult Planner::run(const Entry& entry, Call& call) const {
   PlanResult result;
+  // Autograd forbids writing to a view made under `no_grad`, so gradients stay on where there is nothing to follow.
+  const bool gradients =
+      entry.grad_enabled && std::ranges::find(entry.requires_grad, true) == entry.requires_grad.end();
   call.unlocked([&] {
-    const c10::AutoGradMode no_grad(false);
+    const c10::AutoGradMode mode(gradients);
     try {
       result = entry.plan->run(call.inputs(), entry.captures, trace::in_forked_child() ? 1 : options_.threads);
     } catch (const std::exception&) {

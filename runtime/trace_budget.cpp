@@ -11,6 +11,7 @@ namespace {
 constexpr std::int64_t kCredit = 1024;
 
 std::int64_t cost_of(const Entry& entry) {
+  if (entry.service == Entry::Service::Gradients) return 0;
   return std::clamp<std::int64_t>(std::ssize(entry.guarded->trace.nodes), kCredit / 32, kCredit / 4);
 }
 
@@ -22,6 +23,11 @@ void TraceBudget::borrow(const Entry& entry) {
 }
 
 void TraceBudget::repay(const Entry& entry) { debt_ = std::max<std::int64_t>(debt_ - cost_of(entry), 0); }
+
+void TraceBudget::forgive() {
+  debt_ = 0;
+  entries_made_ = 0;
+}
 
 bool TraceBudget::is_thrashing() const {
   constexpr std::uint64_t kRefills = 4;

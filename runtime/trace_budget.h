@@ -16,13 +16,15 @@ class TraceBudget {
   static constexpr std::size_t kMostSides = 6;
   /// How many traces of one signature the model's state may outdate before they are used.
   static constexpr std::size_t kMostOutdated = 12;
+  static constexpr std::int64_t kMostTrainingTraces = 8;
 
   /// `memory` is how many plans the wrapper keeps, and so how many signatures are remembered. They are given as hashes.
   explicit TraceBudget(std::size_t memory) : memory_(memory) {}
 
-  /// Each new entry is a debt, in proportion to its size, until it is used again.
+  /// Each new entry is a debt, in proportion to its size, until it is used again. A training step's costs nothing.
   void borrow(const Entry& entry);
   void repay(const Entry& entry);
+  void forgive();
 
   /// Whether every new signature is worth tracing. Otherwise ask `admits`, which wants to see one twice.
   [[nodiscard]] bool admits_all() const;

@@ -40,11 +40,6 @@ bool outputs_are_separate(const ir::Recording& recording) {
   });
 }
 
-/// Whether a call with gradients enabled looks like inference whose caller forgot `no_grad`.
-bool looks_like_inference(const Call& call) {
-  return call.training().empty() ? std::ranges::none_of(call.inputs(), wants_gradient) : !call.training().front();
-}
-
 Entry::Service service_for(const Entry& entry, const trace::Recorded& recorded, const Call& call,
                            std::span<const at::Tensor> outputs) {
   if (!needs_gradients(recorded, call.inputs(), outputs)) return Entry::Service::Plan;
@@ -86,6 +81,10 @@ void adopt(Entry& entry, ir::GuardedTrace& guarded, trace::Recorded recorded) {
 }
 
 }  // namespace
+
+bool looks_like_inference(const Call& call) {
+  return call.training().empty() ? std::ranges::none_of(call.inputs(), wants_gradient) : !call.training().front();
+}
 
 void refuse(Entry& entry, std::string reason) {
   entry.service = Entry::Service::Refused;

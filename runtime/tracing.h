@@ -32,6 +32,9 @@ struct Tracing {
 /// nothing unseen. `undo`, if given, learns how to take the run back.
 Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace::UndoLog* undo);
 
+/// Whether a call with gradients enabled looks like inference whose caller forgot `no_grad`.
+bool looks_like_inference(const Call& call);
+
 /// Makes the entry one that sends its calls to the source.
 void refuse(Entry& entry, std::string reason);
 

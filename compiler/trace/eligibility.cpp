@@ -1,6 +1,7 @@
 #include "compiler/trace/eligibility.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "compiler/ir/dtype.h"
 
@@ -35,6 +36,11 @@ const char* unusual_external_kind(const at::TensorBase& tensor) {
   if (const char* kind = unusual_kind(tensor)) return kind;
   if (tensor.is_conj() || tensor.is_neg()) return "a lazily conjugated or negated tensor";
   if (tensor.numel() != 0 && tensor.storage().data() == nullptr) return "a tensor whose memory was freed";
+  // `_fw_grad` would take a lock for every weight on every call.
+  const auto* autograd =
+      static_cast<const torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  if (autograd != nullptr && autograd->fw_grad_ && !autograd->fw_grad_->empty())
+    return "a tensor with a forward-mode gradient";
   return nullptr;
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 #include <utility>
@@ -36,6 +37,20 @@ std::size_t occurrences(std::span<const at::Tensor> tensors, const c10::TensorIm
 bool is_base_of_any(std::span<const at::Tensor> views, const c10::TensorImpl* impl) {
   return std::ranges::any_of(
       views, [&](const at::Tensor& view) { return view.is_view() && view._base().unsafeGetTensorImpl() == impl; });
+}
+
+/// A count of references would include the Python object that a tensor keeps for itself, so this lets go of the tensor
+/// and sees whether it lives. If not, `tensor` is left as another with the same memory and history.
+bool is_held_elsewhere(at::Tensor& tensor) {
+  const WeakTensor original(tensor.getIntrusivePtr());
+  at::Tensor substitute = tensor.variable_data();
+  if (!tensor.is_leaf())
+    torch::autograd::impl::set_gradient_edge(substitute, torch::autograd::impl::gradient_edge(tensor));
+  tensor = std::move(substitute);
+  auto survivor = original.lock();
+  if (!survivor) return false;
+  tensor = at::Tensor(std::move(survivor));
+  return true;
 }
 
 }  // namespace
@@ -187,10 +202,7 @@ void TraceBuilder::audit_origins(Recorded& recorded, std::span<const at::Tensor>
   for (const std::size_t position : loose_captures_) {
     at::Tensor& capture = recorded.captures[position];
     const bool foreign = is_foreign(*capture.storage().unsafeGetStorageImpl());
-    const WeakTensor original(capture.getIntrusivePtr());
-    capture = capture.variable_data();
-    if (auto held_elsewhere = original.lock()) {
-      capture = at::Tensor(std::move(held_elsewhere));
+    if (is_held_elsewhere(capture)) {
       const bool held_by_run = history_alive || is_base_of_any(outputs, capture.unsafeGetTensorImpl()) ||
                                occurrences(outputs, capture.unsafeGetTensorImpl()) != 0;
       if (foreign && held_by_run) throw Untraceable(kUnseenOrigin);
