@@ -8,3 +8,6 @@ foreach(step train classify)
   add_executable(digits_${step} digits/${step}.cpp)
   target_link_libraries(digits_${step} PRIVATE kiln::kiln digits_data)
 endforeach()
+
+add_executable(embed embed/embed.cpp)
+target_link_libraries(embed PRIVATE kiln::kiln)

@@ -136,6 +136,7 @@ def _record(host: Host, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 
 
 def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:
+    """Saved files name this function, so it must keep its name and place."""
     return CompiledFunction() if module_class is None else blank_module_wrapper(module_class)
 
 

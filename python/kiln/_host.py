@@ -1,5 +1,6 @@
 """The part of a wrapper that knows its original. The binding calls it for whatever is too rare to need speed."""
 
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -40,7 +41,7 @@ class Host(_C.Dispatcher):
 
     @property
     def forward(self) -> Callable[..., Any]:
-        return self.original.forward if isinstance(self.original, torch.nn.Module) else self.original  # type: ignore[no-any-return]
+        return self.original.forward if isinstance(self.original, torch.nn.Module) else self.original
 
     def modules(self) -> list[torch.nn.Module]:
         return list(self.module.modules()) if self.module is not None else []
@@ -57,6 +58,8 @@ class Host(_C.Dispatcher):
         for module in self.modules():
             attributes = vars(module)
             found.append(checks.named_entries(attributes, _TREE_NAMES if found else _ROOT_NAMES))
+            if "training" not in attributes:  # TorchScript keeps it elsewhere.
+                found.append(checks.Probe(functools.partial(getattr, module, "training"), module.training))
             found += [
                 checks.all_entries(attributes[name])
                 for name in _TREE_TABLES

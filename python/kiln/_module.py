@@ -104,4 +104,4 @@ def blank_module_wrapper(cls: type[torch.nn.Module]) -> Wrapper:
         dask.dask_serialize.register(CompiledModule, _refuse_taking_apart)
         dask.dask_deserialize.register(CompiledModule, _refuse_taking_apart)
     wrapper_class = _wrapper_classes.get(cls) or _wrapper_classes.setdefault(cls, _wrapper_class(cls))
-    return object.__new__(wrapper_class)  # type: ignore[no-any-return]
+    return object.__new__(wrapper_class)

@@ -15,7 +15,7 @@ from ._wrapper import Wrapper, host_of
 def save(fast: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:
     """Writes a wrapper to a path, atomically, or to a binary file object.
 
-    `kiln.load` reads the file in Python and in C++, and `torch.load(file)["state_dict"]` reads its weights without kiln.
+    `kiln.load` reads it in Python and in C++, and `torch.load(file)["state_dict"]` reads its weights without kiln.
     """
     host_of(fast, "save")
     if isinstance(file, io.TextIOBase):

@@ -177,7 +177,7 @@ def test_it_needs_no_compiler_and_writes_no_file(tmp_path):
     script = """
         import os, sys, torch, kiln
         writes = []
-        sys.addaudithook(lambda event, args: event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and writes.append(args))
+        sys.addaudithook(lambda event, args: event == "open" and args[2] & os.O_ACCMODE and writes.append(args))
         fast = kiln.compile(lambda x: x.tanh() + 1)
         x = torch.randn(100)
         torch.testing.assert_close(fast(x), x.tanh() + 1)

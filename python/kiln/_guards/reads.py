@@ -1,7 +1,7 @@
 """The Python state that a run can reach.
 
 Code gets at state only through the attributes and globals that it names and through the containers that those hold. So
-as each function starts, and before it can change anything, whatever its names newly reach is copied. Those copies become
+as each function starts, and before it can change anything, whatever its names newly reach is copied. The copies become
 the guard, and comparing them with the state after the run shows what the run changed.
 """
 
@@ -30,7 +30,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, to
 # Their state is guarded another way, or decides no result.
 _OPAQUE = (logging.Logger, io.IOBase, type(os.environ), torch._ops.OpOverloadPacket, torch._ops.OperatorBase)
 _OP_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace)
-_HOLDERS = (
+_HOLDERS: tuple[type, ...] = (
     types.MethodType,
     types.MethodWrapperType,
     types.BuiltinFunctionType,
@@ -109,9 +109,9 @@ class Reads:
 
     def read_attribute_of(self, value: object) -> None:
         """Tensors and functions seldom have attributes, so their absence is guarded only where code asks."""
-        if id(value) in self._seen and id(value) not in self._owned:
-            if issubclass(type(value), torch.Tensor | types.FunctionType):
-                self._open(value, vars(value), "")
+        is_unopened = id(value) in self._seen and id(value) not in self._owned
+        if is_unopened and issubclass(type(value), torch.Tensor | types.FunctionType):
+            self._open(value, vars(value), "")
 
     def read_whole(self, value: object) -> None:
         """Notes that any attribute of `value` may be read. An object that the run itself made needs no guard."""
@@ -239,7 +239,7 @@ class Reads:
             self.add(checks.Cell(cell, contents), variable)
             self._push(contents, variable)
 
-    def _visit_attributes(self, value: object, via: str) -> None:
+    def _visit_attributes(self, value: Any, via: str) -> None:
         cls = type(value)
         self._push([cls], "")
         if issubclass(cls, threading.local):

@@ -33,6 +33,8 @@ _QUIET_FUNCTIONS = {
 # The parts of kiln through which a nested wrapper reaches its original.
 _PASS_THROUGH = frozenset({"kiln._module", "kiln._function", "kiln._children", "kiln._host"})
 _BY_NAME = (getattr, hasattr, setattr, delattr)
+# Their calls of a compiled function give no event.
+_CALL_THEIR_ARGUMENT = ("builtins.map", "builtins.filter", "builtins.iter", "itertools.starmap", "_functools.reduce")
 _READS_EVERY_ATTRIBUTE = ("builtins.vars", "builtins.dir", ".__reduce_ex__", ".__reduce__", ".__getstate__")
 # They use `__dict__` only with keys that they spell out or that their caller names.
 _MODULE_ACCESSORS = frozenset(
@@ -112,8 +114,8 @@ class Watch:
         self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool
     ) -> Verdict:
         """`unlisted_result` describes a result that no trace can hold, if there is one."""
-        levels = [functools.partial(logger.isEnabledFor, level) for logger, level in self._log_levels]
-        for read in (*self._settings, *levels):
+        self._settings.update(functools.partial(logger.isEnabledFor, level) for logger, level in self._log_levels)
+        for read in self._settings:
             if isinstance(value := read(), bool | int | float | str | None | torch.dtype):
                 self._reads.add(checks.Probe(read, value, ambient=True), "")
         if self._variables:
@@ -284,10 +286,10 @@ class Watch:
         elif first_argument is monitor.NO_ARGUMENT:
             if purity.reads_setting(name) and not isinstance(function, functools.partial):
                 self._settings.add(function)
-        elif name in ("builtins.map", "builtins.filter", "builtins.iter", "itertools.starmap", "_functools.reduce"):
-            # These call their first argument without an event.
-            if callable(first_argument) and (inner := purity.native_name(first_argument)):
-                self._on_native_call(inner, first_argument, None)
+        elif (
+            name in _CALL_THEIR_ARGUMENT and callable(first_argument) and (inner := purity.native_name(first_argument))
+        ):
+            self._on_native_call(inner, first_argument, None)
 
 
 def _announce() -> None:

@@ -111,7 +111,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             pickle.dumps(value)  # Raises unless the object is found under that name.
         elif 3 <= len(reduced) <= 5 and hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__"):
             # On loading, its `__getattr__` would be asked for `__setstate__` before it has any attributes.
-            return (*reduced, None, None)[:5] + (set_attributes,)
+            return *(*reduced, None, None)[:5], set_attributes
         return reduced
 
 
