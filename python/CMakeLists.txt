@@ -1,6 +1,6 @@
 find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 3 CONFIG REQUIRED)
-find_library(TORCH_PYTHON_LIBRARY torch_python HINTS "${TORCH_INSTALL_PREFIX}/lib" REQUIRED)
+find_library(TORCH_PYTHON_LIBRARY torch_python PATHS "${TORCH_INSTALL_PREFIX}/lib" NO_DEFAULT_PATH REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 pybind11_add_module(kiln_python MODULE NO_EXTRAS ${sources})

@@ -83,6 +83,20 @@ def test_a_warm_wrapper_runs_in_a_child_and_sees_writes_to_shared_weights(method
         child.kill()
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_the_process_that_shared_the_weights_sees_a_childs_writes():
+    fast = kiln.compile(models.mlp().eval())
+    assert_as_eager(fast, torch.randn(2, 4))
+    fast.share_memory()
+    assert_as_eager(fast, torch.randn(2, 4))
+    before = fast[0].weight.clone()
+    child = multiprocessing.get_context("fork").Process(target=fast[0].weight.data.neg_)
+    child.start()
+    child.join(60)
+    assert_close(fast[0].weight, -before)
+    assert_as_eager(fast, torch.randn(2, 4))
+
+
 def raise_in_worker(kind):
     if kind is kiln.FormatError:
         kiln.load(saved({}, torch.save))
