@@ -17,7 +17,7 @@ env -i "$prefix/bin/kiln" bench model.pt --seconds 0
 
 library=$(find "$prefix" -name libkiln.so)
 exported=$(nm --dynamic --defined-only --demangle "$library")
-if grep -E 'llvm::| LLVM|nlohmann::|kiln::(ir|serialize|runtime|trace|codegen|lower|passes)::' <<<"$exported"; then
+if grep -E ' [A-Za-z] (llvm::|LLVM|nlohmann::|std::|kiln::(ir|serialize|runtime|trace|codegen|lower|passes)::)' <<<"$exported"; then
   echo "The library exports the private names above." >&2
   exit 1
 fi
