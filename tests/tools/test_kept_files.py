@@ -1,0 +1,60 @@
+"""Files that kiln 0.1.0 wrote, which every later version must run. Never write them again: add new ones beside them.
+
+NAME.npz holds the inputs ("in.NAME") and eager's outputs ("out.NAME") for the files NAME_*.pt.
+"""
+
+import pathlib
+
+import numpy as np
+import pytest
+import torch
+
+import kiln
+
+KEPT = pathlib.Path(__file__).parents[1] / "serialize" / "files" / "format1"
+
+
+def example(model):
+    arrays = np.load(KEPT / f"{model}.npz")
+    return [{key.removeprefix(side): arrays[key] for key in arrays if key.startswith(side)} for side in ("in.", "out.")]
+
+
+FILES = [
+    ("cpp", "kiln_save"),
+    ("cpp", "torch_save"),
+    ("module", "kiln_save"),
+    ("module", "torch_save"),
+    ("branching", "kiln_save"),
+]
+
+
+@pytest.mark.parametrize(("model", "writer"), FILES)
+def test_the_command_runs_a_kept_file(command, tmp_path, model, writer):
+    inputs, outputs = example(model)
+    options = []
+    for name, array in inputs.items():
+        np.save(tmp_path / f"{name}.npy", array)
+        options.append(f"--input={name}={name}.npy")
+    options += [f"--output={name}=out.{name}.npy" for name in outputs]
+    command("run", KEPT / f"{model}_{writer}.pt", *options)
+    for name, array in outputs.items():
+        np.testing.assert_allclose(np.load(tmp_path / f"out.{name}.npy"), array, rtol=1e-5, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(("model", "writer"), FILES)
+def test_python_runs_a_kept_file_from_its_traces(model, writer):
+    inputs, outputs = example(model)
+    fast = kiln.load(KEPT / f"{model}_{writer}.pt")
+    with torch.no_grad():
+        result = fast(*map(torch.from_numpy, inputs.values()))
+    expected = {name: torch.from_numpy(array) for name, array in outputs.items()}
+    torch.testing.assert_close(result, expected.get("0", expected))
+    assert kiln.explain(fast).compiled_calls == 1
+
+
+@pytest.mark.parametrize(("load", "writer"), [(kiln.load, "kiln_save"), (torch.load, "torch_save")])
+def test_python_restores_a_kept_original(load, writer):
+    inputs, outputs = example("module")
+    original = kiln.original(load(KEPT / f"module_{writer}.pt", weights_only=False))
+    assert original[0].weight is original[3].weight
+    torch.testing.assert_close(original(torch.from_numpy(inputs["input"])), torch.from_numpy(outputs["0"]))
