@@ -73,7 +73,7 @@ OpTable activation_ops() {
       {"softplus", activation(softplus)},
       {"softshrink", activation(soft_shrink)},
       {"hardshrink", activation([](Value x, C c) { return where(less_equal(abs(x), c.real("lambd")), 0, x); })},
-      {"log_sigmoid", activation([](Value x, C) { return minimum(x, 0) - log1p(exp(-abs(x))); })},
+      {"log_sigmoid", activation([](Value x, C) { return log_sigmoid(x); })},
       {"prelu", activation(prelu)},
       {"glu", activation(gated)},
   };

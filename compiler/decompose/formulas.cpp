@@ -1,5 +1,6 @@
 #include "compiler/decompose/formulas.h"
 
+#include <cmath>
 #include <numbers>
 #include <numeric>
 
@@ -41,6 +42,15 @@ Shape dims_from(std::int64_t first, std::int64_t end) {
 Value sum(Value x, const Shape& dims) { return cast(wide_sum(x, dims), x.dtype()); }
 
 Value mean(Value x, const Shape& dims) { return cast(wide_sum(floating(x), dims) / extent_of(x, dims), x.dtype()); }
+
+Value vector_norm(Value x, const Shape& dims, double order) {
+  if (order == 0) return sum(cast(not_equal(x, 0), x.dtype()), dims);
+  if (extent_of(x, dims) == 1) return abs(x);
+  if (order == 1) return sum(abs(x), dims);
+  if (order == 2) return sqrt(sum(x * x, dims));
+  if (std::isinf(order)) return reduce(order > 0 ? ScalarOp::Max : ScalarOp::Min, abs(x), dims);
+  return pointwise(ScalarOp::Pow, {sum(pointwise(ScalarOp::Pow, {abs(x), order}), dims), 1 / order});
+}
 
 Value finite_peak(Value x, const Shape& dims) {
   const Value peak = reduce(ScalarOp::Larger, x, dims);

@@ -27,6 +27,7 @@ inline Value is_inf(Value x) { return equal(abs(x), kInfinity); }
 inline Value clamp(Value x, ir::Operand low, ir::Operand high) { return minimum(maximum(x, low), high); }
 inline Value relu(Value x) { return maximum(x, 0); }
 inline Value sigmoid(Value x) { return 1 / (1 + exp(-x)); }
+inline Value log_sigmoid(Value x) { return minimum(x, 0) - log1p(exp(-abs(x))); }
 inline Value like(Value x, ir::Number number) { return constant(x.graph(), number, x.dtype(), x.shape()); }
 Value gelu(Value x);
 
@@ -39,6 +40,7 @@ Shape dims_from(std::int64_t first, std::int64_t end);
 // These keep the reduced dimensions, with size 1.
 Value sum(Value x, const Shape& dims);
 Value mean(Value x, const Shape& dims);
+Value vector_norm(Value x, const Shape& dims, double order);
 /// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
 Value finite_peak(Value x, const Shape& dims);
 

@@ -118,8 +118,24 @@ class Functionalizer {
            });
   }
 
+  /// Whether the op gives no elements, whatever values it is given. An index or a mask could change that, or be wrong.
+  [[nodiscard]] bool gives_nothing() const {
+    const auto is_empty = [&](ValueId id) { return ir::element_count(recording_.values[id].layout.sizes) == 0; };
+    const auto is_inert = [&](ValueId id) { return is_empty(id) || is_float(recording_.values[id].dtype); };
+    return !results_.empty() && !observed().random && observed().writes.empty() &&
+           std::ranges::all_of(results_, is_empty) && std::ranges::all_of(arguments_, is_inert);
+  }
+
   bool decompose() {
     const Decomposition* decomposition = find_decomposition(node().op);
+    if (decomposition != nullptr && gives_nothing()) {
+      for (const ValueId id : results_) {
+        if (storages_.exists(storage_of(id))) continue;
+        const ir::Shape bytes = storages_.flat_shape(storage_of(id), ir::DType::UInt8);
+        storages_.set_contents(storage_of(id), constant(result_.graph, 0.0, ir::DType::UInt8, bytes));
+      }
+      return true;
+    }
     if (decomposition == nullptr || !has_plain_effects()) return false;
     OpCall call(result_.graph, storages_, recording_, index_, settings_);
     std::vector<Value> values;

@@ -64,6 +64,32 @@ Results advanced_index(OpCall& call) {
   return gather(x, dims, indices, call.result_shape(), kept);
 }
 
+Results take_along(OpCall& call) {
+  const Value indices = call.tensor("indices");
+  const Value x = call.has("dim") ? call.self() : reshape(call.self(), {call.self().count()});
+  support_only(x.rank() > 0);
+  const std::int64_t dim = call.has("dim") ? x.dim(call.integer("dim")) : 0;
+  Shape kept = dims_from(0, x.rank());
+  for (std::int64_t& d : kept) {
+    if (d == dim || x.size(d) == 1) d = -1;
+  }
+  const Value along = call.has("dim") ? indices : reshape(indices, {indices.count()});
+  return gather(x, {dim}, {checked(call, along, x.size(dim))}, call.result_shape(), kept);
+}
+
+/// Covers `x[mask] = number`.
+Results put_under_mask(OpCall& call) {
+  const Value x = call.self();
+  const Value value = call.tensor("values");
+  const std::vector<std::optional<Value>> given = call.optional_tensors("indices");
+  const std::optional<Value> mask = given.size() == 1 ? given.front() : std::nullopt;
+  if (!mask || mask->dtype() != DType::Bool) throw Unsupported();
+  support_only(!call.flag("accumulate") && value.rank() == 0 && value.dtype() == x.dtype());
+  Shape leading = mask->shape();
+  leading.resize(x.shape().size(), 1);
+  return where(reshape(*mask, leading), value, x);
+}
+
 Results one_hot(OpCall& call) {
   // Without a number of classes, the result's size depends on the values.
   const std::int64_t classes = call.integer("num_classes");
@@ -84,8 +110,9 @@ Decomposition triangle(bool upper) {
 
 OpTable indexing_ops() {
   return {
-      {"embedding", embedding},  {"index_select", select_along}, {"gather", gather_along}, {"take", take},
-      {"index", advanced_index}, {"one_hot", one_hot},           {"triu", triangle(true)}, {"tril", triangle(false)},
+      {"embedding", embedding},  {"index_select", select_along}, {"gather", gather_along},      {"take", take},
+      {"index", advanced_index}, {"take_along_dim", take_along}, {"index_put", put_under_mask}, {"one_hot", one_hot},
+      {"triu", triangle(true)},  {"tril", triangle(false)},
   };
 }
 

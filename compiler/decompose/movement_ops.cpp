@@ -22,15 +22,35 @@ Decomposition joining(bool new_dimension) {
   };
 }
 
-Results flip(OpCall& call) {
-  const Value x = call.self();
+/// `hstack` and its like, where the pieces already have the dimension to join along.
+Decomposition joining_along(std::int64_t dim) {
+  return [dim](OpCall& c) {
+    std::vector<Value> pieces = c.tensors("tensors");
+    for (Value& piece : pieces) {
+      support_only(piece.rank() > std::max<std::int64_t>(dim, 1));
+      piece = cast(piece, c.result_dtype());
+    }
+    return concat(pieces, dim);
+  };
+}
+
+Value flipped(Value x, const Shape& dims) {
   if (x.rank() == 0) return x;
   ir::Layout layout = ir::Layout::row_major(x.shape());
-  for (const std::int64_t d : call.integers("dims")) {
+  for (const std::int64_t d : dims) {
     layout.offset += layout.strides[x.dim(d)] * (x.size(d) - 1);
     layout.strides[x.dim(d)] *= -1;
   }
   return view(x, layout);
+}
+
+Results quarter_turns(OpCall& call) {
+  const Shape plane = call.integers("dims");
+  Value x = call.self();
+  for (std::int64_t turns = call.integer("k") & 3; turns > 0; --turns) {
+    x = transpose(flipped(x, {plane.at(1)}), plane.at(0), plane.at(1));
+  }
+  return x;
 }
 
 Results roll(OpCall& call) {
@@ -143,7 +163,13 @@ OpTable movement_ops() {
       {"concat", joining(false)},
       {"concatenate", joining(false)},
       {"stack", joining(true)},
-      {"flip", flip},
+      {"vstack", joining_along(0)},
+      {"hstack", joining_along(1)},
+      {"dstack", joining_along(2)},
+      {"flip", [](OpCall& c) { return flipped(c.self(), c.integers("dims")); }},
+      {"flipud", [](OpCall& c) { return flipped(c.self(), {0}); }},
+      {"fliplr", [](OpCall& c) { return flipped(c.self(), {1}); }},
+      {"rot90", quarter_turns},
       {"roll", roll},
       {"repeat", [](OpCall& c) { return repeated(c.self(), c.result_shape(), false); }},
       {"repeat_interleave", repeat_elements},
@@ -154,7 +180,7 @@ OpTable movement_ops() {
       {"pixel_unshuffle", unshuffle_pixels},
       {"diff", differences},
   };
-  add_aliases(table, {{"tile", "repeat"}});
+  add_aliases(table, {{"tile", "repeat"}, {"row_stack", "vstack"}, {"column_stack", "hstack"}});
   for (const std::string_view name : {"clone", "contiguous", "reshape", "reshape_as", "flatten", "ravel", "to",
                                       "_to_copy", "type_as", "lift_fresh_copy"}) {
     table.emplace(name, copy_as_recorded);

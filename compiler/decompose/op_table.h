@@ -34,8 +34,10 @@ inline void add_aliases(OpTable& table, std::initializer_list<std::pair<std::str
 OpTable pointwise_ops();
 OpTable activation_ops();
 OpTable reduction_ops();
+OpTable loss_ops();
 OpTable normalization_ops();
 OpTable matmul_ops();
+OpTable einsum_ops();
 OpTable convolution_ops();
 OpTable pooling_ops();
 OpTable attention_ops();

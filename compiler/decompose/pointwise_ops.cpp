@@ -193,6 +193,15 @@ Decomposition ignoring_nan(ScalarOp op) {
   return binary([op](Value a, Value b) { return where(is_nan(a), b, where(is_nan(b), a, pointwise(op, {a, b}))); });
 }
 
+Results is_close(OpCall& call) {
+  const Value a = floating(call.self());
+  const Value b = call.operand("other", a.dtype());
+  const Value error = abs(a - b);
+  const Value close =
+      equal(a, b) | (less(error, kInfinity) & less_equal(error, abs(b * call.real("rtol")) + call.real("atol")));
+  return call.flag("equal_nan") ? close | (is_nan(a) & is_nan(b)) : close;
+}
+
 Value sign_bit(Value x) { return less(is_float(x.dtype()) ? pointwise(CopySign, {1, x}) : x, 0); }
 
 }  // namespace
@@ -261,6 +270,7 @@ OpTable pointwise_ops() {
       {"le", binary(LessEqual)},
       {"gt", binary([](Value a, Value b) { return less(b, a); })},
       {"ge", binary([](Value a, Value b) { return less_equal(b, a); })},
+      {"isclose", is_close},
       {"isnan", float_test(is_nan)},
       {"isinf", float_test(is_inf)},
       {"isposinf", float_test([](Value x) { return equal(x, kInfinity); })},
@@ -293,6 +303,20 @@ OpTable pointwise_ops() {
                       {"fix", "trunc"},
                       {"special_expit", "sigmoid"},
                       {"special_erf", "erf"},
+                      {"special_erfc", "erfc"},
+                      {"special_exp2", "exp2"},
+                      {"special_expm1", "expm1"},
+                      {"special_log1p", "log1p"},
+                      {"special_logit", "logit"},
+                      {"special_sinc", "sinc"},
+                      {"special_xlogy", "xlogy"},
+                      {"special_gammaln", "lgamma"},
+                      {"arcsin", "asin"},
+                      {"arccos", "acos"},
+                      {"arctan", "atan"},
+                      {"arcsinh", "asinh"},
+                      {"arccosh", "acosh"},
+                      {"arctanh", "atanh"},
                       {"arctan2", "atan2"},
                       {"not_equal", "ne"},
                       {"less", "lt"},
@@ -306,7 +330,9 @@ OpTable pointwise_ops() {
                       {"__xor__", "bitwise_xor"},
                       {"__ixor__", "bitwise_xor"},
                       {"__lshift__", "bitwise_left_shift"},
-                      {"__rshift__", "bitwise_right_shift"}});
+                      {"__ilshift__", "bitwise_left_shift"},
+                      {"__rshift__", "bitwise_right_shift"},
+                      {"__irshift__", "bitwise_right_shift"}});
   return table;
 }
 

@@ -6,6 +6,8 @@
 namespace kiln::decompose {
 namespace {
 
+constexpr std::int64_t kNoPlace = std::numeric_limits<std::int64_t>::max();
+
 Shape pooled_sizes(const OpCall& call, std::int64_t rank) {
   return {call.result_shape().end() - rank, call.result_shape().end()};
 }
@@ -18,7 +20,7 @@ Windows pooling_windows(const OpCall& call, std::int64_t rank) {
 }
 
 /// The windows over `x`'s last dimensions, with `fill` wherever they reach past it.
-Value padded_windows(Value x, const Windows& windows, const Shape& padding, double fill) {
+Value padded_windows(Value x, const Windows& windows, const Shape& padding, ir::Number fill) {
   const std::int64_t first = x.rank() - std::ssize(padding);
   Shape before(x.shape().size(), 0);
   Shape after = before;
@@ -31,11 +33,27 @@ Value padded_windows(Value x, const Windows& windows, const Shape& padding, doub
   return windows_of(pad(x, before, after, fill), first, windows);
 }
 
-Decomposition max_pool(std::int64_t rank) {
-  return [rank](OpCall& c) {
+/// Each element's place among `x`'s last `rank` dimensions.
+Value places_in_plane(Value x, std::int64_t rank) { return iota(x.graph(), {x.shape().end() - rank, x.shape().end()}); }
+
+/// The largest of each window and its place: the first of equals, but the last of several NaNs, as in eager.
+Results largest_with_place(Value windows, Value places, std::int64_t rank) {
+  const Shape dims = dims_from(windows.rank() - rank, windows.rank());
+  const Value largest = reduce(ScalarOp::Max, windows, dims);
+  const Value first = reduce(ScalarOp::Min, where(equal(windows, largest), places, kNoPlace), dims);
+  return {largest, where(is_nan(largest), reduce(ScalarOp::Max, where(is_nan(windows), places, 0), dims), first)};
+}
+
+Decomposition max_pool(std::int64_t rank, bool with_indices = false) {
+  return [=](OpCall& c) -> Results {
     const Value x = floating(c.self());
-    const Value windows = padded_windows(x, pooling_windows(c, rank), c.integers("padding", rank), -kInfinity);
-    return reduce(ScalarOp::Max, windows, dims_from(x.rank(), windows.rank()));
+    const Windows shape = pooling_windows(c, rank);
+    const Shape padding = c.integers("padding", rank);
+    const Value windows = padded_windows(x, shape, padding, -kInfinity);
+    if (!with_indices) return reduce(ScalarOp::Max, windows, dims_from(x.rank(), windows.rank()));
+    // A dilated window can miss the image, and then has no place to give.
+    support_only(shape.dilation == Shape(rank, 1) || padding == Shape(rank, 0));
+    return largest_with_place(windows, padded_windows(places_in_plane(x, rank), shape, padding, kNoPlace), rank);
   };
 }
 
@@ -57,24 +75,85 @@ Decomposition average_pool(std::int64_t rank) {
     const Windows windows = pooling_windows(c, rank);
     const Shape padding = c.integers("padding", rank);
     const Value total =
-        reshape(sum(padded_windows(x, windows, padding, 0), dims_from(x.rank(), x.rank() + rank)), c.result_shape());
+        reshape(sum(padded_windows(x, windows, padding, 0.0), dims_from(x.rank(), x.rank() + rank)), c.result_shape());
     return total / (c.has("divisor_override") ? c.operand("divisor_override", x.dtype())
                                               : window_sizes(c, x, windows, padding));
   };
 }
 
-/// Covers windows of one size, which is what a size that divides the input's gives.
+/// Adaptive pooling's windows along one dimension, which may differ in length.
+struct AdaptiveSpans {
+  std::int64_t longest = 0;
+  Value starts;
+  Value ends;
+};
+
+AdaptiveSpans adaptive_spans(ir::Graph& graph, std::int64_t from, std::int64_t to) {
+  std::int64_t longest = 0;
+  for (std::int64_t i = 0; i < to; ++i) longest = std::max(longest, ir::ceil_div((i + 1) * from, to) - i * from / to);
+  const Value position = iota(graph, {to, 1});
+  return {longest, position * from / to, (position * from + (from + to - 1)) / to};
+}
+
+bool divides_evenly(Value x, const Shape& sizes) {
+  return std::equal(sizes.rbegin(), sizes.rend(), x.shape().rbegin(),
+                    [](std::int64_t to, std::int64_t from) { return from % to == 0; });
+}
+
+/// Laid out as by `windows_of`. A short window is filled up with zeros, or else with copies of its last element.
+Value adaptive_windows(Value x, const Shape& sizes, bool with_zeros) {
+  const std::int64_t first = x.rank() - std::ssize(sizes);
+  const bool is_even = divides_evenly(x, sizes);
+  Windows windows{{}, {}, Shape(sizes.size(), 1), sizes};
+  for (std::int64_t d = 0; d < std::ssize(sizes); ++d) {
+    const AdaptiveSpans spans = adaptive_spans(x.graph(), x.size(first + d), sizes[d]);
+    windows.kernel.push_back(spans.longest);
+    if (is_even) continue;
+    const Value wanted = spans.starts + iota(x.graph(), {spans.longest});
+    x = index_select(x, first + d, minimum(wanted, spans.ends - 1));
+    Shape along(sizes.size() - d, 1);
+    along.front() = wanted.count();
+    if (with_zeros) x = where(reshape(less(wanted, spans.ends), along), x, 0);
+  }
+  windows.stride = windows.kernel;
+  return windows_of(x, first, windows);
+}
+
 Decomposition adaptive_average_pool(std::int64_t rank) {
   return [rank](OpCall& c) {
-    const Value x = c.self();
-    Windows windows{{}, {}, Shape(rank, 1), pooled_sizes(c, rank)};
+    const Value x = floating(c.self());
+    const Shape sizes = pooled_sizes(c, rank);
+    const Shape dims = dims_from(x.rank(), x.rank() + rank);
+    const Value windows = adaptive_windows(x, sizes, true);
+    if (divides_evenly(x, sizes)) return mean(windows, dims);
+    Value count = constant(x.graph(), std::int64_t{1}, DType::Int64);
     for (std::int64_t d = 0; d < rank; ++d) {
-      support_only(x.size(d - rank) % windows.positions[d] == 0);
-      windows.kernel.push_back(x.size(d - rank) / windows.positions[d]);
+      const AdaptiveSpans spans = adaptive_spans(x.graph(), x.size(d - rank), sizes[d]);
+      count = unsqueeze(count, -1) * reshape(spans.ends - spans.starts, {sizes[d]});
     }
-    windows.stride = windows.kernel;
-    return mean(windows_of(x, x.rank() - rank, windows), dims_from(x.rank(), x.rank() + rank));
+    return reshape(sum(windows, dims), c.result_shape()) / cast(count, x.dtype());
   };
+}
+
+Decomposition adaptive_max_pool(std::int64_t rank) {
+  return [rank](OpCall& c) {
+    const Value x = floating(c.self());
+    const Shape sizes = pooled_sizes(c, rank);
+    return largest_with_place(adaptive_windows(x, sizes, false),
+                              adaptive_windows(places_in_plane(x, rank), sizes, false), rank);
+  };
+}
+
+/// `torch.nn.functional.unfold`.
+Results image_to_columns(OpCall& call) {
+  const Value x = call.self().rank() == 3 ? unsqueeze(call.self(), 0) : call.self();
+  const Shape padding = call.integers("padding", 2);
+  Windows windows{call.integers("kernel_size", 2), call.integers("stride", 2), call.integers("dilation", 2), {}};
+  for (std::int64_t d = 0; d < 2; ++d) {
+    const std::int64_t reach = windows.dilation[d] * (windows.kernel[d] - 1);
+    windows.positions.push_back((x.size(d + 2) + 2 * padding[d] - reach - 1) / windows.stride[d] + 1);
+  }
+  return reshape(permute(padded_windows(x, windows, padding, 0.0), {0, 1, 4, 5, 2, 3}), call.result_shape());
 }
 
 }  // namespace
@@ -84,12 +163,19 @@ OpTable pooling_ops() {
       {"max_pool1d", max_pool(1)},
       {"max_pool2d", max_pool(2)},
       {"max_pool3d", max_pool(3)},
+      {"max_pool1d_with_indices", max_pool(1, true)},
+      {"max_pool2d_with_indices", max_pool(2, true)},
+      {"max_pool3d_with_indices", max_pool(3, true)},
       {"avg_pool1d", average_pool(1)},
       {"avg_pool2d", average_pool(2)},
       {"avg_pool3d", average_pool(3)},
       {"adaptive_avg_pool1d", adaptive_average_pool(1)},
       {"adaptive_avg_pool2d", adaptive_average_pool(2)},
       {"adaptive_avg_pool3d", adaptive_average_pool(3)},
+      {"adaptive_max_pool1d", adaptive_max_pool(1)},
+      {"adaptive_max_pool2d", adaptive_max_pool(2)},
+      {"adaptive_max_pool3d", adaptive_max_pool(3)},
+      {"im2col", image_to_columns},
   };
 }
 

@@ -1,6 +1,3 @@
-#include <algorithm>
-#include <cmath>
-
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
 
@@ -74,18 +71,23 @@ Decomposition spread(bool take_root, bool with_mean) {
   };
 }
 
-Decomposition vector_norm(std::string_view order_name) {
+Decomposition norm_of_order(std::string_view order_name) {
   return [order_name](OpCall& c) {
     const Value x = floating(c.operand("self", c.result_dtype()));
-    const Shape dims = reduced_dims(c);
-    const double order = c.has(order_name) ? c.real(order_name) : 2;
-    if (order == 0) return sum(cast(not_equal(x, 0), x.dtype()), dims);
-    if (std::ranges::all_of(dims, [&](std::int64_t d) { return x.size(d) == 1; })) return abs(x);
-    if (order == 1) return sum(abs(x), dims);
-    if (order == 2) return sqrt(sum(x * x, dims));
-    if (std::isinf(order)) return reduce(order > 0 ? ScalarOp::Max : ScalarOp::Min, abs(x), dims);
-    return pointwise(ScalarOp::Pow, {sum(pointwise(ScalarOp::Pow, {abs(x), order}), dims), 1 / order});
+    return vector_norm(x, reduced_dims(c), c.has(order_name) ? c.real(order_name) : 2);
   };
+}
+
+/// With an order and two dimensions, it is a norm of matrices.
+Results norm_of_vectors(OpCall& call) {
+  support_only(!call.has("ord") || reduced_dims(call).size() == 1);
+  return norm_of_order("ord")(call);
+}
+
+Value nan_sum(Value x, const Shape& dims) { return sum(where(is_nan(x), 0, x), dims); }
+
+Value nan_mean(Value x, const Shape& dims) {
+  return nan_sum(floating(x), dims) / sum(cast(equal(x, x), x.dtype()), dims);
 }
 
 Value log_sum_exp(Value x, const Shape& dims) {
@@ -102,27 +104,6 @@ Value softmax(Value x, const Shape& dims) {
 Value log_softmax(Value x, const Shape& dims) {
   const Value shifted = floating(x) - reduce(ScalarOp::Larger, x, dims);
   return shifted - log(sum(exp(shifted), dims));
-}
-
-Results cosine_similarity(OpCall& call) {
-  const Value a = floating(call.operand("x1", call.result_dtype()));
-  const Value b = call.operand("x2", a.dtype());
-  const Shape shape = ir::broadcast_shapes(a.shape(), b.shape());
-  support_only(!shape.empty());
-  const Shape dims{call.integer("dim")};
-  const auto unit = [&](Value x) { return x / maximum(sqrt(sum(x * x, dims)), call.real("eps")); };
-  return sum(unit(broadcast_to(a, shape)) * unit(broadcast_to(b, shape)), dims);
-}
-
-/// A loss of the difference between `self` and `target`.
-Decomposition loss(const std::function<Value(Value)>& f) {
-  return [f](OpCall& c) {
-    const Value each = f(floating(c.operand("self", c.result_dtype())) - c.operand("target", c.result_dtype()));
-    constexpr std::int64_t kNone = 0;
-    constexpr std::int64_t kMean = 1;
-    if (c.integer("reduction") == kNone) return each;
-    return (c.integer("reduction") == kMean ? mean : sum)(each, dims_from(0, each.rank()));
-  };
 }
 
 // These three give the program a number, so the trace holds only where they give the same again.
@@ -150,7 +131,8 @@ Results expect_same_equality(OpCall& call) {
 OpTable reduction_ops() {
   OpTable table{
       {"sum", reduction(sum)},
-      {"nansum", reduction([](Value x, const Shape& dims) { return sum(where(is_nan(x), 0, x), dims); })},
+      {"nansum", reduction(nan_sum)},
+      {"nanmean", reduction(nan_mean)},
       {"mean", reduction(mean)},
       {"prod", reduction(ScalarOp::Mul)},
       {"amax", reduction(ScalarOp::Max)},
@@ -171,21 +153,24 @@ OpTable reduction_ops() {
       {"std", spread(true, false)},
       {"var_mean", spread(false, true)},
       {"std_mean", spread(true, true)},
-      {"norm", vector_norm("p")},
-      {"linalg_vector_norm", vector_norm("ord")},
+      {"norm", norm_of_order("p")},
+      {"linalg_vector_norm", norm_of_order("ord")},
+      {"linalg_norm", norm_of_vectors},
       {"logsumexp", reduction(log_sum_exp)},
       {"softmax", reduction(softmax)},
       {"log_softmax", reduction(log_softmax)},
-      {"cosine_similarity", cosine_similarity},
-      {"mse_loss", loss([](Value difference) { return difference * difference; })},
-      {"l1_loss", loss([](Value difference) { return abs(difference); })},
       {"is_nonzero", expect_same_truth},
       {"item", expect_same_item},
       {"equal", expect_same_equality},
       // Only an ATen step's sizes can depend on values, and those are checked anyway.
       {"size", [](OpCall&) { return Results{}; }},
   };
-  add_aliases(table, {{"_softmax", "softmax"}, {"_log_softmax", "log_softmax"}, {"_local_scalar_dense", "item"}});
+  add_aliases(table, {{"_softmax", "softmax"},
+                      {"_log_softmax", "log_softmax"},
+                      {"special_softmax", "softmax"},
+                      {"special_log_softmax", "log_softmax"},
+                      {"special_logsumexp", "logsumexp"},
+                      {"_local_scalar_dense", "item"}});
   return table;
 }
 

@@ -62,8 +62,10 @@ OpTable resampling_ops() {
   return {
       {"upsample_nearest1d", resampling({"scales"}, nearest)},
       {"upsample_nearest2d", resampling({"scales_h", "scales_w"}, nearest)},
+      {"upsample_nearest3d", resampling({"scales_d", "scales_h", "scales_w"}, nearest)},
       {"upsample_linear1d", resampling({"scales"}, linear_between)},
       {"upsample_bilinear2d", resampling({"scales_h", "scales_w"}, linear_between)},
+      {"upsample_trilinear3d", resampling({"scales_d", "scales_h", "scales_w"}, linear_between)},
   };
 }
 
