@@ -1,16 +1,16 @@
 #include "runtime/plan/region.h"
 
 #include <ATen/Parallel.h>
-#include <immintrin.h>
+
 #include <omp.h>
 
 #include <algorithm>
-#include <atomic>
+
 #include <cmath>
 #include <cstring>
-#include <thread>
 
 #include "compiler/ir/overloaded.h"
+#include "runtime/plan/teamwork.h"
 
 namespace kiln::runtime {
 namespace {
@@ -18,7 +18,9 @@ namespace {
 /// Sharing a step costs two barriers and some cache lines that change cores. Waking the pool costs far more.
 constexpr double kCyclesWorthABarrier = 2'500;
 constexpr double kCyclesWorthAThread = 15'000;
-constexpr int kSpinsBeforeYielding = 2'000;
+/// A thread's part of a step is cut into chunks at least this long, which a thread that has finished can take over.
+constexpr double kCyclesInAChunk = 8'000;
+constexpr double kMostChunks = 32;
 
 /// One thread's part of some work.
 struct Share {
@@ -29,26 +31,6 @@ struct Share {
   [[nodiscard]] std::int64_t end(std::int64_t count) const {
     return of == 1 ? count : Share{index + 1, of}.begin(count);
   }
-};
-
-class alignas(64) SpinBarrier {
- public:
-  /// `expected` is the number of threads times the number of barriers so far, this one included.
-  void arrive_and_wait(std::int64_t expected) {
-    arrivals_.fetch_add(1, std::memory_order_acq_rel);
-    for (int spins = 0; arrivals_.load(std::memory_order_acquire) < expected; ++spins) {
-      if (spins < kSpinsBeforeYielding) {
-        _mm_pause();
-      } else {
-        // The thread that is awaited may need this core.
-        std::this_thread::yield();
-        spins = kSpinsBeforeYielding;
-      }
-    }
-  }
-
- private:
-  std::atomic<std::int64_t> arrivals_ = 0;
 };
 
 template <typename T>
@@ -136,6 +118,7 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
   // These are LibTorch's own threads. `at::parallel_for` would hide how many of them really came, which a barrier
   // needs.
   SpinBarrier barrier;
+  std::vector<ChunkQueue> queues(team);
 #pragma omp parallel num_threads(team)
   {
     const Share share{omp_get_thread_num(), omp_get_num_threads()};
@@ -143,7 +126,18 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
     std::int64_t arrivals = 0;
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       const Step& step = steps_[i];
-      if (step.is_shared || share.index == 0) run_share(step.work, frame, code, step.is_shared ? share : Share{});
+      const auto chunks = static_cast<std::int64_t>(
+          std::min(step.work.cycles / static_cast<double>(share.of) / kCyclesInAChunk, kMostChunks));
+      if (step.is_shared && chunks > 1) {
+        for (std::int64_t visited = 0; visited < share.of; ++visited) {
+          const std::int64_t owner = (share.index + visited) % share.of;
+          while (const auto chunk = queues[owner].take(i, chunks, /*from_front=*/visited == 0)) {
+            run_share(step.work, frame, code, {owner * chunks + *chunk, share.of * chunks});
+          }
+        }
+      } else if (step.is_shared || share.index == 0) {
+        run_share(step.work, frame, code, step.is_shared ? share : Share{});
+      }
       if (i + 1 < steps_.size() && (step.is_shared || steps_[i + 1].is_shared))
         barrier.arrive_and_wait(arrivals += share.of);
       watch.lap(step.info);
