@@ -44,7 +44,8 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 }  // namespace
 
 bool Planner::build(Entry& entry) {
-  PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, memory_};
+  PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, memory_,
+                        options_.winograd};
   const ir::Recording& recording = *entry.recording;
   std::vector<bool> is_written(recording.storages.size(), false);
   for (const ir::ObservedNode& node : recording.nodes) {

@@ -36,6 +36,18 @@ void BodyEmitter::bind(LoopId loop, const Tile& tile, llvm::function_ref<void()>
   bound_ &= ~loop_bit(loop);
 }
 
+void BodyEmitter::bind_turn(LoopId loop, std::int64_t turn, llvm::function_ref<void()> inside) {
+  tiles_[loop] = {nullptr, turn, 1};
+  bound_ |= loop_bit(loop);
+  inside();
+  bound_ &= ~loop_bit(loop);
+  // Loading again is cheaper than spilling what was loaded.
+  std::erase_if(scopes_.back(), [&](const auto& entry) {
+    const Instr& instr = kernel_.body[std::get<0>(entry.first)];
+    return (instr.loops & loop_bit(loop)) != 0 || instr.kind == Kind::Load;
+  });
+}
+
 void BodyEmitter::hoist(InstrId root) {
   std::vector<bool> needed(root + 1);
   std::vector<InstrId> ready;
@@ -58,6 +70,7 @@ void BodyEmitter::hoist(InstrId root) {
 }
 
 void BodyEmitter::store() {
+  if (row_loops_ != 0) prefetch_epilogue();
   // Reductions come first, so that nothing else holds a register while their loops run.
   for (InstrId id = 0; id < std::ssize(kernel_.body); ++id) {
     if (kernel_.body[id].kind == Kind::Reduce && (kernel_.body[id].loops & ~bound_) == 0) value(id, {});
@@ -134,6 +147,11 @@ Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
       index = b_.CreateBinaryIntrinsic(llvm::Intrinsic::smax, index, llvm::ConstantInt::get(index->getType(), 0));
       return b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, index,
                                       llvm::ConstantInt::get(index->getType(), instr.extent - 1));
+    }
+    case Kind::Pick: {
+      std::int64_t which = 0;
+      first_lane(instr.index, 0, which);
+      return wide_value(instr.operands.at(which), slot, width(instr.loops));
     }
     case Kind::Load: {
       Access source = access(instr.number, instr.dtype, instr.index, slot);

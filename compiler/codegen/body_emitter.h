@@ -30,6 +30,9 @@ class BodyEmitter {
   /// Runs `inside` with `loop` bound to `tile`. What it emits is forgotten afterwards.
   void bind(lower::LoopId loop, const Tile& tile, llvm::function_ref<void()> inside);
 
+  /// The same for one turn of a loop that is written out. What does not depend on the loop serves the next turns too.
+  void bind_turn(lower::LoopId loop, std::int64_t turn, llvm::function_ref<void()> inside);
+
   /// Computes now, before a loop begins, all that `root` needs and that depends on bound loops alone.
   void hoist(lower::InstrId root);
 
@@ -65,7 +68,8 @@ class BodyEmitter {
   void reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums);
   void accumulate(const lower::Instr& instr, Carried& sums);
   llvm::Value* combine(const lower::Instr& instr, llvm::Value* left, llvm::Value* right);
-  void prefetch(const lower::Instr& reduce);
+  void prefetch_weights(const lower::Instr& reduce);
+  void prefetch_epilogue();
 
   Builder& b_;
   const lower::Kernel& kernel_;

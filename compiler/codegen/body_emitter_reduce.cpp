@@ -18,6 +18,11 @@ lower::LoopSet own_loops(const lower::Instr& reduce) {
   return loops;
 }
 
+void emit_prefetch(Builder& b, llvm::Value* pointer) {
+  // For reading, into the second-level cache, as data.
+  b.CreateIntrinsic(llvm::Intrinsic::prefetch, {b.getPtrTy()}, {pointer, b.getInt32(0), b.getInt32(2), b.getInt32(1)});
+}
+
 }  // namespace
 
 void BodyEmitter::reduce(lower::InstrId id) {
@@ -52,7 +57,7 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
   const lower::Loop& loop = kernel_.loops[id];
   const auto turn = [&](llvm::Value* base, std::int64_t offset) {
     bind(id, {base, offset, std::min(loop.lanes, loop.extent - offset)}, [&] {
-      if (depth + 1 == instr.over.size()) prefetch(instr);
+      if (depth + 1 == instr.over.size()) prefetch_weights(instr);
       reduce_over(instr, depth + 1, sums);
     });
   };
@@ -102,28 +107,57 @@ llvm::Value* BodyEmitter::combine(const lower::Instr& instr, llvm::Value* left, 
 
 // Weights come from memory more slowly than one tile uses them, so fetching a panel is spread over all the tiles of
 // the panel before it.
-void BodyEmitter::prefetch(const lower::Instr& reduce) {
-  if (kernel_.prefetched < 0) return;
-  const lower::Instr& load = kernel_.body[kernel_.prefetched];
-  const std::int64_t size = ir::size_of(load.dtype);
-  const std::int64_t bytes_per_turn = ir::ceil_div(reduce.number * size, panel_tiles_);
+void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
   const std::int64_t turns = kernel_.loops[reduce.over.back()].unroll;
-  if (tiles_[reduce.over.back()].offset % turns != 0) return;
+  if (!kernel_.prefetch || tiles_[reduce.over.back()].offset % turns != 0) return;
+  const lower::Instr& load = kernel_.body[kernel_.prefetch->load];
+  const std::int64_t size = ir::size_of(load.dtype);
+  const std::int64_t run_bytes = kernel_.prefetch->elements * size;
+  const auto depth = static_cast<std::int64_t>(kernel_.iterations(own_loops(reduce)));
+  const std::int64_t bytes_per_turn = ir::ceil_div(run_bytes, panel_tiles_ * depth);
 
-  lower::Affine bytes{(load.index.constant + kernel_.panel_elements) * size, load.index.terms};
-  for (auto& term : bytes.terms) {
-    const bool is_depth = (kernel_.body[term.instr].loops & own_loops(reduce)) != 0;
-    term.coefficient = is_depth ? term.coefficient / reduce.number * bytes_per_turn : term.coefficient * size;
+  lower::LoopSet within_run = 0;
+  for (std::size_t level = kernel_.prefetch->level; level < kernel_.nest.size(); ++level)
+    within_run |= lower::loop_bit(kernel_.nest[level].loop);
+  lower::Affine bytes{load.index.constant * size + run_bytes, {}};
+  for (const auto& term : load.index.terms) {
+    const lower::LoopSet loops = kernel_.body[term.instr].loops;
+    if ((loops & (within_run | own_loops(reduce))) == 0) bytes.terms.push_back({term.instr, term.coefficient * size});
   }
+  std::int64_t stride = bytes_per_turn;
+  for (auto loop = reduce.over.rbegin(); loop != reduce.over.rend(); ++loop) {
+    const auto counter = std::ranges::find(kernel_.body, lower::loop_bit(*loop), &lower::Instr::loops);
+    bytes.terms.push_back({static_cast<lower::InstrId>(counter - kernel_.body.begin()), stride});
+    stride *= kernel_.loops[*loop].extent;
+  }
+
   std::int64_t constant = 0;
-  llvm::Value* share = b_.CreateNSWMul(panel_share_, b_.getInt64(kernel_.panel_elements * size / panel_tiles_));
+  llvm::Value* share = b_.CreateNSWMul(panel_share_, b_.getInt64(run_bytes / panel_tiles_));
   llvm::Value* pointer =
       b_.CreatePtrAdd(parameters_[load.number], b_.CreateNSWAdd(share, first_lane(bytes, 0, constant)));
   for (std::int64_t line = 0; line < bytes_per_turn * turns; line += kCacheLineBytes) {
-    // For reading, into the second-level cache, as data.
-    b_.CreateIntrinsic(
-        llvm::Intrinsic::prefetch, {b_.getPtrTy()},
-        {b_.CreatePtrAdd(pointer, b_.getInt64(constant + line)), b_.getInt32(0), b_.getInt32(2), b_.getInt32(1)});
+    emit_prefetch(b_, b_.CreatePtrAdd(pointer, b_.getInt64(constant + line)));
+  }
+}
+
+// A tile's rows lie far apart, so the CPU cannot foresee them. Asked for now, they arrive while the sums are made.
+void BodyEmitter::prefetch_epilogue() {
+  const auto fetch = [&](std::int64_t parameter, ir::DType dtype, const lower::Affine& index) {
+    const lower::LoopSet loops = kernel_.loops_of(index);
+    const bool fills_tile =
+        (loops & ~bound_) == 0 && (loops & row_loops_) != 0 && kernel_.stride(index, lane_loop(loops)) == 1;
+    for (const Slot slot : fills_tile ? slots(loops) : std::vector<Slot>()) {
+      if (slot.vector * width(loops) * ir::size_of(dtype) % kCacheLineBytes == 0)
+        emit_prefetch(b_, access(parameter, dtype, index, slot).pointer);
+    }
+  };
+  fetch(0, kernel_.body[kernel_.value].dtype, kernel_.destination);
+  const auto is_counter = [&](const auto& term) {
+    return kernel_.body[term.instr].kind == lower::Instr::Kind::Counter;
+  };
+  for (const lower::Instr& instr : kernel_.body) {
+    if (instr.kind == lower::Instr::Kind::Load && std::ranges::all_of(instr.index.terms, is_counter))
+      fetch(instr.number, instr.dtype, instr.index);
   }
 }
 

@@ -40,6 +40,9 @@ class NestEmitter {
       body_.store();
     } else if (depth < kernel_.task_levels) {
       enter_level(depth);
+    } else if (const lower::LoopId loop = kernel_.nest[depth].loop; kernel_.loops[loop].unroll > 1) {
+      for (std::int64_t turn = 0; turn < kernel_.loops[loop].extent; ++turn)
+        body_.bind_turn(loop, turn, [&] { open_level(depth + 1); });
     } else if (kernel_.nest[depth].count == 1) {
       counters_[depth] = b_.getInt64(0);
       enter_level(depth);
@@ -106,14 +109,12 @@ class NestEmitter {
     }
   }
 
-  /// Numbers the tiles of the inner levels, over which the prefetched load does not change.
+  /// Numbers the tiles that share the prefetching of one run of weights.
   void share_prefetching() {
-    if (kernel_.prefetched < 0) return;
-    const lower::LoopSet panel_loops = kernel_.body[kernel_.prefetched].loops;
+    if (!kernel_.prefetch) return;
     llvm::Value* index = b_.getInt64(0);
     std::int64_t tiles = 1;
-    for (std::size_t depth = kernel_.nest.size();
-         depth-- > 0 && (panel_loops & lower::loop_bit(kernel_.nest[depth].loop)) == 0;) {
+    for (auto depth = std::ssize(kernel_.nest); depth-- > kernel_.prefetch->level;) {
       index = b_.CreateNSWAdd(index, b_.CreateNSWMul(counters_[depth], b_.getInt64(tiles)));
       tiles *= kernel_.nest[depth].count;
     }

@@ -1,15 +1,15 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <string>
 
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
+#include "compiler/ir/attention_blocks.h"
 
 namespace kiln::decompose {
 namespace {
 
-/// Queries are taken in blocks whose scores are about this large, so memory is linear in the length.
-constexpr std::int64_t kScoreBytes = 4 << 20;
-constexpr std::int64_t kFewestQueries = 96;
 /// Causal blocks skip the keys that they cannot see, in this many lengths at most: each length is another kernel.
 constexpr std::int64_t kCausalLengths = 4;
 
@@ -53,8 +53,7 @@ Value attend(const Attention& in) {
   const std::int64_t keys = in.key.size(-2);
   const std::int64_t bytes_per_query =
       in.query.count() / queries / in.query.size(-1) * keys * size_of(in.query.dtype());
-  const std::int64_t block =
-      ir::ceil_div(queries, ir::ceil_div(queries, std::max(kScoreBytes / bytes_per_query, kFewestQueries)));
+  const std::int64_t block = ir::queries_per_block(queries, bytes_per_query);
   std::vector<Value> blocks;
   for (std::int64_t first = 0; first < queries; first += block) {
     const std::int64_t count = std::min(block, queries - first);
@@ -86,8 +85,70 @@ Results scaled_dot_product_attention(OpCall& call) {
   return attend(in);
 }
 
+/// True where the fast paths hide a key, to broadcast against [batch, heads, queries, keys].
+Value hidden_keys(const OpCall& call) {
+  constexpr std::int64_t kByKey = 1;
+  const Value mask = call.operand("mask", DType::Bool);
+  support_only(mask.rank() == 4 || mask.rank() == 2);
+  return mask.rank() == 2 && call.integer("mask_type") == kByKey ? reshape(mask, {mask.size(0), 1, 1, mask.size(1)})
+                                                                 : mask;
+}
+
+/// What the fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` share. Gives the output, and the
+/// weights where they are asked for.
+std::vector<Value> multi_head(const OpCall& call, const std::array<Value, 3>& inputs, std::int64_t heads) {
+  const Shape& shape = inputs[0].shape();
+  const std::int64_t width = shape.back();
+  const std::int64_t depth = width / heads;
+  const auto projected = [&](std::int64_t i) {
+    const auto part = [&](std::string_view name) { return slice(call.tensor(name), 0, i * width, width); };
+    return transpose(
+        reshape(linear(inputs.at(i), part("qkv_weight"), part("qkv_bias")), {shape[0], shape[1], heads, depth}), 1, 2);
+  };
+  const Attention in{projected(0), projected(1), projected(2), 1 / std::sqrt(static_cast<double>(depth))};
+  const auto output_of = [&](Value mixed) {
+    return linear(reshape(transpose(mixed, 1, 2), shape), call.tensor("proj_weight"), call.tensor("proj_bias"));
+  };
+  if (!call.has("mask") && !call.flag("need_weights")) return {output_of(attend(in))};
+
+  // On these paths a row that may see no key gives NaN, as a plain softmax does.
+  Value scores = matrix_product(in.query, transpose(in.key, -1, -2)) * in.scale;
+  if (call.has("mask")) scores = where(hidden_keys(call), -kInfinity, scores);
+  const Value weights = softmax(scores, {-1});
+  std::vector<Value> results{output_of(matrix_product(weights, in.value))};
+  if (call.flag("need_weights")) results.push_back(call.flag("average_attn_weights") ? mean(weights, {1}) : weights);
+  return results;
+}
+
+Results multi_head_attention(OpCall& call) {
+  return multi_head(call, {call.tensor("query"), call.tensor("key"), call.tensor("value")}, call.integer("num_head"));
+}
+
+Results encoder_layer(OpCall& call) {
+  const auto with_residual = [&](Value x, const std::string& norm, const auto& block) {
+    const auto normalized = [&](Value y) {
+      return scale_and_shift(normalize(y, {-1}, call.real("eps")).output, call.tensor("norm_weight_" + norm),
+                             call.tensor("norm_bias_" + norm));
+    };
+    return call.flag("norm_first") ? block(normalized(x)) + x : normalized(block(x) + x);
+  };
+  const auto self_attention = [&](Value x) { return multi_head(call, {x, x, x}, call.integer("num_heads")).front(); };
+  const auto feed_forward = [&](Value x) {
+    const Value hidden = linear(x, call.tensor("ffn_weight_1"), call.tensor("ffn_bias_1"));
+    return linear(call.flag("use_gelu") ? gelu(hidden) : relu(hidden), call.tensor("ffn_weight_2"),
+                  call.tensor("ffn_bias_2"));
+  };
+  return with_residual(with_residual(call.tensor("src"), "1", self_attention), "2", feed_forward);
+}
+
 }  // namespace
 
-OpTable attention_ops() { return {{"scaled_dot_product_attention", scaled_dot_product_attention}}; }
+OpTable attention_ops() {
+  return {
+      {"scaled_dot_product_attention", scaled_dot_product_attention},
+      {"_native_multi_head_attention", multi_head_attention},
+      {"_transformer_encoder_layer_fwd", encoder_layer},
+  };
+}
 
 }  // namespace kiln::decompose

@@ -2,6 +2,7 @@
 
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
+#include "compiler/decompose/winograd.h"
 
 namespace kiln::decompose {
 namespace {
@@ -67,6 +68,31 @@ Value dense(Value patches, Value weight, std::int64_t groups) {
   return reshape(storable(product), shape);
 }
 
+/// Winograd's method, where it applies and pays. It needs weights that are transformed once, not on every call.
+std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, const Windows& windows) {
+  const auto* source = weight.graph()[weight.graph().under_views(weight.id())].as<ir::Source>();
+  const bool applies = call.allows_winograd() && source != nullptr && source->foldable &&
+                       weight.dtype() == DType::Float32 && call.integer("groups") == 1 &&
+                       windows.kernel == Shape{3, 3} && windows.stride == Shape{1, 1} &&
+                       windows.dilation == Shape{1, 1};
+  if (!applies) return std::nullopt;
+  const std::int64_t height = windows.positions[0];
+  const std::int64_t width = windows.positions[1];
+  const std::int64_t tile = winograd_tile({image.size(0), height, width, weight.size(0)}, image.size(3), call.target());
+  if (tile == 0) return std::nullopt;
+  Windows whole_tiles = windows;
+  whole_tiles.positions = {ir::round_up(height, tile), ir::round_up(width, tile)};
+  return slice(slice(winograd_convolution(padded_image(call, image, whole_tiles), weight, tile), 1, 0, height), 2, 0,
+               width);
+}
+
+Value directly(const OpCall& call, Value image, Value weight, const Windows& windows) {
+  const Value patches = windows_of(padded_image(call, image, windows), 1, windows);
+  const std::int64_t groups = call.integer("groups");
+  const bool is_depthwise = groups == image.size(-1) && groups == weight.size(0);
+  return is_depthwise ? depthwise(patches, weight, call.target()) : dense(patches, weight, groups);
+}
+
 /// Works channels-last, and leaves its result so.
 Results convolution(OpCall& call) {
   support_only(!call.flag("transposed"));
@@ -80,10 +106,9 @@ Results convolution(OpCall& call) {
                         call.integers("stride", rank),
                         call.integers("dilation", rank),
                         {call.result_shape().end() - rank, call.result_shape().end()}};
-  const Value patches = windows_of(padded_image(call, move_dim(input, 1, -1), windows), 1, windows);
-  const std::int64_t groups = call.integer("groups");
-  const bool is_depthwise = groups == input.size(1) && groups == weight.size(0);
-  const Value output = is_depthwise ? depthwise(patches, weight, call.target()) : dense(patches, weight, groups);
+  const Value image = move_dim(input, 1, -1);
+  const std::optional<Value> transformed = by_winograd(call, image, weight, windows);
+  const Value output = transformed ? *transformed : directly(call, image, weight, windows);
   return move_dim(scale_and_shift(output, std::nullopt, call.optional_tensor("bias")), -1, 1);
 }
 

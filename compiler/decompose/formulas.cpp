@@ -25,7 +25,7 @@ Value wide_sum(Value x, const Shape& dims) {
 
 Value gelu(Value x) {
   const Value half = x * 0.5;
-  return half * (apply(ScalarOp::Erf, x * (std::numbers::sqrt2 / 2)) + 1);
+  return mul_add(half, apply(ScalarOp::Erf, x * (std::numbers::sqrt2 / 2)), half);
 }
 
 Value floating(Value x) {
@@ -55,6 +55,12 @@ Value vector_norm(Value x, const Shape& dims, double order) {
 Value finite_peak(Value x, const Shape& dims) {
   const Value peak = reduce(ScalarOp::Larger, x, dims);
   return where(is_inf(peak), 0, peak);
+}
+
+// The peak passes over a NaN, which reaches the whole row through the sum all the same.
+Value softmax(Value x, const Shape& dims) {
+  const Value weights = exp(floating(x) - reduce(ScalarOp::Larger, x, dims));
+  return weights * (1 / sum(weights, dims));
 }
 
 Normalized normalize(Value x, const Shape& dims, double epsilon) {

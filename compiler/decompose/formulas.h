@@ -44,6 +44,8 @@ Value vector_norm(Value x, const Shape& dims, double order);
 /// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
 Value finite_peak(Value x, const Shape& dims);
 
+Value softmax(Value x, const Shape& dims);
+
 struct Normalized {
   Value output;
   Value mean;

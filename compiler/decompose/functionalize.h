@@ -11,6 +11,7 @@ namespace kiln::decompose {
 struct Settings {
   ir::Target target;
   ir::DType default_dtype = ir::DType::Float32;
+  bool winograd = true;
   /// By storage: whether it holds a weight.
   std::vector<bool> foldable;
 };

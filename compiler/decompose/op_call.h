@@ -27,6 +27,7 @@ class OpCall {
       : graph_(graph), storages_(storages), recording_(recording), node_(node), settings_(settings) {}
 
   [[nodiscard]] ir::Graph& graph() const { return graph_; }
+  [[nodiscard]] bool allows_winograd() const { return settings_.winograd; }
   [[nodiscard]] const ir::Target& target() const { return settings_.target; }
 
   /// Whether the argument is there and is not None.

@@ -23,7 +23,8 @@ CellState lstm_cell(Value from_input, Value from_hidden, const CellState& state)
   const Value gates = from_hidden + from_input;
   const Value cell =
       sigmoid(gate(gates, 1, state)) * state[1] + sigmoid(gate(gates, 0, state)) * tanh(gate(gates, 2, state));
-  return {sigmoid(gate(gates, 3, state)) * tanh(cell), cell};
+  const Value both = ir::stack({sigmoid(gate(gates, 3, state)) * tanh(cell), cell});
+  return {select(both, 0, 0), select(both, 0, 1)};
 }
 
 CellState gru_cell(Value from_input, Value from_hidden, const CellState& state) {

@@ -95,12 +95,6 @@ Value log_sum_exp(Value x, const Shape& dims) {
   return log(sum(exp(x - peak), dims)) + peak;
 }
 
-// The peak passes over a NaN, which reaches the whole row through the sum all the same.
-Value softmax(Value x, const Shape& dims) {
-  const Value weights = exp(floating(x) - reduce(ScalarOp::Larger, x, dims));
-  return weights * (1 / sum(weights, dims));
-}
-
 Value log_softmax(Value x, const Shape& dims) {
   const Value shifted = floating(x) - reduce(ScalarOp::Larger, x, dims);
   return shifted - log(sum(exp(shifted), dims));

@@ -59,6 +59,9 @@ struct Gather {
   Layout layout;
   std::vector<Axis> axes;
 };
+/// Its operands, which have one shape, along a new first dimension. One kernel computes them all, sharing what they
+/// share.
+struct Stack {};
 /// A buffer of its own, into which each operand is written at its layout. Pieces do not overlap, and what none covers
 /// is unspecified.
 struct Assemble {
@@ -88,8 +91,8 @@ struct Guard {
   bool fault = false;
 };
 
-using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Assemble, Update,
-                        Reinterpret, Aten, AtenResult, Guard>;
+using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble,
+                        Update, Reinterpret, Aten, AtenResult, Guard>;
 
 struct Node {
   Op op;

@@ -29,6 +29,7 @@ std::string op_text(const Op& any) {
                           return "reduce " + std::string(traits(op.op).name) + " over " + to_string(op.extent) +
                                  (op.tile_width > 0 ? " in tiles of " + to_string(op.tile_width) : "");
                         },
+                        [](const Stack&) { return std::string("stack"); },
                         [](const MatMul&) { return std::string("matmul"); },
                         [](const Gather& op) {
                           std::string text = "gather " + to_text(op.layout);

@@ -266,6 +266,13 @@ Value index_select(Value x, std::int64_t dim, Value indices) {
   return gather(x, {dim}, {reshape(indices, index_shape)}, shape, kept);
 }
 
+Value stack(const std::vector<Value>& values) {
+  Node node{Stack{}, values.front().dtype(), values.front().shape(), {}};
+  node.shape.insert(node.shape.begin(), std::ssize(values));
+  for (const Value& value : values) node.operands.push_back(value.id());
+  return make(values.front().graph(), std::move(node));
+}
+
 Value concat(const std::vector<Value>& pieces, std::int64_t dim) {
   if (pieces.size() == 1) return pieces.front();
   dim = pieces.front().dim(dim);

@@ -97,6 +97,8 @@ Value gather(Value x, const Shape& dims, const std::vector<Value>& indices, cons
 /// `x` at a vector of indices along one dimension.
 Value index_select(Value x, std::int64_t dim, Value indices);
 
+/// For a few values that are best computed together. `concat` gives each piece a kernel of its own.
+Value stack(const std::vector<Value>& values);
 Value concat(const std::vector<Value>& pieces, std::int64_t dim);
 /// Adds `before[d]` and `after[d]` elements to each dimension.
 Value pad(Value x, const Shape& before, const Shape& after, Number fill);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "compiler/ir/graph.h"
 #include "compiler/ir/internal_error.h"
@@ -74,6 +75,13 @@ bool is_valid(const Graph& graph, const Node& node) {
                           return operand(0).shape == Shape{node.shape[0], node.shape[1], depth} &&
                                  operand(1).shape == Shape{node.shape[0], depth, node.shape[2]} &&
                                  operand(0).dtype == node.dtype && operand(1).dtype == node.dtype;
+                        },
+                        [&](const Stack&) {
+                          return !node.shape.empty() && std::cmp_equal(arity, node.shape[0]) &&
+                                 std::ranges::all_of(node.operands, [&](NodeId id) {
+                                   return graph[id].dtype == node.dtype &&
+                                          graph[id].shape == Shape(node.shape.begin() + 1, node.shape.end());
+                                 });
                         },
                         [&](const Gather& op) { return gather_is_valid(graph, node, op); },
                         [&](const Assemble& op) {

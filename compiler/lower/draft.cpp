@@ -158,6 +158,11 @@ class DraftAttempt {
       Affine inner = open_loops(id, reduce->extent, instr.over);
       inner.add(position, reduce->extent);
       instr.operands = {element(node.operands[0], inner)};
+    } else if (node.is<ir::Stack>()) {
+      const auto [which, within] = divide(position, node.count() / node.shape[0]);
+      instr.kind = Kind::Pick;
+      instr.index = which;
+      for (const ir::NodeId operand : node.operands) instr.operands.push_back(element(operand, within));
     } else {
       ir::check(node.is<ir::Gather>(), "a node that has no loop form was fused");
       instr.operands = {element(node.operands[0], gathered_position(node, position))};

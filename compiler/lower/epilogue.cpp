@@ -16,23 +16,26 @@ std::vector<ir::NodeId> find_epilogues(const ir::Graph& graph, const std::vector
     for (const ir::NodeId operand : graph[id].operands) users[operand].push_back(id);
   }
 
-  // Where two contractions meet, the later one takes what follows, as the earlier one's result is ready by then.
+  // Where two anchors meet, the later one takes what follows, as the earlier one's result is ready by then.
   std::vector<ir::NodeId> ends(graph.size(), -1);
   std::vector<bool> taken(graph.size());
-  for (ir::NodeId contraction = graph.size(); contraction-- > 0;) {
-    if (!graph[contraction].is_contraction()) continue;
+  for (ir::NodeId anchor = graph.size(); anchor-- > 0;) {
+    if (!anchors_epilogue(graph[anchor])) continue;
     std::vector<ir::NodeId> visited;
-    std::set<ir::NodeId> waiting{contraction};
+    std::set<ir::NodeId> waiting{anchor};
     while (!waiting.empty() && visited.size() < kLongestEpilogue) {
       const ir::NodeId id = waiting.extract(waiting.begin()).value();
-      const bool is_reshape = graph.under_reshapes(id) != id;
-      if (id != contraction && (taken[id] || (!is_reshape && !graph[id].is<ir::Pointwise>()))) break;
+      // A contraction's lanes run along its result, but a stack's results may go anywhere.
+      const auto* view = graph[id].as<ir::View>();
+      const bool rearranges = view != nullptr && view->layout.is_dense() && graph[id].count() == graph[anchor].count();
+      const bool is_view = rearranges && (view->layout.is_row_major() || graph[anchor].is<ir::Stack>());
+      if (id != anchor && (taken[id] || (!is_view && !graph[id].is<ir::Pointwise>()))) break;
       visited.push_back(id);
-      if (waiting.empty() && !is_reshape) ends[contraction] = id;
+      if (waiting.empty() && !is_view) ends[anchor] = id;
       if (stored[id]) break;
       waiting.insert(users[id].begin(), users[id].end());
     }
-    for (const ir::NodeId id : visited) taken[id] = id <= ends[contraction];
+    for (const ir::NodeId id : visited) taken[id] = id <= ends[anchor];
   }
   return ends;
 }

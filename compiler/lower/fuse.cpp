@@ -19,7 +19,7 @@ using ir::NodeId;
 using Group = std::unordered_set<NodeId>;
 
 /// Bounds a kernel's size, and with it the depth to which drafting and code generation recurse.
-constexpr std::size_t kLargestGroup = 96;
+constexpr std::size_t kLargestGroup = 256;
 /// What storing a value and loading it again costs for each element, in `ScalarOpTraits::cost`'s units.
 constexpr double kStoreInCache = 14;
 constexpr double kStoreInMemory = 32;
@@ -28,7 +28,7 @@ constexpr double kCostOfAStep = 1000;
 constexpr double kCyclesWorthSharing = 50'000;
 constexpr std::int64_t kFewestTasks = 8;
 
-bool is_computed(const ir::Node& node) { return node.is<ir::Pointwise, ir::Reduce, ir::Gather>(); }
+bool is_computed(const ir::Node& node) { return node.is<ir::Pointwise, ir::Reduce, ir::Gather, ir::Stack>(); }
 
 class Fuser {
  public:
@@ -162,6 +162,13 @@ class Fuser {
 
   /// Schedules the draft and returns -1, or returns a node that had better be stored.
   NodeId schedule_or_cut(Draft& draft, NodeId owner) const {
+    for (const auto& [id, instr] : draft.sites) {
+      if (!graph_[id].is<ir::Stack>() || id == owner) continue;
+      const auto is_other_anchor = [&](const auto& other) {
+        return other.second != instr && anchors_epilogue(graph_[other.first]);
+      };
+      if (!can_write_out(draft.kernel, instr) || std::ranges::any_of(draft.sites, is_other_anchor)) return id;
+    }
     const auto site =
         std::ranges::find_if(draft.sites, [&](const auto& s) { return graph_[s.first].is_contraction(); });
     if (site != draft.sites.end()) {
@@ -169,6 +176,7 @@ class Fuser {
       for (const auto& [id, instr] : draft.sites) {
         if (graph_[id].is<ir::Reduce>() && instr != reduce) return id == owner ? contraction : id;
       }
+      if (graph_[owner].is<ir::Stack>()) return contraction;
       if (schedule_tiles(draft.kernel, reduce, target_)) return costly_repeat(draft, owner);
       const NodeId end = epilogue_ends_[contraction];
       if (end < owner && !fusion_.stored[end]) return end;

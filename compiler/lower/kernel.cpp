@@ -36,6 +36,8 @@ std::string instr_text(const Instr& instr) {
       return "load p" + number + affine_text(instr.index) + (instr.may_overread ? " padded" : "");
     case Kind::Scalar:
       return std::string(ir::traits(instr.op).name);
+    case Kind::Pick:
+      return "pick " + affine_text(instr.index);
     case Kind::Reduce:
       break;
   }
@@ -129,8 +131,9 @@ std::string to_text(const Kernel& kernel) {
     for (const InstrId operand : instr.operands) text += " %" + to_string(operand);
     text += "\n";
   }
-  if (kernel.prefetched >= 0) {
-    text += "  prefetch %" + to_string(kernel.prefetched) + " + " + to_string(kernel.panel_elements) + "\n";
+  if (const auto& prefetch = kernel.prefetch) {
+    text += "  prefetch %" + to_string(prefetch->load) + " + " + to_string(prefetch->elements) + " from level " +
+            to_string(prefetch->level) + "\n";
   }
   return text + "  store p0" + affine_text(kernel.destination) + " %" + to_string(kernel.value) + "\n";
 }

@@ -43,6 +43,7 @@ struct Instr {
     Clamp,      ///< The operand, brought into [0, extent).
     Load,       ///< Element `index` of parameter `number`.
     Scalar,     ///< `op` of the operands.
+    Pick,       ///< Operand number `index`, whose loops are written out so that it is a constant.
     Reduce,     ///< `op` of the operand over the loops in `over`. `number` is `ir::Reduce::tile_width`.
   };
   Kind kind = Kind::Constant;
@@ -68,7 +69,7 @@ struct Loop {
   /// The lanes of one vector, of which `lanes` is a multiple.
   std::int64_t vector_width = 1;
   std::int64_t rows = 1;
-  /// For a reduction's loop: how many turns are written out in one.
+  /// How many turns are written out in one. For a loop of the nest, 1 or all.
   std::int64_t unroll = 1;
 
   [[nodiscard]] std::int64_t tiles() const;
@@ -82,6 +83,13 @@ struct Level {
   std::int64_t step = 1;
 };
 
+/// The nest's levels from `level` in use one run of packed weights, and between them fetch the next run.
+struct Prefetch {
+  InstrId load = 0;
+  std::int32_t level = 0;
+  std::int64_t elements = 0;
+};
+
 /// A loop nest that stores one value. Parameter 0 is the destination, and the others are only read.
 struct Kernel {
   std::vector<Instr> body;
@@ -91,9 +99,7 @@ struct Kernel {
   std::vector<Level> nest;
   /// The outer levels, which are numbered together as tasks. A call runs any range of them.
   std::int32_t task_levels = 0;
-  /// A load of packed weights whose next panel is fetched while this one is used, or -1.
-  InstrId prefetched = -1;
-  std::int64_t panel_elements = 0;
+  std::optional<Prefetch> prefetch;
 
   [[nodiscard]] std::int64_t tasks() const;
   /// The product of the loops' extents.

@@ -10,7 +10,10 @@ namespace kiln::lower {
 /// Fewer tasks than this share out unevenly, so a nest is opened up until it has this many or can give no more.
 constexpr std::int64_t kEnoughTasks = 64;
 
-/// Chooses the loops to vectorise, their order and the tasks. Works for any kernel.
+/// Whether the index of a `Pick` becomes a constant once a few loops of the nest are written out.
+bool can_write_out(const Kernel& kernel, InstrId pick);
+
+/// Chooses the loops to vectorise, their order and the tasks. Works for any kernel whose picks can be written out.
 void schedule_loops(Kernel& kernel, const ir::Target& target);
 
 /// Schedules the contraction `reduce` as register tiles, with the rest of the kernel as their epilogue. Returns false,

@@ -14,9 +14,11 @@ constexpr std::int64_t kVectorsPerTurn = 2;
 /// A reduction's loops are written out while that makes at most this many copies of a small body.
 constexpr std::int64_t kMostCopies = 9;
 constexpr std::size_t kSmallBody = 48;
+/// A body past this has chains enough of its own.
+constexpr std::size_t kLargeBody = 100;
 
 double op_cost(const Instr& instr) {
-  if (instr.kind == Kind::Counter || instr.kind == Kind::Constant) return 0;
+  if (instr.kind == Kind::Counter || instr.kind == Kind::Constant || instr.kind == Kind::Pick) return 0;
   if (instr.kind == Kind::Quotient || instr.kind == Kind::Remainder) return 4;
   return instr.kind == Kind::Scalar ? ir::traits(instr.op).cost : 1;
 }
@@ -98,13 +100,24 @@ void vectorise(Kernel& kernel, const ir::Target& target) {
   const std::int64_t native = native_lanes(kernel, target);
   Vectorisation best = vectorise_reductions(kernel, -1, native);
   for (const Level& level : kernel.nest) {
+    if (kernel.loops[level.loop].unroll > 1) continue;
     Vectorisation other = vectorise_reductions(kernel, level.loop, native);
     if (other.saving >= best.saving && other.saving > 0) best = std::move(other);
   }
   for (const LoopId id : best.loops) {
     Loop& loop = kernel.loops[id];
-    loop.lanes = loop.extent > native ? native * kVectorsPerTurn : native;
+    loop.lanes = loop.extent > native && kernel.body.size() <= kLargeBody ? native * kVectorsPerTurn : native;
     loop.vector_width = native;
+  }
+}
+
+void write_out_picks(Kernel& kernel) {
+  for (const Instr& instr : kernel.body) {
+    if (instr.kind != Kind::Pick) continue;
+    for (const auto& term : instr.index.terms) {
+      Loop& loop = kernel.loops[kernel.body[term.instr].number];
+      loop.unroll = loop.extent;
+    }
   }
 }
 
@@ -136,6 +149,7 @@ void order_nest(Kernel& kernel) {
   for (const LoopSet set : needs) {
     std::ranges::stable_partition(kernel.nest, [&](const Level& level) { return (set & loop_bit(level.loop)) != 0; });
   }
+  std::ranges::stable_partition(kernel.nest, [&](const Level& level) { return kernel.loops[level.loop].unroll == 1; });
 }
 
 double total_cost(const Kernel& kernel) {
@@ -150,7 +164,7 @@ double total_cost(const Kernel& kernel) {
 void sink_short_loop(Kernel& kernel) {
   for (std::size_t i = 0; i + 1 < kernel.nest.size(); ++i) {
     const Loop& loop = kernel.loops[kernel.nest[i].loop];
-    if (loop.extent > 4 || loop.lanes > 1) continue;
+    if (loop.extent > 4 || loop.lanes > 1 || kernel.loops[kernel.nest.back().loop].unroll > 1) continue;
     const std::vector<Level> before = kernel.nest;
     const double cost = total_cost(kernel);
     std::rotate(kernel.nest.begin() + static_cast<std::ptrdiff_t>(i),
@@ -172,7 +186,8 @@ void choose_tasks(Kernel& kernel) {
     };
     if (kernel.tasks() >= kEnoughTasks || std::ranges::any_of(kernel.body, is_ready)) break;
     // Numbering a long innermost loop together with others would put a division in each of its turns.
-    if (&level == &kernel.nest.back() && kernel.tasks() >= kEnoughTasks / 4) break;
+    const bool is_innermost = &level == &kernel.nest.back() || kernel.loops[(&level)[1].loop].unroll > 1;
+    if (kernel.loops[level.loop].unroll > 1 || (is_innermost && kernel.tasks() >= kEnoughTasks / 4)) break;
     bound |= loop_bit(level.loop);
     ++kernel.task_levels;
   }
@@ -180,7 +195,16 @@ void choose_tasks(Kernel& kernel) {
 
 }  // namespace
 
+bool can_write_out(const Kernel& kernel, InstrId pick) {
+  const Instr& instr = kernel.body[pick];
+  const LoopSet loops = kernel.loops_of(instr.index);
+  const auto is_counter = [&](const Affine::Term& term) { return kernel.body[term.instr].kind == Kind::Counter; };
+  return std::ranges::all_of(instr.index.terms, is_counter) && (loops & ~kernel.loops_of(kernel.destination)) == 0 &&
+         kernel.iterations(loops) <= static_cast<double>(instr.operands.size());
+}
+
 void schedule_loops(Kernel& kernel, const ir::Target& target) {
+  write_out_picks(kernel);
   vectorise(kernel, target);
   order_reduction_loops(kernel);
   order_nest(kernel);

@@ -77,12 +77,17 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
 
   LoopSet depth_loops = 0;
   LoopSet column_loops = 0;
+  LoopSet row_loops = 0;
+  for (const Level& level : row_levels) row_loops |= loop_bit(level.loop);
   for (const LoopId loop : reduce.over) depth_loops |= loop_bit(loop);
   for (const Level& level : columns) column_loops |= loop_bit(level.loop);
   const auto depth_bytes = static_cast<std::int64_t>(kernel.iterations(depth_loops)) * ir::size_of(reduce.dtype);
   const std::int64_t b_bytes = depth_bytes * static_cast<std::int64_t>(kernel.iterations(column_loops));
   // Each block reads all of b. Where b stays in the cache that is cheap, and small blocks keep a nearer still.
-  const std::int64_t budget = b_bytes <= target.l2_bytes / 2 ? target.l1_bytes / 2 : target.l2_bytes * 3 / 2;
+  const bool b_is_small = b_bytes <= target.l2_bytes / 2;
+  const auto a_bytes = static_cast<std::int64_t>(kernel.iterations(row_loops)) * depth_bytes;
+  const std::int64_t budget =
+      b_is_small && a_bytes > target.l2_bytes / 4 ? target.l1_bytes / 2 : target.l2_bytes * 3 / 2;
 
   std::vector<Level> block;
   std::int64_t bytes = depth_bytes * (rows >= 0 ? kernel.loops[rows].rows : 1);
@@ -107,9 +112,16 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
   kernel.nest = batches;
   for (const auto* levels : {&row_levels, &columns, &block})
     kernel.nest.insert(kernel.nest.end(), levels->begin(), levels->end());
-  if (b_bytes > target.l2_bytes / 2 && !block.empty() && !columns.empty()) {
-    kernel.prefetched = kernel.body[reduce.operands[0]].operands[1];
-    kernel.panel_elements = reduce.number * depth_bytes / ir::size_of(reduce.dtype);
+
+  // The next panel, where panels go by once; or the next batch's b, where b is small enough to stay.
+  const InstrId load = kernel.body[reduce.operands[0]].operands[1];
+  const std::int64_t size = ir::size_of(reduce.dtype);
+  if ((factors.a.loops & column_loops) != 0) return;
+  if (!block.empty() && !columns.empty() && (row_levels.empty() || !b_is_small)) {
+    kernel.prefetch = {load, static_cast<std::int32_t>(kernel.nest.size() - block.size()),
+                       reduce.number * depth_bytes / size};
+  } else if (!batches.empty() && !row_levels.empty()) {
+    kernel.prefetch = {load, static_cast<std::int32_t>(batches.size()), b_bytes / size};
   }
 }
 

@@ -24,6 +24,7 @@ FoldedGraph optimize(ir::Graph graph, const ir::Target& target, std::string_view
 
   // Functionalisation leaves a view for every read and write, and most are never used.
   run("dead_code", eliminate_dead_code);
+  run("block_attention", block_attention);
   run("pack_contractions", [&](const ir::Graph& input) { return pack_contractions(input, target); });
   run("split_reductions", split_reductions);
   // After packing, so that a weight that is used twice is packed once.

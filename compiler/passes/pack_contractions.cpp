@@ -64,6 +64,12 @@ Value contraction(Value a, Value b, bool b_is_weight, const ir::Target& target) 
   // With one column, or with few rows against a b that lies by columns, the lanes run along k instead.
   if (columns == 1 || (!b_is_weight && rows < 4 && runs_along(b, 1))) return dot(transpose(b, 1, 2), 0);
 
+  // So they do where a tile would have too few sums to hide the latency of FMA.
+  if (b_is_weight && rows * ir::ceil_div(columns, target.lanes(b.dtype())) <= 2 &&
+      b.size(1) >= 4 * target.lanes(b.dtype())) {
+    return dot(storable(transpose(b, 1, 2)), 0);
+  }
+
   const std::int64_t width = tile_width(rows, columns, a.dtype(), target);
   if (b_is_shared) b = slice(b, 0, 0, 1);
   const bool fits_cache = b.size(1) * columns * ir::size_of(b.dtype()) <= target.l1_bytes;

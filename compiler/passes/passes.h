@@ -14,6 +14,10 @@ ir::Graph eliminate_dead_code(const ir::Graph& graph);
 /// Makes one node of those that compute the same value.
 ir::Graph eliminate_common_subexpressions(const ir::Graph& graph);
 
+/// Finds attention that was written by hand, as two products with only row-wise work between them, and takes its
+/// queries in blocks, as `scaled_dot_product_attention` does.
+ir::Graph block_attention(const ir::Graph& graph);
+
 /// Turns each `MatMul` into a contraction, with its right operand laid out for the target's register tile.
 ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target);
 

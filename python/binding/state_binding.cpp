@@ -134,7 +134,8 @@ void bind_state(py::module_& module) {
       .def_readwrite("frozen_weights", &Options::frozen_weights)
       .def_readwrite("strict", &Options::strict)
       .def_readwrite("threads", &Options::threads)
-      .def_readwrite("max_plans", &Options::max_plans);
+      .def_readwrite("max_plans", &Options::max_plans)
+      .def_readwrite("winograd", &Options::winograd);
 
   py::class_<State>(module, "State")
       .def(py::init(

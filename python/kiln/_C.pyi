@@ -7,6 +7,7 @@ from ._guards.checks import Check
 
 class Options:
     frozen_weights: bool
+    winograd: bool
     strict: bool
     threads: int
     max_plans: int

@@ -20,7 +20,7 @@ _EQUIVALENTS = {
     "dynamic": "kiln traces each new shape by itself; its option for ranges of sizes is dynamic_shapes",
     "mode": "kiln always runs its fastest kernels; the nearest option is frozen_weights=True",
     "backend": "kiln has one backend, its own",
-    "options": "kiln's options are example_inputs, dynamic_shapes, frozen_weights, strict, threads and max_plans",
+    "options": "kiln's options are example_inputs, dynamic_shapes, frozen_weights, strict, threads, max_plans, winograd",
     "disable": "call kiln.original(fast) to run the model without kiln",
 }
 
@@ -35,6 +35,7 @@ def compile[Target: Callable[..., Any]](
     strict: bool = False,
     threads: int = 0,
     max_plans: int = 64,
+    winograd: bool = True,
 ) -> Target: ...
 
 
@@ -47,6 +48,7 @@ def compile[Target: Callable[..., Any]](
     strict: bool = False,
     threads: int = 0,
     max_plans: int = 64,
+    winograd: bool = True,
 ) -> Callable[[Target], Target]: ...
 
 
@@ -59,6 +61,7 @@ def compile(
     strict: bool = False,
     threads: int = 0,
     max_plans: int = 64,
+    winograd: bool = True,
     **unknown: Any,
 ) -> Any:
     """Returns a faster `target` that can still be pickled, copied and saved. It is also a decorator.
@@ -75,13 +78,14 @@ def compile(
         strict: Raises `NotTraceable` where a call would otherwise fall back to the original.
         threads: The most threads that one call uses; 0 follows `torch.get_num_threads()`.
         max_plans: How many compiled plans are kept.
+        winograd: Lets 3x3 convolutions use Winograd's method, which is faster and rounds a little worse.
     """
     for name in unknown:
         advice = f"it is torch.compile's; {_EQUIVALENTS[name]}" if name in _EQUIVALENTS else _EQUIVALENTS["options"]
         raise TypeError(f"kiln.compile has no option {name!r}: {advice}")
     if dynamic_shapes is not None:
         raise Error("kiln.compile: dynamic_shapes is not supported yet. Leave it out, and each new shape is traced.")
-    options = _options(frozen_weights, strict, threads, max_plans)
+    options = _options(frozen_weights, strict, threads, max_plans, winograd)
     if target is _NO_TARGET:
         return functools.partial(_compile, options=options, example_inputs=example_inputs)
     return _compile(target, options, example_inputs)
@@ -100,12 +104,12 @@ def reset(fast: Any) -> None:
         hosts += host.children.hosts()
 
 
-def _options(frozen_weights: bool, strict: bool, threads: int, max_plans: int) -> _C.Options:
+def _options(frozen_weights: bool, strict: bool, threads: int, max_plans: int, winograd: bool) -> _C.Options:
     for name, value, least in (("threads", threads, 0), ("max_plans", max_plans, 1)):
         if not isinstance(value, int) or not least <= value < 2**31:
             raise ValueError(f"kiln.compile: {name} must be an integer of at least {least}, not {value!r}")
     options = _C.Options()
-    options.frozen_weights, options.strict = bool(frozen_weights), bool(strict)
+    options.frozen_weights, options.strict, options.winograd = bool(frozen_weights), bool(strict), bool(winograd)
     options.threads, options.max_plans = threads, max_plans
     return options
 

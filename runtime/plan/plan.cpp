@@ -88,7 +88,7 @@ struct Plan::Parts {
 
 Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
   decompose::Settings source{codegen::host_target(), static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
-                             std::vector<bool>(recording.storages.size())};
+                             settings.winograd, std::vector<bool>(recording.storages.size())};
   const std::vector<Anchor> anchors = find_anchors(recording);
   for (std::size_t i = 0; i < anchors.size(); ++i) {
     source.foldable[i] =

@@ -22,6 +22,7 @@ struct PlanSettings {
   std::vector<bool> foldable;
   bool frozen_weights = false;
   std::shared_ptr<PlanMemory> memory;
+  bool winograd = true;
   /// The name of a pass to leave out, for tests.
   std::string without_pass;
 };

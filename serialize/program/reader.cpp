@@ -128,7 +128,8 @@ Options read_options(const Field& field) {
   return {.frozen_weights = field.member("frozen_weights").boolean(),
           .strict = field.member("strict").boolean(),
           .threads = field.member("threads").integer<int>(),
-          .max_plans = field.member("max_plans").integer<int>()};
+          .max_plans = field.member("max_plans").integer<int>(),
+          .winograd = !field.has("winograd") || field.member("winograd").boolean()};
 }
 
 }  // namespace

@@ -116,7 +116,8 @@ json write_options(const Options& options) {
   return {{"frozen_weights", options.frozen_weights},
           {"strict", options.strict},
           {"threads", options.threads},
-          {"max_plans", options.max_plans}};
+          {"max_plans", options.max_plans},
+          {"winograd", options.winograd}};
 }
 
 }  // namespace

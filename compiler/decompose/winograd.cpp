@@ -1,0 +1,134 @@
+#include "compiler/decompose/winograd.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "compiler/decompose/formulas.h"
+
+namespace kiln::decompose {
+namespace {
+
+using Line = std::vector<Value>;
+using Transform = std::function<Line(const Line&)>;
+
+// The method evaluates polynomials at 0, at each of these numbers and its negative, and at infinity. For m = 4 they
+// are exact in binary, and lose far less to rounding than 1 and 2 do.
+constexpr double kNear = 0.625;
+constexpr double kFar = 1.5;
+
+std::vector<double> finite_points(std::int64_t tile) {
+  return tile == 2 ? std::vector<double>{0, 1, -1} : std::vector<double>{0, kNear, -kNear, kFar, -kFar};
+}
+
+/// For each point, the polynomial that vanishes at all the others, with the line's elements in place of the powers.
+Line transform_input(const Line& d) {
+  if (d.size() == 4) return {d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]};
+  const auto both_pairs = [&](std::size_t i) {
+    return mul_add(d[i], kNear * kNear * kFar * kFar, mul_add(d[i + 2], -(kNear * kNear + kFar * kFar), d[i + 4]));
+  };
+  Line result{both_pairs(0)};
+  for (const auto& [point, other] : {std::pair(kNear, kFar), std::pair(kFar, kNear)}) {
+    const Value even = mul_add(d[2], -other * other, d[4]);
+    const Value odd = mul_add(d[1], -other * other, d[3]);
+    result.insert(result.end(), {mul_add(odd, point, even), mul_add(odd, -point, even)});
+  }
+  result.push_back(both_pairs(1));
+  return result;
+}
+
+/// The filter's polynomial at each point, over Lagrange's denominator there.
+Line transform_filter(const Line& g, std::int64_t tile) {
+  Line result;
+  for (const double point : finite_points(tile)) {
+    double denominator = 1;
+    for (const double other : finite_points(tile)) denominator *= other == point ? 1 : point - other;
+    result.push_back((point == 0 ? g[0] : mul_add(mul_add(g[2], point, g[1]), point, g[0])) * (1 / denominator));
+  }
+  result.push_back(g[2]);
+  return result;
+}
+
+/// Output `k` sums the products, each times its point to the power `k`.
+Line transform_output(const Line& m) {
+  if (m.size() == 4) return {m[0] + (m[1] + m[2]), (m[1] - m[2]) + m[3]};
+  const Value near_sum = m[1] + m[2];
+  const Value near_difference = m[1] - m[2];
+  const Value far_sum = m[3] + m[4];
+  const Value far_difference = m[3] - m[4];
+  return {m[0] + near_sum + far_sum, mul_add(far_difference, kFar, near_difference * kNear),
+          mul_add(far_sum, kFar * kFar, near_sum * (kNear * kNear)),
+          mul_add(far_difference, std::pow(kFar, 3), mul_add(near_difference, std::pow(kNear, 3), m[5]))};
+}
+
+/// Applies `transform` down the columns and then along the rows of the squares in `x`'s last two dimensions. The
+/// elements of the new squares, row by row, are the result's first dimension.
+Value transform_squares(Value x, const Transform& transform) {
+  std::vector<Line> columns;
+  for (std::int64_t j = 0; j < x.size(-1); ++j) {
+    Line column;
+    for (std::int64_t i = 0; i < x.size(-2); ++i) column.push_back(select(select(x, -1, j), -1, i));
+    columns.push_back(transform(column));
+  }
+  Line elements;
+  for (std::size_t i = 0; i < columns.front().size(); ++i) {
+    Line row;
+    for (const Line& column : columns) row.push_back(column[i]);
+    for (const Value& element : transform(row)) elements.push_back(element);
+  }
+  return stack(elements);
+}
+
+/// Stores [points, tiles, channels] with a cache line between the points. A transform touches all of them at once, and
+/// a power of two between them would put them all in one set of the cache.
+Value stored_apart(Value x) {
+  constexpr std::int64_t kLine = 16;
+  const std::int64_t stride = ir::round_up(x.size(1) * x.size(2), 2 * kLine) + kLine;
+  const ir::Layout layout{x.shape(), {stride, x.size(2), 1}, 0};
+  return view(make(x.graph(), {ir::Assemble{{layout}}, x.dtype(), {x.size(0) * stride}, {x.id()}}), layout);
+}
+
+}  // namespace
+
+std::int64_t winograd_tile(const Shape& output, std::int64_t input_channels, const ir::Target& target) {
+  const std::int64_t lanes = target.lanes(DType::Float32);
+  if (input_channels < lanes || output[3] < lanes) return 0;
+
+  // In the time of one vector multiply-add: a weight from memory, and one point of one vector through a transform.
+  constexpr double kWeightCost = 2;
+  constexpr double kTransformCost = 12;
+  const auto pairs = static_cast<double>(input_channels * output[3]);
+  const auto cost = [&](std::int64_t tile) {
+    const auto points = static_cast<double>((tile + 2) * (tile + 2));
+    const auto tiles = static_cast<double>(output[0] * ir::ceil_div(output[1], tile) * ir::ceil_div(output[2], tile));
+    const double products = points * tiles * pairs / static_cast<double>(lanes);
+    const double weights = points * pairs * kWeightCost;
+    const double vectors =
+        tile == 1 ? 0 : static_cast<double>(ir::ceil_div(input_channels, lanes) + ir::ceil_div(output[3], lanes));
+    return std::max(products, weights) + std::min(products, weights) / 4 + points * tiles * vectors * kTransformCost;
+  };
+  // The plain method is the case of one output and nine products. It is more exact, so it wins a near tie.
+  const std::int64_t best = cost(4) < cost(2) ? 4 : 2;
+  return cost(best) < 0.85 * cost(1) ? best : 0;
+}
+
+Value winograd_convolution(Value image, Value weight, std::int64_t tile) {
+  const std::int64_t side = tile + 2;
+  const std::int64_t batch = image.size(0);
+  const std::int64_t down = (image.size(1) - 2) / tile;
+  const std::int64_t across = (image.size(2) - 2) / tile;
+  const std::int64_t channels = weight.size(0);
+
+  const Value squares = windows_of(image, 1, {{side, side}, {tile, tile}, {1, 1}, {down, across}});
+  const Value inputs =
+      reshape(transform_squares(squares, transform_input), {side * side, batch * down * across, image.size(3)});
+  const Value filters = transform_squares(weight, [&](const Line& g) { return transform_filter(g, tile); });
+  const Value products = stored_apart(matmul(stored_apart(inputs), transpose(filters, 1, 2)));
+
+  const Value by_tile = permute(reshape(products, {side, side, batch, down, across, channels}), {2, 3, 4, 5, 0, 1});
+  const Value outputs =
+      reshape(transform_squares(by_tile, transform_output), {tile, tile, batch, down, across, channels});
+  return reshape(permute(outputs, {2, 3, 0, 4, 1, 5}), {batch, down * tile, across * tile, channels});
+}
+
+}  // namespace kiln::decompose

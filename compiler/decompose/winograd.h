@@ -1,0 +1,18 @@
+#pragma once
+
+#include "compiler/ir/target.h"
+#include "compiler/ir/value.h"
+
+// Winograd's F(m x m, 3 x 3) makes an m x m tile of a convolution's output from (m + 2)^2 products for each pair of
+// channels, instead of 9 m^2. In return the weights grow by (m + 2)^2 / 9, and inputs and outputs must be transformed.
+namespace kiln::decompose {
+
+/// The `m` that makes a 3 x 3 convolution of stride 1 fastest: 2 or 4, or 0 where the plain method is.
+/// `output` is [batch, height, width, channels].
+std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels, const ir::Target& target);
+
+/// `image` is [batch, height, width, channels], padded to whole tiles and 2 more, and `weight` is [out, in, 3, 3]. The
+/// result is channels-last, in whole tiles.
+ir::Value winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile);
+
+}  // namespace kiln::decompose
