@@ -1,7 +1,5 @@
 #include "runtime/weight_watch.h"
 
-#include <c10/core/CPUAllocator.h>
-
 #include <optional>
 
 #include "compiler/trace/memory.h"
@@ -13,11 +11,9 @@ namespace {
 
 /// Whether something other than a tensor may write to the memory: another process, or the array that it came from.
 bool has_other_writers(c10::StorageImpl& storage) {
-  // `share_memory_` leaves a storage resizable, and shows only in who frees the memory.
-  if (storage.resizable()) return storage.data_ptr().get_deleter() != c10::GetCPUAllocator()->raw_deleter();
   if (trace::is_foreign(storage)) return !is_privately_mapped(storage);
   // `numpy()` pins the storages that it lends. Those from `torch.load` are pinned too, but have no allocator.
-  return storage.allocator() != nullptr;
+  return !storage.resizable() && storage.allocator() != nullptr;
 }
 
 }  // namespace

@@ -50,7 +50,10 @@ std::uint64_t checksum(std::span<const std::byte> bytes) {
 }
 
 bool is_foreign(const c10::StorageImpl& storage) {
-  return !storage.resizable() && storage.data_ptr().get_deleter() != c10::GetCPUAllocator()->raw_deleter();
+  // Only the deleter tells: a storage that was moved to shared memory keeps its allocator and stays resizable.
+  const c10::DeleterFnPtr deleter = storage.data_ptr().get_deleter();
+  return storage.data() != nullptr && deleter != c10::GetCPUAllocator()->raw_deleter() &&
+         deleter != c10::GetDefaultCPUAllocator()->raw_deleter();
 }
 
 }  // namespace kiln::trace

@@ -16,7 +16,7 @@ bool overlap(std::span<const std::byte> a, std::span<const std::byte> b);
 /// A quick hash for noticing changes. It resists no adversary.
 std::uint64_t checksum(std::span<const std::byte> bytes);
 
-/// Whether the memory came from elsewhere than LibTorch's allocator: `from_blob`, NumPy, a mapped file.
+/// Whether the memory came from elsewhere than LibTorch's allocator: `from_blob`, NumPy, a mapped file, shared memory.
 bool is_foreign(const c10::StorageImpl& storage);
 
 }  // namespace kiln::trace

@@ -1,5 +1,7 @@
 #include "runtime/weight_watch.h"
 
+#include <ATen/MapAllocator.h>
+
 #include <fstream>
 
 #include "runtime/mappings.h"
@@ -50,6 +52,20 @@ TEST(WeightWatching, ForeignMemoryIsChecksummedUnlessFrozen) {
     EXPECT_FALSE(watch.unchanged(weight));
   }
   EXPECT_TRUE(frozen.unchanged(weight));
+}
+
+TEST(WeightWatching, AStorageMovedToSharedMemoryIsChecksummed) {
+  const ScratchFolder folder;
+  const std::string path = (folder / "shared").string();
+  const Tensor other_process = torch::from_file(path, /*shared=*/true, 4).zero_();
+  // As Python's share_memory_() does, this changes the memory and nothing else about the storage.
+  const Tensor weight = torch::ones({4});
+  weight.storage().set_data_ptr_noswap(
+      at::MapAllocator::makeDataPtr(path, at::ALLOCATOR_MAPPED_SHARED, weight.nbytes(), nullptr));
+  const WeightWatch watch(weight, false);
+  EXPECT_TRUE(watch.unchanged(weight));
+  other_process.add_(1);
+  EXPECT_FALSE(watch.unchanged(weight));
 }
 
 TEST(WeightWatching, ACopyOnWriteTensorKeepsItsOwnHook) {
