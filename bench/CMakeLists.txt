@@ -4,3 +4,6 @@ target_link_libraries(bench_limits PUBLIC OpenMP::OpenMP_CXX)
 
 add_executable(machine_limits machine_limits.cpp)
 target_link_libraries(machine_limits PRIVATE bench_limits)
+
+add_executable(long_run long_run.cpp)
+target_link_libraries(long_run PRIVATE kiln::kiln)

@@ -1,0 +1,81 @@
+// What a wrapper costs a process that lives long: resident memory over many calls and many models, which must stay
+// flat, and the time that the wrapper itself adds to a call. Exits with 1 where memory grows.
+
+#include <kiln/kiln.h>
+#include <malloc.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/utils.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <format>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <limits>
+#include <string>
+
+namespace {
+
+/// Leaking one page of machine code a round, or 16 bytes a call, would pass this.
+constexpr double kMostGrowthInMegabytes = 1.5;
+
+double resident_megabytes() {
+  malloc_trim(0);
+  double total_pages = 0;
+  double resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> total_pages >> resident_pages;
+  return resident_pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / 1e6;
+}
+
+bool stays_flat(const std::string& what, int rounds, const std::function<void(int)>& work) {
+  // The first rounds page in LibTorch's and LLVM's code and fill the allocator's pools.
+  for (int round = 0; round < rounds / 10; ++round) work(round);
+  const double before = resident_megabytes();
+  for (int round = 0; round < rounds; ++round) work(round);
+  const double growth = resident_megabytes() - before;
+  std::cout << std::format("{} {}: {:.1f} MB resident, {:+.2f} MB\n", rounds, what, before, growth);
+  return growth < kMostGrowthInMegabytes;
+}
+
+double best_microseconds(const std::function<void()>& work) {
+  constexpr int kCalls = 2000;
+  double best = std::numeric_limits<double>::infinity();
+  for (int repeat = 0; repeat < 50; ++repeat) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int call = 0; call < kCalls; ++call) work();
+    best = std::min(best, std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best / kCalls;
+}
+
+torch::nn::Sequential make_mlp(int width) {
+  using torch::nn::Linear;
+  using torch::nn::Tanh;
+  torch::nn::Sequential net(Linear(8, width), Tanh(), Linear(width, width), Tanh(), Linear(width, 8));
+  net->eval();
+  return net;
+}
+
+}  // namespace
+
+int main() {
+  const torch::Tensor x = torch::randn({1, 8});
+  torch::nn::Sequential net = make_mlp(8);
+  kiln::Compiled fast = kiln::compile(net, {.strict = true});
+
+  bool is_flat = stays_flat("calls with gradients enabled", 100'000, [&](int) { fast(x); });
+  const torch::NoGradGuard no_grad;
+  is_flat &= stays_flat("calls", 100'000, [&](int) { fast(x); });
+  is_flat &= stays_flat("rounds of compile, call and destroy", 1'000, [&](int round) {
+    // A width of its own gives each round other machine code.
+    kiln::compile(make_mlp(8 + round), {.strict = true})(x);
+  });
+
+  std::cout << std::format("a call of a 3-layer MLP of width 8: {:.2f} us compiled, {:.2f} us eager\n",
+                           best_microseconds([&] { fast(x); }), best_microseconds([&] { net->forward(x); }));
+  return is_flat ? 0 : 1;
+}
