@@ -1,7 +1,6 @@
 #include "runtime/engine.h"
 
 #include <c10/core/GradMode.h>
-#include <c10/util/SmallVector.h>
 #include <kiln/error.h>
 
 #include <algorithm>
@@ -9,10 +8,11 @@
 #include <functional>
 #include <optional>
 
-#include "compiler/trace/eligibility.h"
 #include "compiler/trace/generator_watch.h"
 #include "compiler/trace/recorder.h"
 #include "compiler/trace/undo_log.h"
+#include "runtime/candidates.h"
+#include "runtime/fallback.h"
 #include "runtime/lazy_backward.h"
 #include "runtime/planner.h"
 #include "runtime/replay.h"
@@ -24,62 +24,6 @@ namespace kiln::runtime {
 namespace {
 
 using Service = Entry::Service;
-
-/// Why a call is left to its source.
-struct Fallback {
-  enum class Kind : std::uint8_t {
-    Expected,  ///< No warning: the user can hardly want anything else.
-    Circumstance,
-    Untraceable,
-  };
-  Kind kind = Kind::Circumstance;
-  std::string reason;
-};
-
-constexpr const char* kGradientsNeeded = "gradients are needed";
-constexpr const char* kMetNoTensor = "it neither takes nor makes a tensor";
-
-Fallback fallback_of(const Entry& entry) {
-  if (entry.service == Service::Gradients) return {Fallback::Kind::Expected, kGradientsNeeded};
-  return {entry.refusal == kMetNoTensor ? Fallback::Kind::Expected : Fallback::Kind::Untraceable, entry.refusal};
-}
-
-/// What keeps any trace from standing for this call.
-std::optional<Fallback> obstacle_to(const Call& call) {
-  if (const char* mode = trace::active_mode()) return Fallback{.reason = std::string("it is called under ") + mode};
-  for (const at::Tensor& input : call.inputs()) {
-    if (const char* kind = trace::unusual_external_kind(input))
-      return Fallback{.reason = std::string("it is given ") + kind};
-  }
-  return std::nullopt;
-}
-
-/// The stored entries that bear on one call.
-struct Candidates {
-  /// The sides of the value guards, the one last used first.
-  c10::SmallVector<const Entry*, TraceBudget::kMostSides> planned;
-  const Entry* unplanned = nullptr;
-  /// Entries for such a call that the model's state left behind before they served any.
-  std::size_t outdated = 0;
-
-  Candidates(Call& call, const Store::Version& version) {
-    for (const EntryPtr& entry : version.entries) {
-      if (!entry->matches(call)) continue;
-      if (!entry->is_current()) {
-        outdated += entry->usage->reused ? 0 : 1;
-      } else if (!entry->is_planned()) {
-        unplanned = entry.get();
-      } else if (entry->access.empty() ||
-                 trace::written_overlaps(call.inputs(), entry->captures, entry->access) == entry->overlaps) {
-        planned.push_back(entry.get());
-      }
-    }
-    // Other threads move the times, so a sort could see an order that contradicts itself.
-    const auto latest =
-        std::ranges::max_element(planned, {}, [](const Entry* e) { return e->usage->last_call.load(); });
-    if (latest != planned.end()) std::iter_swap(planned.begin(), latest);
-  }
-};
 
 /// A trace of a training step serves only a file that is trained without its original, so a few are enough.
 bool has_enough_training_traces(const Call& call, const Store::Version& version) {
@@ -123,8 +67,7 @@ class Engine::Impl {
       });
     }
     if (const auto obstacle = obstacle_to(call)) return fall_back(call, *version, *obstacle);
-    if (call.inputs().empty() && passes_plain_data_)
-      return fall_back(call, *version, {Fallback::Kind::Expected, kMetNoTensor});
+    if (call.inputs().empty() && passes_plain_data_) return fall_back(call, *version, Fallback::for_plain_data());
 
     const Candidates candidates(call, *version);
     const bool has_all_sides = candidates.planned.size() >= TraceBudget::kMostSides;
@@ -175,11 +118,11 @@ class Engine::Impl {
   /// Throws under `strict`. Returns the warning that is due, if any.
   std::string note(const Fallback& fallback) {
     const bool is_new = ledger.add_reason(fallback.reason);
-    if (options.strict && has_original && fallback.reason != kMetNoTensor) {
+    if (options.strict && has_original && fallback.kind != Fallback::Kind::PlainData) {
       throw NotTraceable(name + " cannot run compiled, because " + fallback.reason +
                          ". Turn the strict option off to run the original instead.");
     }
-    if (!is_new || fallback.kind == Fallback::Kind::Expected) return {};
+    if (!is_new || fallback.is_expected()) return {};
     return "kiln runs " + name + (has_original ? " uncompiled" : " op by op") + ", because " + fallback.reason + ".";
   }
 
@@ -196,7 +139,7 @@ class Engine::Impl {
 
   std::optional<Fallback> over_budget(Call& call, const Candidates& candidates, const Store::Version& version) {
     if (!has_original) return std::nullopt;
-    if (has_enough_training_traces(call, version)) return Fallback{Fallback::Kind::Expected, kGradientsNeeded};
+    if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
     if (candidates.outdated >= TraceBudget::kMostOutdated && !budget_.is_time_to_retry()) {
       return Fallback{.reason = "its attributes or the shapes of its weights change between calls"};
     }
@@ -272,7 +215,7 @@ class Engine::Impl {
     if (has_original) ledger.count_trace();
     Entry entry = tracing.entry;
     if (tracing.met_no_tensor && has_original) {
-      refuse(entry, kMetNoTensor);
+      refuse(entry, Fallback::for_plain_data().reason);
       entry.is_saved = false;
       passes_plain_data_ = true;
     }

@@ -46,6 +46,14 @@ std::vector<ir::ValueId> number_inputs(std::span<const at::Tensor> inputs) {
   return ids;
 }
 
+std::vector<std::size_t> first_positions(const std::vector<ir::ValueId>& ids) {
+  std::unordered_map<ir::ValueId, std::size_t> known;
+  std::vector<std::size_t> positions;
+  positions.reserve(ids.size());
+  for (const ir::ValueId id : ids) positions.push_back(known.try_emplace(id, positions.size()).first->second);
+  return positions;
+}
+
 bool Entry::matches(Call& call) const {
   return service != Service::Loaded && fits_but_for_strides(guarded->signature, call) &&
          has_strides(call.inputs(), guarded->signature.inputs) && repeats_as(call.inputs(), guarded->trace.inputs) &&

@@ -81,5 +81,7 @@ using EntryPtr = std::shared_ptr<const Entry>;
 
 /// An id for each input, repeated where the same tensor is passed twice, as in `ir::Trace::inputs`.
 std::vector<ir::ValueId> number_inputs(std::span<const at::Tensor> inputs);
+/// For each id, the position at which it first occurs.
+std::vector<std::size_t> first_positions(const std::vector<ir::ValueId>& ids);
 
 }  // namespace kiln::runtime

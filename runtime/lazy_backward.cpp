@@ -20,12 +20,11 @@ using torch::autograd::variable_list;
 template <typename IsWanted>
 std::vector<std::size_t> set_history(const c10::intrusive_ptr<Node>& node, std::vector<at::Tensor>& outputs,
                                      const IsWanted& is_wanted) {
-  const std::vector<ir::ValueId> ids = number_inputs(outputs);
+  const std::vector<std::size_t> firsts = first_positions(number_inputs(outputs));
   std::vector<std::size_t> positions;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const auto first = static_cast<std::size_t>(std::ranges::find(ids, ids[i]) - ids.begin());
-    if (first != i) {
-      outputs[i] = outputs[first];
+    if (firsts[i] != i) {
+      outputs[i] = outputs[firsts[i]];
     } else if (is_wanted(i)) {
       // A view takes its history from its base, so it cannot be given one.
       if (outputs[i].is_view()) outputs[i] = outputs[i].variable_data();

@@ -45,11 +45,8 @@ class Replay final : public Call {
 
 /// A trace that was given one tensor twice reads it under one name, so it needs the same again.
 bool has_repeats_of(const ir::Trace& trace, std::span<const at::Tensor> inputs) {
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const auto first = std::ranges::find(trace.inputs, trace.inputs[i]) - trace.inputs.begin();
-    if (!inputs[i].is_same(inputs[first])) return false;
-  }
-  return true;
+  return std::ranges::equal(inputs, first_positions(trace.inputs),
+                            [&](const at::Tensor& input, std::size_t first) { return input.is_same(inputs[first]); });
 }
 
 /// The loaded entries that could serve `call`, whatever its strides. Those recorded in its grad mode come first.
@@ -97,11 +94,11 @@ std::vector<at::Tensor> restrided(std::span<const at::Tensor> inputs, const std:
   const c10::InferenceMode ordinary(false);
   const c10::AutoGradMode as_called(gradients);
 
-  const std::vector<ir::ValueId> ids = number_inputs(inputs);
+  const std::vector<std::size_t> firsts = first_positions(number_inputs(inputs));
   std::vector<at::Tensor> tensors;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const ir::InputSpec& spec = specs[i];
-    const auto first = static_cast<std::size_t>(std::ranges::find(ids, ids[i]) - ids.begin());
+    const std::size_t first = firsts[i];
     if (inputs[i].strides() == spec.strides) {
       tensors.push_back(inputs[i]);
     } else if (first != i && tensors[first].strides() == spec.strides) {

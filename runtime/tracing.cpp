@@ -55,11 +55,9 @@ void note_effects(Entry& entry, const trace::Recorded& recorded, std::span<const
 }
 
 void drop_history(std::vector<at::Tensor>& outputs) {
-  const std::vector<ir::ValueId> ids = number_inputs(outputs);
-  std::vector<at::Tensor> distinct;
+  const std::vector<std::size_t> firsts = first_positions(number_inputs(outputs));
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (ids[i] == std::ssize(distinct)) distinct.push_back(outputs[i].variable_data());
-    outputs[i] = distinct[ids[i]];
+    outputs[i] = firsts[i] == i ? outputs[i].variable_data() : outputs[firsts[i]];
   }
 }
 

@@ -65,8 +65,7 @@ Role role_of(const AtenInvocation& call) {
   }
   if (is_among(name, {"set_",
                       "set",
-                      "set_data",
-                      "_has_compatible_shallow_copy_type",
+
                       "is_set_to",
                       "storage_offset",
                       "sym_storage_offset",
@@ -91,6 +90,7 @@ Role role_of(const AtenInvocation& call) {
     return Role::Unfilled;
   }
   if (name.ends_with("_like") || name.starts_with("new_") || name == "type_as") return Role::ShapeOnly;
+  if (is_among(name, {"set_data", "_has_compatible_shallow_copy_type"})) return Role::AssignsData;
   if (name == "lift_fresh") return Role::Literal;
   if (name == "resolve_conj") return Role::ResolveConj;
   if (name == "resolve_neg") return Role::ResolveNeg;

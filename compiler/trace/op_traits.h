@@ -24,6 +24,7 @@ struct OpTraits {
     ResolveNeg,
     SteeredView,   ///< A view whose place depends on the values of a second tensor.
     AbsoluteView,  ///< A view at an offset from the start of the allocation, not of its tensor.
+    AssignsData,   ///< All that `t.data = u` shows of itself.
     Unsupported,   ///< It moves tensors to other memory, reaches outside them, or drives autograd.
   };
   struct Write {

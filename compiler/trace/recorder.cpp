@@ -164,6 +164,7 @@ class Recorder::Impl final : public Interception::Observer {
   void before_op(PendingOp& pending, const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
     check_surroundings();
     const OpTraits& traits = pending.traits;
+    if (traits.role == Role::AssignsData) throw Untraceable("it assigns to a tensor's .data");
     if (traits.role == Role::Unsupported) throw Untraceable("it calls " + schema.name());
     if (traits.role == Role::Literal && !builder_.values().find(arguments[0].toTensor())) {
       builder_.add_literal(arguments[0].toTensor());

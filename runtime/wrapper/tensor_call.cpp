@@ -68,12 +68,11 @@ bool TensorCall::has_arguments(const ir::Tree& tree) {
 
 void TensorCall::begin_trace() {
   aliases_.clear();
-  const std::vector<ir::ValueId> ids = number_inputs(inputs());
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    const auto first = static_cast<std::size_t>(std::ranges::find(ids, ids[i]) - ids.begin());
-    const at::Tensor& input = inputs()[i];
+  for (const std::size_t first : first_positions(number_inputs(inputs()))) {
+    const at::Tensor& input = inputs()[first];
     // A view of a leaf is no leaf, which a model that differentiates by its argument would notice.
-    aliases_.push_back(first != i ? aliases_[first] : input.requires_grad() ? input : input.alias());
+    const at::Tensor alias = input.requires_grad() ? input : input.alias();
+    aliases_.push_back(first < aliases_.size() ? aliases_[first] : alias);
   }
   is_traced_ = true;
 }

@@ -8,6 +8,7 @@
 
 #include "compiler/trace/fork_safety.h"
 #include "compiler/trace/identical.h"
+#include "runtime/entry.h"
 #include "runtime/wrapper/tensor_call.h"
 
 namespace kiln::runtime {
@@ -48,9 +49,8 @@ std::shared_ptr<torch::nn::Module> try_clone(const torch::nn::Module& module,
 
 std::vector<at::Tensor> filled_inputs(const ir::GuardedTrace& guarded, std::int64_t value) {
   std::vector<at::Tensor> inputs;
-  const std::vector<ir::ValueId>& ids = guarded.trace.inputs;
-  for (const ir::InputSpec& spec : guarded.signature.inputs) {
-    const auto first = static_cast<std::size_t>(std::ranges::find(ids, ids[inputs.size()]) - ids.begin());
+  for (const std::size_t first : first_positions(guarded.trace.inputs)) {
+    const ir::InputSpec& spec = guarded.signature.inputs[first];
     if (first < inputs.size()) {
       inputs.push_back(inputs[first]);
       continue;

@@ -55,6 +55,16 @@ TEST_F(Effects, AWriteMovesTheVersionCounter) {
   EXPECT_TRUE(ran_compiled(fast, 1));
 }
 
+TEST_F(Effects, WritingToAnInferenceTensorOutsideItsModeIsEagersError) {
+  Compiled fast = compile(Unary([](const Tensor& x) { return x.mul_(2); }));
+  fast(torch::ones({3}));
+  const Tensor x = [] {
+    const torch::InferenceMode inference;
+    return torch::ones({3});
+  }();
+  EXPECT_TRUE(mentions(message_of<c10::Error>([&] { fast(x); }), "inference tensor"));
+}
+
 TEST_F(Effects, ACounterGoesOnThroughTracingSavingAndLoading) {
   Compiled fast = compile(in_eval_mode(Counter()));
   const Tensor one = torch::ones({2});

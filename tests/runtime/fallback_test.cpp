@@ -33,6 +33,7 @@ class Fallbacks : public WrapperTest {
 
 TEST_F(Fallbacks, PointersIntoTensorsAreDetected) {
   expect_original_runs([](const Tensor& x) { return x * x.data_ptr<float>()[0]; }, "pointer");
+  expect_original_runs([](const Tensor& x) { return x * torch::tensor(std::vector<float>{1, 2, 3, 4}); }, "pointer");
   expect_original_runs(
       [](const Tensor& x) {
         const Tensor y = x.exp();
@@ -120,7 +121,7 @@ TEST_F(Fallbacks, ViewsAndMovesThatTheSignatureDoesNotFixAreRefused) {
         y.set_data(x * 3);
         return y + 1;
       },
-      "");
+      ".data");
   expect_original_runs([](const Tensor& x) { return x._lazy_clone() + 1; }, "aten::_lazy_clone");
   expect_original_runs([](const Tensor& x) { return x.to_sparse().to_dense(); }, "sparse");
 }

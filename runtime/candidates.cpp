@@ -1,0 +1,40 @@
+#include "runtime/candidates.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+namespace kiln::runtime {
+namespace {
+
+bool may_write_as_recorded(const Entry& entry, std::span<const at::Tensor> inputs) {
+  if (entry.access.empty()) return true;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    // Eager refuses this write, and the source is left to say so.
+    if (entry.access[i] == trace::Access::Write && inputs[i].is_inference() && !c10::InferenceMode::is_enabled()) {
+      return false;
+    }
+  }
+  return trace::written_overlaps(inputs, entry.captures, entry.access) == entry.overlaps;
+}
+
+}  // namespace
+
+Candidates::Candidates(Call& call, const Store::Version& version) {
+  for (const EntryPtr& entry : version.entries) {
+    if (!entry->matches(call)) continue;
+    if (!entry->is_current()) {
+      outdated += entry->usage->reused ? 0 : 1;
+    } else if (!entry->is_planned()) {
+      unplanned = entry.get();
+    } else if (may_write_as_recorded(*entry, call.inputs())) {
+      planned.push_back(entry.get());
+    }
+  }
+  // Other threads move the times, so a sort could see an order that contradicts itself.
+  const auto latest =
+      std::ranges::max_element(planned, {}, [](const Entry* entry) { return entry->usage->last_call.load(); });
+  if (latest != planned.end()) std::iter_swap(planned.begin(), latest);
+}
+
+}  // namespace kiln::runtime
