@@ -7,3 +7,6 @@ target_link_libraries(machine_limits PRIVATE bench_limits)
 
 add_executable(long_run long_run.cpp)
 target_link_libraries(long_run PRIVATE kiln::kiln)
+
+add_executable(cpp_bench cpp_bench.cpp)
+target_link_libraries(cpp_bench PRIVATE bench_limits kiln::kiln)

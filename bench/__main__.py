@@ -23,7 +23,7 @@ def main() -> None:
     if arguments.cpp:
         if not _CPP_PROGRAM.exists():
             sys.exit(f"bench: {_CPP_PROGRAM} is missing; `./dev bench --cpp` builds it")
-        os.execve(_CPP_PROGRAM, [_CPP_PROGRAM, str(settings.threads)], {**os.environ, **cap_environment(settings.cpu)})
+        os.execle(_CPP_PROGRAM, _CPP_PROGRAM, str(settings.threads), {**os.environ, **cap_environment(settings.cpu)})
     try:
         sys.exit(_prepare(settings, arguments) if arguments.prepare else _measure(settings, arguments))
     except EngineFailure as failure:
