@@ -74,7 +74,7 @@ Results take_along(OpCall& call) {
     if (d == dim || x.size(d) == 1) d = -1;
   }
   const Value along = call.has("dim") ? indices : reshape(indices, {indices.count()});
-  return gather(x, {dim}, {checked(call, along, x.size(dim))}, call.result_shape(), kept);
+  return gather(x, {dim}, {checked(call, along, x.size(dim), call.has("dim"))}, call.result_shape(), kept);
 }
 
 /// Covers `x[mask] = number`.

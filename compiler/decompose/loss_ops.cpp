@@ -46,7 +46,8 @@ Results cosine_similarity(OpCall& call) {
 }
 
 Results pairwise_distance(OpCall& call) {
-  const Value difference = floating(call.operand("x1", call.result_dtype())) - call.operand("x2", call.result_dtype());
+  const DType dtype = call.promoted({"x1", "x2"});
+  const Value difference = floating(call.operand("x1", dtype)) - call.operand("x2", dtype);
   support_only(difference.rank() > 0);
   return vector_norm(difference + call.real("eps"), {-1}, call.real("p"));
 }

@@ -83,7 +83,8 @@ Value floored_quotient(Value a, Value b) {
   const Value nearly = (a - rest) / b - carry;
   const Value below = apply(Floor, nearly);
   const Value quotient = where(less(0.5, nearly - below), below + 1, below);
-  return where(equal(b, 0), a / b, where(equal(nearly, 0), pointwise(CopySign, {0, a / b}), quotient));
+  const Value is_unbounded = equal(b, 0) | (is_inf(a / b) & ~is_inf(a));
+  return where(is_unbounded, a / b, where(equal(nearly, 0), pointwise(CopySign, {0, a / b}), quotient));
 }
 
 /// Eager raises an error on an integer division by zero.
@@ -185,6 +186,14 @@ Decomposition times_logarithm(ScalarOp logarithm) {
       [logarithm](Value x, Value y) { return where(is_nan(y), y, where(equal(x, 0), 0, x * apply(logarithm, y))); });
 }
 
+/// The library's vector forms square their argument, and overflow. Far out, both functions are log(2x).
+Unary inverse_hyperbolic(ScalarOp op) {
+  return [op](Value x) {
+    const Value size = op == Asinh ? abs(x) : x;
+    return where(less(1e9, size), pointwise(CopySign, {log(size) + std::numbers::ln2, x}), apply(op, x));
+  };
+}
+
 Value log_add_exp(Value a, Value b) {
   return where(is_inf(a) & equal(a, b), a, maximum(a, b) + log1p(exp(-abs(a - b))));
 }
@@ -256,6 +265,8 @@ OpTable pointwise_ops() {
       {"special_ndtr", float_unary([](Value x) { return (1 + apply(Erf, x * (std::numbers::sqrt2 / 2))) * 0.5; })},
       {"special_entr",
        float_unary([](Value x) { return where(less(x, 0), -kInfinity, where(equal(x, 0), 0, -x * log(x))); })},
+      {"asinh", float_unary(inverse_hyperbolic(Asinh))},
+      {"acosh", float_unary(inverse_hyperbolic(Acosh))},
       {"atan2", float_binary(of_two(Atan2))},
       {"hypot", float_binary(of_two(Hypot))},
       {"copysign", float_binary(of_two(CopySign))},
@@ -288,8 +299,8 @@ OpTable pointwise_ops() {
       {"bitwise_left_shift", binary(ShiftLeft)},
       {"bitwise_right_shift", binary(ShiftRight)},
   };
-  for (const ScalarOp op : {Exp, Log, Tanh, Erf,  Erfc, Exp2, Expm1, Log2,  Log10, Log1p, Sin,
-                            Cos, Tan, Asin, Acos, Atan, Sinh, Cosh,  Asinh, Acosh, Atanh, Lgamma}) {
+  for (const ScalarOp op : {Exp, Log, Tanh, Erf,  Erfc, Exp2, Expm1, Log2, Log10, Log1p,
+                            Sin, Cos, Tan,  Asin, Acos, Atan, Sinh,  Cosh, Atanh, Lgamma}) {
     table.emplace(ir::traits(op).name, float_unary(op));
   }
   add_aliases(table, {{"subtract", "sub"},
