@@ -7,6 +7,7 @@
 #include <new>
 #include <string_view>
 
+#include "compiler/codegen/target.h"
 #include "compiler/trace/fork_safety.h"
 #include "runtime/lazy_backward.h"
 #include "runtime/tracing.h"
@@ -55,6 +56,8 @@ bool Planner::build(Entry& entry) {
     settings.foldable[i] = !is_written[recording.values[recording.trace.captures[i].value].storage];
   }
 
+  // A bad KILN_CPU is the user's to mend, so its error goes to the caller and does not refuse the trace for good.
+  codegen::host_target();
   try {
     const c10::AutoGradMode no_grad(false);
     entry.plan = std::make_shared<const Plan>(recording, settings);
