@@ -29,6 +29,7 @@ _QUIET_FUNCTIONS = {
     "warnings": ("_showwarnmsg", "catch_warnings.", "filterwarnings", "simplefilter"),
     "os": ("_Environ.",),
     "torch._ops": ("_Ops.", "_OpNamespace.", "OpOverload"),
+    "torch._functorch.predispatch": ("lazy_load_decompositions",),
 }
 # The parts of kiln through which a nested wrapper reaches its original.
 _PASS_THROUGH = frozenset({"kiln._module", "kiln._function", "kiln._children", "kiln._host"})
