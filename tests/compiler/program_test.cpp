@@ -1,0 +1,204 @@
+#include "compiler/lower/program.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <deque>
+
+#include "compiler/codegen/jit.h"
+#include "compiler/codegen/target.h"
+#include "compiler/decompose/functionalize.h"
+#include "compiler/passes/passes.h"
+#include "compiler/trace/recorder.h"
+#include "runtime/interpreter.h"
+#include "runtime/plan/executable.h"
+#include "runtime/plan/plan.h"
+#include "tests/compiler/agreement.h"
+
+// Runs recordings below the wrapper, where a test can leave out a pass or place the buffers itself.
+namespace kiln::testing {
+namespace {
+
+constexpr double kModelRoundings = 512;
+
+/// Takes contiguous inputs. The rest of its tensors are weights.
+struct SmallModel {
+  std::string name;
+  Tensors inputs;
+  Function function;
+};
+
+std::vector<SmallModel> small_models() {
+  const auto weights = [](at::IntArrayRef sizes) { return random_tensor(sizes) / 8; };
+  std::vector<SmallModel> models;
+  for (const std::int64_t size : {1, 15, 17, 65}) {
+    const std::string suffix = " of " + std::to_string(size);
+    models.push_back(
+        {"pointwise" + suffix,
+         {random_tensor({size, 3}), random_tensor({3 * size}, at::kByte), random_tensor({size}, at::kBool)},
+         [](const Tensors& x) {
+           return Tensors{at::where(x[2], x[0].t().exp(), x[1].view({3, -1}).flip(1)).contiguous(),
+                          x[1].slice(0, 0, x[1].size(0), 3) + x[2], x[0].softmax(0), x[1].sum()};
+         }});
+    models.push_back({"products" + suffix,
+                      {random_tensor({size, 19}), random_tensor({19, size})},
+                      [w = weights({size, 19}), b = weights({size})](const Tensors& x) {
+                        return Tensors{at::linear(x[0], w, b).relu() + x[0].mm(x[1]), x[1].mm(x[0]) / 8};
+                      }});
+    models.push_back({"convolutions" + suffix,
+                      {random_tensor({1, 3, 9, 11})},
+                      [stem = weights({size, 3, 3, 3}), depthwise = weights({size, 1, 3, 3}),
+                       dense = weights({5, size, 3, 3})](const Tensors& x) {
+                        const at::Tensor y = at::conv2d(at::conv2d(x[0], stem).relu(), depthwise, {}, 1,
+                                                        at::IntArrayRef{1}, 1, depthwise.size(0));
+                        return Tensors{at::max_pool2d(at::conv2d(y, dense, {}, 1, at::IntArrayRef{1}), 3, 2, 1)};
+                      }});
+  }
+  models.push_back({"attention", {random_tensor({17}, at::kLong)}, [table = random_tensor({21, 20})](const Tensors& x) {
+                      const at::Tensor y = at::layer_norm(at::embedding(table, x[0].abs()), {20}).view({1, 17, 2, 10});
+                      const at::Tensor heads = y.transpose(1, 2);
+                      return Tensors{at::scaled_dot_product_attention(heads, heads, heads, {}, 0, true)};
+                    }});
+  models.push_back(
+      {"repeats, writes and a long sum", {random_tensor({128, 257})}, [w = weights({257})](const Tensors& x) {
+         static_cast<void>(x[0].cos());
+         const at::Tensor first = x[0] * w.exp();
+         const at::Tensor second = x[0] * w.exp();
+         first.slice(1, 1, 200, 3).neg_();
+         return Tensors{at::cat({first, second}, 1), (first - second).square().mean()};
+       }});
+  models.push_back({"Winograd", {random_tensor({1, 35, 21, 19})}, [w = weights({33, 35, 3, 3}) / 2](const Tensors& x) {
+                      return Tensors{at::conv2d(x[0], w, {}, 1, at::IntArrayRef{1}).relu()};
+                    }});
+  models.push_back({"long attention by hand", {random_tensor({2, 803, 5})}, [](const Tensors& x) {
+                      return Tensors{(x[0].matmul(x[0].mT()) / 4).softmax(-1).matmul(x[0])};
+                    }});
+  return models;
+}
+
+trace::Recorded record(const SmallModel& model) {
+  trace::Recorder recorder(model.inputs, {});
+  Tensors outputs;
+  recorder.run([&] { outputs = model.function(model.inputs); });
+  trace::Recorded recorded = recorder.finish(outputs);
+  EXPECT_EQ(recorded.refusal, "");
+  return recorded;
+}
+
+/// Memory that begins or ends at a page which nothing may touch. It is full of NaNs, which a stray read would spread.
+class FencedMemory {
+ public:
+  FencedMemory(std::size_t bytes, bool against_the_end) {
+    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    const std::size_t fence = 256 * page;
+    const std::size_t usable = (bytes + page - 1) / page * page;
+    mapped_ = {static_cast<char*>(mmap(nullptr, usable + 2 * fence, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
+               usable + 2 * fence};
+    char* first = mapped_.data() + fence;
+    EXPECT_EQ(mprotect(first, usable, PROT_READ | PROT_WRITE), 0);
+    std::memset(first, 0xff, usable);
+    data_ = against_the_end ? first + usable - bytes : first;
+  }
+  ~FencedMemory() { munmap(mapped_.data(), mapped_.size()); }
+  FencedMemory(const FencedMemory&) = delete;
+  FencedMemory& operator=(const FencedMemory&) = delete;
+
+  [[nodiscard]] char* data() const { return data_; }
+
+ private:
+  std::span<char> mapped_;
+  char* data_ = nullptr;
+};
+
+/// Runs a recording's kernels, those that pack weights included, with each buffer in fenced memory of its own.
+class FencedProgram {
+ public:
+  explicit FencedProgram(const trace::Recorded& recorded) : recorded_(recorded) {
+    const ir::Target target = codegen::host_target();
+    const std::vector<runtime::Anchor> anchors = runtime::find_anchors(recorded.recording);
+    decompose::Settings settings{target};
+    for (const runtime::Anchor& anchor : anchors) settings.foldable.push_back(!anchor.is_input);
+    decompose::Functional functional = decompose::functionalize(recorded.recording, settings);
+    output_storages_ = functional.output_storages;
+    program_ = lower::lower(passes::optimize(std::move(functional.graph), target, "fold_constants").main, target);
+    std::vector<const lower::Kernel*> kernels;
+    for (const lower::Kernel& kernel : program_.kernels) kernels.push_back(&kernel);
+    code_ = codegen::compile_kernels(kernels, target, 1);
+  }
+
+  [[nodiscard]] Tensors run(const Tensors& inputs, bool against_the_end) const {
+    const std::vector<runtime::Anchor> anchors = runtime::find_anchors(recorded_.recording);
+    const runtime::CallArguments call{inputs, recorded_.captures};
+    std::deque<FencedMemory> memory;
+    runtime::Frame frame;
+    for (const lower::Buffer& buffer : program_.buffers) {
+      frame.data.push_back(memory.emplace_back(buffer.bytes, against_the_end).data());
+      if (buffer.kind == lower::Buffer::Kind::Source)
+        std::memcpy(frame.data.back(), call.tensor(anchors[buffer.place]).const_data_ptr(), buffer.bytes);
+    }
+    runtime::Region region;
+    for (const lower::Step& step : program_.steps) {
+      EXPECT_FALSE(std::holds_alternative<lower::AtenStep>(step));
+      if (const auto* compute = std::get_if<lower::ComputeStep>(&step)) region.add(*compute, {});
+    }
+    region.run(frame, code_, 0);
+
+    Tensors outputs;
+    for (const ir::ValueId id : recorded_.recording.trace.outputs) {
+      const ir::ObservedValue& value = recorded_.recording.values[id];
+      char* data =
+          frame.data[program_.outputs[std::ranges::find(output_storages_, value.storage) - output_storages_.begin()]];
+      outputs.push_back(torch::from_blob(data + value.layout.offset * size_of(value.dtype), value.layout.sizes,
+                                         value.layout.strides, static_cast<at::ScalarType>(value.dtype))
+                            .clone());
+    }
+    return outputs;
+  }
+
+ private:
+  const trace::Recorded& recorded_;
+  std::vector<ir::StorageId> output_storages_;
+  lower::Program program_;
+  std::vector<codegen::MachineCode> code_;
+};
+
+KILN_TEST_ON_EACH_CPU(Programs);
+
+TEST_P(Programs, KernelsStayWithinTheirInputOutputAndScratchBuffers) {
+  for (const SmallModel& model : small_models()) {
+    SCOPED_TRACE(model.name);
+    const trace::Recorded recorded = record(model);
+    const FencedProgram program(recorded);
+    for (const bool against_the_end : {false, true}) {
+      const Tensors inputs = renewed(model.inputs);
+      expect_agreement(program.run(inputs, against_the_end), model.function(inputs), kModelRoundings);
+    }
+  }
+}
+
+TEST(Passes, LeavingOutAnyOneKeepsTheInterpretersResult) {
+  const torch::NoGradGuard no_grad;
+  torch::manual_seed(0);
+  for (const SmallModel& model : small_models()) {
+    const trace::Recorded recorded = record(model);
+    const Tensors inputs = renewed(model.inputs);
+    const Tensors expected =
+        runtime::interpret(recorded.recording.trace, inputs, recorded.captures).value_or(Tensors());
+    // Plans that are alive share their equal kernels, which saves compiling them again.
+    std::deque<runtime::Plan> plans;
+    for (const char* pass :
+         {"", "dead_code", "block_attention", "split_reductions", "common_subexpressions", "fold_constants"}) {
+      SCOPED_TRACE(model.name + " without " + pass);
+      const runtime::PlanSettings settings{.foldable = std::vector<bool>(recorded.captures.size(), true),
+                                           .memory = runtime::make_plan_memory(),
+                                           .without_pass = pass};
+      const runtime::Plan& plan = plans.emplace_back(recorded.recording, settings);
+      EXPECT_TRUE(plan.op_counts().aten.empty());
+      expect_agreement(plan.run(inputs, recorded.captures, 0).outputs, expected, kModelRoundings);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kiln::testing
