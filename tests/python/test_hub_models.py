@@ -96,6 +96,24 @@ def test_resnet_agrees_with_eager():
     assert_one_plan(fast)
 
 
+def test_resnet_gives_eagers_top_five_on_photographs():
+    import timm
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    model = timm.create_model(f"hf_hub:{require(RESNET)}", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    fast = kiln.compile(model, strict=True)
+    fast(torch.zeros(1, 3, 224, 224))
+    for photograph in load_sample_images().images:
+        x = prepare(Image.fromarray(photograph)).unsqueeze(0).contiguous()
+        with compiled_calls(fast):
+            got, want = fast(x), model(x)
+        assert torch.equal(got.topk(5).indices, want.topk(5).indices)
+        assert_close(got, want, rtol=0, atol=1e-4 * want.abs().max().item())
+    assert kiln.explain(fast).aten_ops == {}
+
+
 def test_gpt2_agrees_with_eager_and_generates_its_tokens():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import ignoring
 
 import kiln
+from support import ignoring
 
 
 def test_profile_tells_generated_steps_from_aten_steps_and_counts_their_operations():

@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+
+@pytest.fixture(params=["avx512", "avx2", "baseline", "avx512-emulated"])
+def cpu(request, monkeypatch):
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if request.param == ("avx512-emulated" if has_avx512 else "avx512"):
+        pytest.skip(f"this CPU runs AVX-512's schedules {'itself' if has_avx512 else 'only as avx512-emulated'}")
+    monkeypatch.setenv("KILN_CPU", request.param)
+    return request.param
+
+
+@pytest.fixture
+def show(capsys):
+    """Prints to the terminal, even where the test passes."""
+
+    def show(text):
+        with capsys.disabled():
+            print(f"\n{text}")
+
+    return show

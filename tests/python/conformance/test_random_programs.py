@@ -1,0 +1,53 @@
+import zlib
+
+import pytest
+import torch
+from agreement import assert_same_outcome, observe, reference_for, reloaded
+from random_programs import RandomProgram
+
+import kiln
+
+# Eager warns of some of what the programs do, such as a masked write to an expanded tensor.
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:.*is deprecated")]
+
+
+def programs(name, count):
+    """Each test and each instruction set has programs of its own."""
+    return (RandomProgram(zlib.crc32(name.encode()) + i) for i in range(count))
+
+
+def assert_agrees(fast, program):
+    inputs = program.inputs()
+    want = observe(program.function, inputs)
+    try:
+        assert want.error is None
+        assert_same_outcome(observe(fast, inputs), want, reference_for(program.function, inputs))
+    except AssertionError as error:
+        error.add_note(f"{program.source}\nof {[(x.dtype, x.shape, x.stride()) for x in inputs]}")
+        raise
+
+
+def test_random_programs_agree_with_eager(cpu, full):
+    for program in programs(cpu, 400 if full else 20):
+        fast = kiln.compile(program.function, strict=True)
+        for _ in range(3):
+            assert_agrees(fast, program)
+        report = kiln.explain(fast)
+        assert (report.traces, report.fallback_calls) == (1, 0)
+        assert report.compiled_calls >= 2
+
+
+def test_a_saved_and_loaded_program_gives_the_same_bits(full):
+    for program in programs("saved", 200 if full else 15):
+        fast = kiln.compile(program.function, strict=True)
+        fast(*program.inputs())
+        loaded = reloaded(reloaded(fast))
+        assert kiln.explain(loaded).signatures == kiln.explain(fast).signatures
+        assert_agrees(loaded, program)
+
+        inputs = program.inputs()
+        torch.testing.assert_close(observe(loaded, inputs).values(), observe(fast, inputs).values(), rtol=0, atol=0)
+        report = kiln.explain(loaded)
+        assert (report.traces, report.fallback_calls) == (0, 0)
+        assert report.compiled_calls >= 1
+        assert (report.jit_ops, report.aten_ops) == (kiln.explain(fast).jit_ops, kiln.explain(fast).aten_ops)
