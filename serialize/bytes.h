@@ -1,8 +1,8 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -35,10 +35,9 @@ class ByteCursor {
 
   template <typename Integer>
   Integer integer() {
-    Integer value{};
-    const std::string_view bytes = take(sizeof(value));
-    std::memcpy(&value, bytes.data(), bytes.size());
-    return value;
+    std::array<char, sizeof(Integer)> bytes{};
+    take(bytes.size()).copy(bytes.data(), bytes.size());
+    return std::bit_cast<Integer>(bytes);
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "serialize/pickle/reader.h"
 
+#include <cstring>
 #include <utility>
 
 #include "serialize/bytes.h"

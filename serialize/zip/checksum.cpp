@@ -37,13 +37,14 @@ __m128i load_lane(const char* block, std::size_t lane) {
 }
 
 /// Folds whole blocks into one that has the same remainder, and leaves that one to the table.
-[[gnu::target("pclmul")]] std::uint32_t folded_checksum(std::uint32_t checksum, const char* block, std::size_t blocks) {
+[[gnu::target("pclmul")]] std::uint32_t folded_checksum(std::uint32_t checksum, std::string_view blocks) {
+  const char* block = &blocks.front();
   __m128i a = load_lane(block, 0) ^ _mm_cvtsi32_si128(static_cast<int>(~checksum));
   __m128i b = load_lane(block, 1);
   __m128i c = load_lane(block, 2);
   __m128i d = load_lane(block, 3);
-  while (--blocks > 0) {
-    block += kFoldBytes;
+  for (std::size_t offset = kFoldBytes; offset < blocks.size(); offset += kFoldBytes) {
+    block = &blocks[offset];
     a = fold_lane(a, load_lane(block, 0));
     b = fold_lane(b, load_lane(block, 1));
     c = fold_lane(c, load_lane(block, 2));
@@ -60,7 +61,7 @@ __m128i load_lane(const char* block, std::size_t lane) {
 std::uint32_t extend_checksum(std::uint32_t checksum, std::string_view more) {
   const std::size_t blocks = more.size() / kFoldBytes;
   if (blocks > 1 && __builtin_cpu_supports("pclmul")) {
-    checksum = folded_checksum(checksum, more.data(), blocks);
+    checksum = folded_checksum(checksum, more.substr(0, blocks * kFoldBytes));
     more.remove_prefix(blocks * kFoldBytes);
   }
   return table_checksum(checksum, more.data(), more.size());
