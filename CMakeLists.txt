@@ -52,14 +52,12 @@ target_compile_features(kiln PUBLIC cxx_std_20)
 target_link_options(kiln PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
-# Adds a folder, and makes its targets part of `no_tests`: all that is built for users.
-add_custom_target(no_tests DEPENDS kiln)
+# Adds a folder, and makes its targets part of `kiln_without_tests`: all that is built for users.
+add_custom_target(kiln_without_tests DEPENDS kiln)
 function(kiln_add_folder folder)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-    get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
-    add_dependencies(no_tests ${targets})
-  endif()
+  add_subdirectory(${folder})
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  add_dependencies(kiln_without_tests ${targets})
 endfunction()
 
 if(KILN_BUILD_TOOLS)

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
-# Parsing <torch/torch.h> costs more than most test files do, so all of them share one precompiled header.
-# With this on, a library gets -fPIC and an executable -fPIE, and GCC would not reuse the header between them.
+# Parsing <torch/torch.h> costs more than most test files do, so all of them share one precompiled header. GCC would
+# not reuse it between a library built with -fPIC and an executable built with -fPIE.
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(kiln_test_support STATIC ${support_sources})
