@@ -52,10 +52,10 @@ double best_microseconds(const std::function<void()>& work) {
   return best / kCalls;
 }
 
-torch::nn::Sequential make_mlp(int width) {
+torch::nn::Sequential make_mlp(int width, double slope) {
   using torch::nn::Linear;
-  using torch::nn::Tanh;
-  torch::nn::Sequential net(Linear(8, width), Tanh(), Linear(width, width), Tanh(), Linear(width, 8));
+  const torch::nn::LeakyReLU leaky(torch::nn::LeakyReLUOptions().negative_slope(slope));
+  torch::nn::Sequential net(Linear(8, width), torch::nn::Tanh(), Linear(width, width), leaky, Linear(width, 8));
   net->eval();
   return net;
 }
@@ -64,15 +64,16 @@ torch::nn::Sequential make_mlp(int width) {
 
 int main() {
   const torch::Tensor x = torch::randn({1, 8});
-  torch::nn::Sequential net = make_mlp(8);
+  torch::nn::Sequential net = make_mlp(8, 0.1);
   kiln::Compiled fast = kiln::compile(net, {.strict = true});
 
   bool is_flat = stays_flat("calls with gradients enabled", 100'000, [&](int) { fast(x); });
   const torch::NoGradGuard no_grad;
   is_flat &= stays_flat("calls", 100'000, [&](int) { fast(x); });
   is_flat &= stays_flat("rounds of compile, call and destroy", 1'000, [&](int round) {
-    // A width of its own gives each round other machine code.
-    kiln::compile(make_mlp(8 + round), {.strict = true})(x);
+    // A slope of its own gives each round other machine code. The widths repeat, since the traced eager run pages in
+    // more of the BLAS library for each new size.
+    kiln::compile(make_mlp(8 + round % 100, 1e-4 * (round + 1)), {.strict = true})(x);
   });
 
   std::cout << std::format("a call of a 3-layer MLP of width 8: {:.2f} us compiled, {:.2f} us eager\n",
