@@ -26,7 +26,7 @@ py::object Dispatcher::call(py::handle host, py::handle module, py::handle args,
   if (binding->hooked && !module.is_none()) return host.attr("run_with_hooks")(module, args, kwargs);
 
   CallSite site{host, args, kwargs};
-  site.tree = site.flattened.describe_call(binding->parameters, args, kwargs);
+  site.tree = &site.flattened.describe_call(binding->parameters, args, kwargs);
   if (!site.flattened.unlisted.empty()) {
     return fall_back(host, unlisted_argument(site.flattened), !site.flattened.tensors.empty(), args, kwargs);
   }
@@ -59,7 +59,7 @@ void Dispatcher::record_example(py::handle host, const py::tuple& args, const py
   refresh(host);
   const std::shared_ptr<const Binding> binding = binding_;
   CallSite site{host, args, kwargs};
-  site.tree = site.flattened.describe_call(binding->parameters, args, kwargs);
+  site.tree = &site.flattened.describe_call(binding->parameters, args, kwargs);
   if (!site.flattened.unlisted.empty()) {
     throw NotTraceable("kiln.compile: example_inputs cannot be recorded: " + unlisted_argument(site.flattened) +
                        ". Pass tensors, numbers, strings, and tuples, lists, dicts or dataclasses of them.");

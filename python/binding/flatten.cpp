@@ -49,6 +49,15 @@ bool mentions(const ir::Tree& tree, const std::string& type) {
 
 std::string argument_type(std::size_t position) { return std::string(kArgumentType) + std::to_string(position); }
 
+/// Without its children.
+ir::Tree positional_call(const Parameters& parameters, std::size_t count) {
+  ir::Tree call{.kind = Kind::Call, .type = parameters.text, .keys = std::vector<ir::Argument>(count)};
+  for (std::size_t position = 0; position < std::min(count, parameters.positional_count); ++position) {
+    call.keys[position].value = parameters.names[position];
+  }
+  return call;
+}
+
 }  // namespace
 
 Parameters::Parameters(std::string text) : text(std::move(text)) {
@@ -62,15 +71,22 @@ Parameters::Parameters(std::string text) : text(std::move(text)) {
       positional_count += by_keyword ? 0 : 1;
     }
   }
+  for (std::size_t count = 0; count < tensor_calls.size(); ++count) {
+    tensor_calls[count] = positional_call(*this, count);
+    tensor_calls[count].children.resize(count);
+  }
 }
 
-ir::Tree Flattener::describe_call(const Parameters& parameters, py::handle args, py::handle kwargs) {
-  ir::Tree call{.kind = Kind::Call, .type = parameters.text};
-  add_children(call, args, 0);
-  call.keys.resize(call.children.size());
-  for (std::size_t position = 0; position < std::min(call.keys.size(), parameters.positional_count); ++position) {
-    call.keys[position].value = parameters.names[position];
+const ir::Tree& Flattener::describe_call(const Parameters& parameters, py::handle args, py::handle kwargs) {
+  const std::span<PyObject* const> given(PySequence_Fast_ITEMS(args.ptr()), PyTuple_GET_SIZE(args.ptr()));
+  if (PyDict_GET_SIZE(kwargs.ptr()) == 0 && given.size() < parameters.tensor_calls.size() &&
+      std::ranges::all_of(given, is_plain_tensor)) {
+    for (PyObject* tensor : given) tensors.push_back(tensor_of(tensor));
+    return parameters.tensor_calls[given.size()];
   }
+
+  ir::Tree& call = call_.emplace(positional_call(parameters, given.size()));
+  add_children(call, args, 0);
   if (PyDict_GET_SIZE(kwargs.ptr()) != 0) {
     std::vector<std::pair<std::string, py::handle>> keywords;
     for (const auto [name, value] : py::reinterpret_borrow<py::dict>(kwargs)) {

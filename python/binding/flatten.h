@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +18,8 @@ struct Parameters {
   std::string text;
   std::vector<std::string> names;
   std::size_t positional_count = 0;
+  /// The Trees of the commonest calls, which give that many tensors by position and nothing else.
+  std::array<ir::Tree, 4> tensor_calls;
 };
 
 /// Takes nested Python values apart into Trees and tensors.
@@ -25,7 +29,8 @@ class Flattener {
   /// For results. An argument's container that turns up again is described as that one, with the contents it has now.
   explicit Flattener(const Flattener* arguments) : arguments_(arguments) {}
 
-  ir::Tree describe_call(const Parameters& parameters, py::handle args, py::handle kwargs);
+  /// The Tree lives as long as this object and `parameters` do.
+  const ir::Tree& describe_call(const Parameters& parameters, py::handle args, py::handle kwargs);
   /// A result, together with those of the arguments' containers that differ from `before`, their earlier `contents`.
   ir::Tree describe_result(py::handle result, const py::list& before);
 
@@ -50,6 +55,7 @@ class Flattener {
   void refuse(const std::string& what);
 
   const Flattener* arguments_ = nullptr;
+  std::optional<ir::Tree> call_;
 };
 
 /// The Python value of a result tree. Containers among the call's `arguments` that the original changed are changed

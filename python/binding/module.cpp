@@ -10,6 +10,16 @@
 namespace kiln::python {
 namespace {
 
+/// As `host.cast<Dispatcher&>()`, without pybind11's search of its tables.
+Dispatcher& dispatcher_of(PyObject* host) {
+  static auto* const type = reinterpret_cast<PyTypeObject*>(py::type::of<Dispatcher>().ptr());
+  if (PyObject_TypeCheck(host, type) != 0) {
+    const auto value = reinterpret_cast<py::detail::instance*>(host)->get_value_and_holder();
+    if (auto* dispatcher = value.value_ptr<Dispatcher>()) return *dispatcher;
+  }
+  throw py::type_error("expected the host of a wrapper");
+}
+
 /// `call(host, module, args, kwargs)`. It bypasses pybind11's argument parsing, which would cost more than all the
 /// rest.
 PyObject* call_host(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) {
@@ -17,7 +27,7 @@ PyObject* call_host(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t c
     if (count != 4 || !PyTuple_CheckExact(arguments[2]) || !PyDict_CheckExact(arguments[3])) {
       throw py::type_error("call takes a host, a module or None, a tuple and a dict");
     }
-    return py::handle(arguments[0]).cast<Dispatcher&>().call(arguments[0], arguments[1], arguments[2], arguments[3]);
+    return dispatcher_of(arguments[0]).call(arguments[0], arguments[1], arguments[2], arguments[3]);
   });
 }
 

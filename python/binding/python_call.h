@@ -15,7 +15,7 @@ struct CallSite {
   py::handle args;
   py::handle kwargs;
   Flattener flattened;
-  ir::Tree tree;
+  const ir::Tree* tree = nullptr;
 };
 
 class PythonCall final : public runtime::Call {
@@ -23,7 +23,7 @@ class PythonCall final : public runtime::Call {
   /// With `compile_children`, a run of the original that is not recorded goes through its compiled children.
   PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::vector<bool>& training, bool compile_children);
 
-  const ir::Tree& arguments() override { return site_->tree; }
+  const ir::Tree& arguments() override { return *site_->tree; }
   void run_original() override;
   void begin_trace() override;
   runtime::TracedRun end_trace() override;

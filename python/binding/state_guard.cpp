@@ -23,6 +23,19 @@ std::uint64_t version_of([[maybe_unused]] PyObject* dict) {
 #endif
 }
 
+std::uint64_t dict_writes = 0;
+
+/// Makes each write to `dict` count in `dict_writes`. False where Python cannot be relied on to report them.
+bool count_writes(PyObject* dict) {
+  static const int watcher = PyDict_AddWatcher([](PyDict_WatchEvent event, PyObject*, PyObject*, PyObject*) {
+    if (event != PyDict_EVENT_DEALLOCATED) ++dict_writes;
+    return 0;
+  });
+  if (watcher >= 0 && version_of(dict) != 0 && PyDict_Watch(watcher, dict) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
 bool same_items(PyObject* sequence, PyObject* tuple) {
   const Py_ssize_t size = PyTuple_GET_SIZE(tuple);
   if (PySequence_Fast_GET_SIZE(sequence) != size) return false;
@@ -195,9 +208,20 @@ bool same_value(py::handle first, py::handle second) {
 StateGuard::StateGuard(const py::list& checks) : source_(py::tuple(checks)) {
   checks_.reserve(checks.size());
   for (const py::handle source : source_) checks_.push_back(parse_check(source));
+  for (const check::Any& any : checks_) {
+    const auto* entries = std::get_if<check::Entries>(&any);
+    if (entries == nullptr || !count_writes(entries->mapping)) unwatched_.push_back(&any);
+  }
 }
 
-bool StateGuard::holds() const { return source_ && std::ranges::all_of(checks_, passes_any); }
+bool StateGuard::holds() const {
+  if (!source_) return false;
+  const std::uint64_t writes = dict_writes;
+  if (dict_writes_ == writes) return std::ranges::all_of(unwatched_, [](const auto* any) { return passes_any(*any); });
+  if (!std::ranges::all_of(checks_, passes_any)) return false;
+  dict_writes_ = writes;
+  return true;
+}
 
 std::vector<std::size_t> StateGuard::failing() const {
   std::vector<std::size_t> positions;
@@ -208,6 +232,7 @@ std::vector<std::size_t> StateGuard::failing() const {
 }
 
 void StateGuard::clear() {
+  unwatched_.clear();
   checks_.clear();
   source_ = py::object();
 }

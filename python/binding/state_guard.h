@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
@@ -97,6 +98,8 @@ using Any =
 class StateGuard final : public runtime::HostGuard {
  public:
   explicit StateGuard(const py::list& checks);
+  StateGuard(const StateGuard&) = delete;
+  StateGuard& operator=(const StateGuard&) = delete;
 
   [[nodiscard]] bool holds() const override;
   /// The positions of the checks that do not hold.
@@ -110,6 +113,10 @@ class StateGuard final : public runtime::HostGuard {
  private:
   py::object source_;
   std::vector<check::Any> checks_;
+  /// The few that can fail without a write to a guarded dict.
+  std::vector<const check::Any*> unwatched_;
+  /// How many writes to guarded dicts there had been when this guard's last passed.
+  mutable std::optional<std::uint64_t> dict_writes_;
 };
 
 }  // namespace kiln::python

@@ -132,7 +132,7 @@ LIGHTNING = """
         )
         trainer.fit(model, DataLoader(data, batch_size=4), DataLoader(data, batch_size=4))
         if trainer.is_global_zero:
-            torch.save(trainer.lightning_module if strategy == "ddp" else trainer.model, "model.pt")
+            torch.save(trainer.model, "model.pt")
             loaded = torch.load("model.pt", weights_only=False).eval()
             assert isinstance(loaded, Pair) and not torch.equal(loaded.net[0].weight, before)
             torch.testing.assert_close(loaded.state_dict(), model.state_dict())

@@ -233,6 +233,19 @@ def test_a_torchscript_module_runs_as_it_is_and_can_be_pickled():
         assert_close(pickle.loads(pickle.dumps(fast))(x), model(x))
 
 
+def test_an_object_that_resists_inspection_runs_the_original():
+    class Sealed(set):
+        def __iter__(self):
+            raise OSError("sealed")
+
+    sealed = Sealed([1, 2])
+    fast = kiln.compile(lambda x: x * len(sealed))
+    with one_warning(kiln.FallbackWarning, "`sealed` cannot be inspected"):
+        for size in (2, 3, 4):
+            sealed.add(size)
+            assert_close(fast(torch.ones(1)), torch.ones(1) * size)
+
+
 def test_a_result_of_an_unlisted_type_runs_the_original():
     fast = kiln.compile(lambda x: torch.distributions.Normal(x, 1.0, validate_args=False))
     with one_warning(kiln.FallbackWarning, "Normal", "test_fallbacks.py:"):

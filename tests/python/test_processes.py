@@ -1,9 +1,11 @@
 """A wrapper in other processes: new interpreters, children of each kind, and pools."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
 import pickle
+import resource
 import sys
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from support import assert_as_eager, one_warning, run_script, saved
+from support import assert_as_eager, compiled_calls, one_warning, run_script, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -95,6 +97,27 @@ def test_the_process_that_shared_the_weights_sees_a_childs_writes():
     child.join(60)
     assert_close(fast[0].weight, -before)
     assert_as_eager(fast, torch.randn(2, 4))
+
+
+def call_under_a_memory_cap(fast):
+    # A sum of 8192 x 8192 floats takes 256 MB, which is more than the cap leaves.
+    x = torch.randn(8192)
+    fast(x)
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**25, limits[1]))
+    with contextlib.suppress(RuntimeError, MemoryError):
+        fast(x)
+        raise AssertionError("the call fitted under the cap")
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+    with compiled_calls(fast):
+        assert_close(fast(x)[5], x + x[5])
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_call_that_runs_out_of_memory_raises_and_the_next_one_works():
+    with multiprocessing.get_context("fork").Pool(1, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        pool.apply_async(call_under_a_memory_cap, (kiln.compile(lambda x: x[:, None] + x),)).get(60)
 
 
 def raise_in_worker(kind):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import sys
 import threading
 import weakref
 
@@ -222,6 +223,27 @@ def test_a_wrapper_that_its_original_refers_to_is_collected():
     del model
     gc.collect()
     assert original() is None
+
+
+def test_other_threads_run_while_a_plan_does():
+    fast, x = kiln.compile(torch.sin), torch.randn(100_000)
+    outputs = [fast(x)]
+    gate, passed = threading.Lock(), []
+    gate.acquire()
+    other = threading.Thread(target=lambda: passed.append(gate.acquire()))
+    interval = sys.getswitchinterval()
+    # Now the other thread gets the GIL only where it is given up. Freeing a tensor would give it up too.
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        gate.release()
+        while not passed and len(outputs) < 500:
+            outputs.append(fast(x))
+        assert passed
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+    assert kiln.explain(fast).compiled_calls == len(outputs)
 
 
 def test_eight_threads_call_with_mixed_shapes_while_another_saves():

@@ -22,6 +22,8 @@ class Listener(Protocol):
     def on_start(self, frame: FrameType) -> None: ...
     def on_call(self, frame: FrameType, offset: int, function: object, first_argument: object) -> None: ...
     def on_quiet_end(self) -> None: ...
+    def on_error(self, error: Exception) -> None:
+        """Takes what the listener itself raised, which would otherwise be raised inside the watched code."""
 
 
 _listeners: dict[int, Listener] = {}
@@ -32,12 +34,18 @@ _collecting = False
 
 def _on_start(code: CodeType, offset: int) -> None:
     if listener := _listeners.get(get_ident()):
-        listener.on_start(sys._getframe(1))
+        try:
+            listener.on_start(sys._getframe(1))
+        except Exception as error:
+            listener.on_error(error)
 
 
 def _on_call(code: CodeType, offset: int, function: object, first_argument: object) -> None:
     if type(function) is not FunctionType and (listener := _listeners.get(get_ident())) and not listener.quiet_frame:
-        listener.on_call(sys._getframe(1), offset, function, first_argument)
+        try:
+            listener.on_call(sys._getframe(1), offset, function, first_argument)
+        except Exception as error:
+            listener.on_error(error)
 
 
 def _on_leave(code: CodeType, offset: int, result: object) -> None:

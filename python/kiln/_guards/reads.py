@@ -175,7 +175,10 @@ class Reads:
                 self._queue.clear()
                 return
             self._seen[id(value)] = value
-            self._visit(value, via)
+            try:
+                self._visit(value, via)
+            except Exception as error:  # An unusual object must not break a model that runs as eager.
+                self.obstacle = (f"`{via}` cannot be inspected: {error!r}", via)
 
     def _push(self, values: Iterable[object], via: str) -> None:
         self._queue.extend((value, via) for value in values if type(value) not in _ATOMS)

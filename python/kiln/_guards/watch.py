@@ -193,6 +193,9 @@ class Watch:
         self._refusal = f"{reason} ({users_line()})"
         monitor.stop()
 
+    def on_error(self, error: Exception) -> None:
+        self._refuse(f"its run cannot be followed: {error!r}")
+
     def on_start(self, frame: FrameType) -> None:
         code = frame.f_code
         if self.quiet_frame:
