@@ -43,7 +43,8 @@ def unpickle_original(data: bytes, tensors: Sequence[torch.Tensor], owners: Sequ
 def fill_wrapper(wrapper: Wrapper, parts: tuple[Any, str, dict[str, Any], Any]) -> None:
     original, name, settings, forward_override = parts
     options = _C.Options()
-    for option in OPTION_NAMES:
+    # An older file lacks the newer options, and a newer one may have some that are unknown here.
+    for option in settings.keys() & OPTION_NAMES:
         setattr(options, option, settings[option])
     wrapper._kiln_attach(Host(_C.State(name, options), original))
     wrapper._kiln.forward_override = forward_override
