@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 #include "compiler/ir/internal_error.h"
@@ -20,7 +21,12 @@ using Kind = Instr::Kind;
 
 BodyEmitter::BodyEmitter(Builder& builder, const lower::Kernel& kernel, const ir::Target& target,
                          std::vector<Value*> parameters)
-    : b_(builder), kernel_(kernel), target_(target), parameters_(std::move(parameters)), tiles_(kernel.loops.size()) {
+    : b_(builder),
+      kernel_(kernel),
+      target_(target),
+      parameters_(std::move(parameters)),
+      tiles_(kernel.loops.size()),
+      depths_(kernel.loops.size()) {
   for (LoopId loop = 0; loop < std::ssize(kernel.loops); ++loop) {
     if (kernel.loops[loop].lanes > 1) lane_loops_ |= loop_bit(loop);
     if (kernel.loops[loop].rows > 1) row_loops_ |= loop_bit(loop);
@@ -29,6 +35,7 @@ BodyEmitter::BodyEmitter(Builder& builder, const lower::Kernel& kernel, const ir
 
 void BodyEmitter::bind(LoopId loop, const Tile& tile, llvm::function_ref<void()> inside) {
   tiles_[loop] = tile;
+  depths_[loop] = tile.base == nullptr ? 0 : scopes_.size();
   bound_ |= loop_bit(loop);
   scopes_.emplace_back();
   inside();
@@ -64,8 +71,8 @@ void BodyEmitter::hoist(InstrId root) {
     for (const auto& term : instr.index.terms)
       needed[term.instr] = needed[term.instr] || kernel_.body[term.instr].kind == Kind::Clamp;
   }
-  for (auto id = ready.rbegin(); id != ready.rend(); ++id) {
-    for (const Slot slot : slots(kernel_.body[*id].loops)) value(*id, slot);
+  for (const InstrId id : std::views::reverse(ready)) {
+    for (const Slot slot : slots(kernel_.body[id].loops)) value(id, slot);
   }
 }
 
@@ -84,6 +91,12 @@ void BodyEmitter::store() {
 void BodyEmitter::set_panel_share(Value* index, std::int64_t tiles) {
   panel_share_ = index;
   panel_tiles_ = tiles;
+}
+
+std::size_t BodyEmitter::depth_of(LoopSet loops) const {
+  std::size_t depth = 0;
+  for (; loops != 0; loops &= loops - 1) depth = std::max(depth, depths_[std::countr_zero(loops)]);
+  return depth;
 }
 
 LoopId BodyEmitter::lane_loop(LoopSet loops) const {
@@ -233,7 +246,17 @@ Access BodyEmitter::access(std::int64_t parameter, ir::DType dtype, const Affine
   }
   result.stride = *stride;
   std::int64_t constant = slot.vector * result.width * *stride;
-  result.pointer = element_pointer(b_, dtype, result.pointer, first_lane(index, slot.row, constant));
+  // The term that changes most often comes last, so that the pointer before it leaves the innermost loop.
+  Affine outer = index;
+  Affine inner;
+  const auto innermost = std::ranges::max_element(
+      outer.terms, {}, [&](const auto& term) { return depth_of(kernel_.body[term.instr].loops); });
+  if (innermost != outer.terms.end()) {
+    inner.terms = {*innermost};
+    outer.terms.erase(innermost);
+  }
+  result.pointer = element_pointer(b_, dtype, result.pointer, first_lane(outer, slot.row, constant));
+  result.pointer = element_pointer(b_, dtype, result.pointer, first_lane(inner, slot.row, constant));
   result.pointer = element_pointer(b_, dtype, result.pointer, b_.getInt64(constant));
   return result;
 }

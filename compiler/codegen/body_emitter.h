@@ -50,6 +50,7 @@ class BodyEmitter {
   };
   using Key = std::tuple<lower::InstrId, std::int64_t, std::int64_t>;
 
+  [[nodiscard]] std::size_t depth_of(lower::LoopSet loops) const;
   [[nodiscard]] lower::LoopId lane_loop(lower::LoopSet loops) const;
   [[nodiscard]] std::int64_t width(lower::LoopSet loops) const;
   [[nodiscard]] std::vector<Slot> slots(lower::LoopSet loops) const;
@@ -79,6 +80,8 @@ class BodyEmitter {
   lower::LoopSet row_loops_ = 0;
   lower::LoopSet bound_ = 0;
   std::vector<Tile> tiles_;
+  /// How deep each bound loop is nested, or 0 where its tile is a constant.
+  std::vector<std::size_t> depths_;
   /// What has been emitted and dominates the insertion point, with the innermost binding's last.
   std::vector<std::map<Key, llvm::Value*>> scopes_{1};
   llvm::Value* panel_share_ = nullptr;

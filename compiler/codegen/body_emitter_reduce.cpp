@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "compiler/codegen/body_emitter.h"
 
@@ -125,10 +126,10 @@ void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
     if ((loops & (within_run | own_loops(reduce))) == 0) bytes.terms.push_back({term.instr, term.coefficient * size});
   }
   std::int64_t stride = bytes_per_turn;
-  for (auto loop = reduce.over.rbegin(); loop != reduce.over.rend(); ++loop) {
-    const auto counter = std::ranges::find(kernel_.body, lower::loop_bit(*loop), &lower::Instr::loops);
+  for (const lower::LoopId loop : std::views::reverse(reduce.over)) {
+    const auto counter = std::ranges::find(kernel_.body, lower::loop_bit(loop), &lower::Instr::loops);
     bytes.terms.push_back({static_cast<lower::InstrId>(counter - kernel_.body.begin()), stride});
-    stride *= kernel_.loops[*loop].extent;
+    stride *= kernel_.loops[loop].extent;
   }
 
   std::int64_t constant = 0;

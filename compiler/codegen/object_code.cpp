@@ -6,6 +6,7 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Pass.h>
+#include <llvm/Support/CommandLine.h>
 #include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
@@ -19,7 +20,13 @@
 namespace kiln::codegen {
 
 void initialize_llvm() {
-  static const bool failed = llvm::InitializeNativeTarget() || llvm::InitializeNativeTargetAsmPrinter();
+  static const bool failed = [] {
+    // A tile's accesses differ by displacements from one pointer. In a deep nest, loop strength reduction gives each a
+    // pointer of its own on the stack, and takes long to do so. This LLVM is kiln's alone, so its options are too.
+    llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup("disable-lsr");
+    if (option != nullptr) option->addOccurrence(0, option->ArgStr, "true");
+    return llvm::InitializeNativeTarget() || llvm::InitializeNativeTargetAsmPrinter();
+  }();
   ir::check(!failed, "LLVM has no back end for this CPU");
 }
 
