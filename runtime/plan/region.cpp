@@ -115,31 +115,40 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
     return;
   }
 
-  // These are LibTorch's own threads. `at::parallel_for` would hide how many of them really came, which a barrier
-  // needs.
-  SpinBarrier barrier;
+  // These are LibTorch's own threads. `at::parallel_for` would hide how many of them really came.
+  Progress progress;
   std::vector<ChunkQueue> queues(team);
 #pragma omp parallel num_threads(team)
   {
-    const Share share{omp_get_thread_num(), omp_get_num_threads()};
-    Stopwatch watch(share.index == 0 ? profiler : nullptr);
-    std::int64_t arrivals = 0;
+    const std::int64_t me = omp_get_thread_num();
+    const std::int64_t members = omp_get_num_threads();
+    Stopwatch watch(me == 0 ? profiler : nullptr);
+    std::int64_t goal = 0;
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       const Step& step = steps_[i];
-      const auto chunks = static_cast<std::int64_t>(
-          std::min(step.work.cycles / static_cast<double>(share.of) / kCyclesInAChunk, kMostChunks));
-      if (step.is_shared && chunks > 1) {
-        for (std::int64_t visited = 0; visited < share.of; ++visited) {
-          const std::int64_t owner = (share.index + visited) % share.of;
-          while (const auto chunk = queues[owner].take(i, chunks, /*from_front=*/visited == 0)) {
-            run_share(step.work, frame, code, {owner * chunks + *chunk, share.of * chunks});
+      if (step.is_shared) {
+        const double cycles = step.work.cycles / static_cast<double>(members);
+        const auto chunks = static_cast<std::int64_t>(std::clamp(cycles / kCyclesInAChunk, 1.0, kMostChunks));
+        const auto drain = [&](std::int64_t owner) {
+          std::int64_t count = 0;
+          for (; const auto chunk = queues[owner].take(i, chunks, /*from_front=*/owner == me); ++count) {
+            run_share(step.work, frame, code, {owner * chunks + *chunk, members * chunks});
           }
+          progress.add(count);
+        };
+        goal += members * chunks;
+        drain(me);
+        if (chunks > 1 || !progress.soon_reaches(goal)) {
+          for (std::int64_t other = 1; other < members; ++other) drain((me + other) % members);
         }
-      } else if (step.is_shared || share.index == 0) {
-        run_share(step.work, frame, code, step.is_shared ? share : Share{});
+      } else {
+        // A run of short steps is the caller's alone, and counts as one chunk.
+        const bool ends_run = i + 1 < steps_.size() && steps_[i + 1].is_shared;
+        if (me == 0) run_share(step.work, frame, code, {});
+        if (me == 0 && ends_run) progress.add(1);
+        if (ends_run) ++goal;
       }
-      if (i + 1 < steps_.size() && (step.is_shared || steps_[i + 1].is_shared))
-        barrier.arrive_and_wait(arrivals += share.of);
+      progress.wait_for(goal);
       watch.lap(step.info);
     }
   }
