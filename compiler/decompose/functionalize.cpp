@@ -118,6 +118,12 @@ class Functionalizer {
            });
   }
 
+  /// The recorder follows such an op with guards on its sizes.
+  [[nodiscard]] bool sizes_depend_on_values() const {
+    return index_ + 1 < std::ssize(recording_.nodes) && !results_.empty() &&
+           recording_.trace.nodes[index_ + 1].op == "aten::size.int";
+  }
+
   /// Whether the op gives no elements, whatever values it is given. An index or a mask could change that, or be wrong.
   [[nodiscard]] bool gives_nothing() const {
     const auto is_empty = [&](ValueId id) { return ir::element_count(recording_.values[id].layout.sizes) == 0; };
@@ -127,7 +133,7 @@ class Functionalizer {
   }
 
   bool decompose() {
-    const Decomposition* decomposition = find_decomposition(node().op);
+    const Decomposition* decomposition = sizes_depend_on_values() ? nullptr : find_decomposition(node().op);
     if (decomposition != nullptr && gives_nothing()) {
       for (const ValueId id : results_) {
         if (storages_.exists(storage_of(id))) continue;

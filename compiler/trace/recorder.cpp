@@ -226,9 +226,16 @@ class Recorder::Impl final : public Interception::Observer {
     sources.reserve(pending.operands.size());
     for (const Operand& operand : pending.operands) sources.push_back(operand.value);
 
+    const bool views_each_source = results.size() == 1 && results[0].isTensorList() &&
+                                   !pending.node.arguments.empty() &&
+                                   std::holds_alternative<ir::Argument::List>(pending.node.arguments[0].value.value) &&
+                                   results[0].toListRef().size() == sources.size();
     std::vector<ir::ValueId> defined;
     const auto define = [&](const at::Tensor& tensor) {
-      return defined.emplace_back(values.add_result(tensor, sources));
+      // Arguments may share an allocation. Ops such as `meshgrid` give a view of each, in order.
+      std::vector<ir::ValueId> likeliest_first = sources;
+      if (views_each_source) std::swap(likeliest_first.front(), likeliest_first.at(defined.size()));
+      return defined.emplace_back(values.add_result(tensor, likeliest_first));
     };
     for (std::size_t i = 0; i < results.size(); ++i) {
       pending.node.results.push_back(to_argument(results[i], *schema.returns()[i].real_type(), define));

@@ -52,10 +52,15 @@ std::optional<ir::ValueId> ValueTable::find(const at::Tensor& tensor) const {
 
 std::optional<ir::ValueId> ValueTable::find_twin(const at::Tensor& tensor) const {
   if (!watches(*allocation_of(tensor))) return std::nullopt;
+  std::optional<ir::ValueId> twin;
   for (auto value = static_cast<ir::ValueId>(values_.size()); value-- > 0;) {
-    if (describes(value, tensor)) return value;
+    if (!describes(value, tensor)) continue;
+    if (twin && values_[*twin].storage != values_[value].storage) {
+      throw Unsettled("it takes the .data of one of two tensors that share their memory");
+    }
+    if (!twin) twin = value;
   }
-  return std::nullopt;
+  return twin;
 }
 
 bool ValueTable::is_computed(const at::Tensor& tensor) const { return computed_.contains(allocation_of(tensor)); }

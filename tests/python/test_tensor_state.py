@@ -270,3 +270,28 @@ def test_an_index_out_of_range_in_a_plan_raises_eagers_error():
     with pytest.raises(IndexError):
         fast(torch.tensor([1, 7]))
     assert_as_eager(fast, torch.tensor([4, 0]))
+
+
+def test_a_selection_that_was_empty_when_traced_is_not_always():
+    fast = kiln.compile(lambda x: torch.where(x)[0])
+    assert fast(torch.zeros(4)).tolist() == []
+    assert fast(torch.tensor([0.0, 2.0, 0.0, 1.0])).tolist() == [1, 3]
+    with compiled_calls(fast):
+        assert fast(torch.tensor([5.0, 0.0, 1.0, 0.0])).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: torch.meshgrid(a, b, indexing="ij")[1] + 0,
+        lambda a, b: torch.broadcast_tensors(a, b)[1] + 0,
+        lambda a, b: a.data - b,
+    ],
+    ids=["meshgrid", "broadcast_tensors", "data"],
+)
+def test_arguments_that_shared_memory_when_traced_are_told_apart(function):
+    fast = kiln.compile(function)
+    shared = torch.randn(4)
+    with ignoring(Warning):
+        assert_close(fast(shared, shared.detach()), function(shared, shared))
+    assert_as_eager(fast, torch.randn(4), torch.randn(4))
