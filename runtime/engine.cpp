@@ -34,7 +34,7 @@ bool has_enough_training_traces(const Call& call, const Store::Version& version)
          std::ranges::count_if(version.entries, is_of_such_a_step) >= TraceBudget::kMostTrainingTraces;
 }
 
-const Options& checked(const Options& options) {
+Options checked(const Options& options) {
   if (options.max_plans < 1)
     throw Error("max_plans must be at least 1, but it is " + std::to_string(options.max_plans));
   if (options.threads < 0) {
@@ -308,6 +308,7 @@ class Engine::Impl {
   std::atomic<std::uint64_t> clock_ = 0;
 };
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): callers hand these over, and must not keep them alive.
 Engine::Engine(serialize::State state, bool has_original, std::shared_ptr<const HostGuard> loaded_guard)
     : impl_(std::make_unique<Impl>(state, has_original, loaded_guard)) {}
 

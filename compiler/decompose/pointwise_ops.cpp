@@ -213,6 +213,34 @@ Results is_close(OpCall& call) {
 
 Value sign_bit(Value x) { return less(is_float(x.dtype()) ? pointwise(CopySign, {1, x}) : x, 0); }
 
+OpTable comparisons_and_logic() {
+  return {
+      {"eq", binary(Equal)},
+      {"ne", binary(NotEqual)},
+      {"lt", binary(Less)},
+      {"le", binary(LessEqual)},
+      {"gt", binary([](Value a, Value b) { return less(b, a); })},
+      {"ge", binary([](Value a, Value b) { return less_equal(b, a); })},
+      {"isclose", is_close},
+      {"isnan", float_test(is_nan)},
+      {"isinf", float_test(is_inf)},
+      {"isposinf", float_test([](Value x) { return equal(x, kInfinity); })},
+      {"isneginf", float_test([](Value x) { return equal(x, -kInfinity); })},
+      {"isfinite", unary([](Value x) { return is_float(x.dtype()) ? less(abs(x), kInfinity) : like(x, 1.0); })},
+      {"signbit", unary(sign_bit)},
+      {"logical_and", logical(And)},
+      {"logical_or", logical(Or)},
+      {"logical_xor", logical(Xor)},
+      {"logical_not", unary([](Value x) { return equal(x, 0); })},
+      {"bitwise_and", binary(And)},
+      {"bitwise_or", binary(Or)},
+      {"bitwise_xor", binary(Xor)},
+      {"bitwise_not", unary(of_one(Not))},
+      {"bitwise_left_shift", binary(ShiftLeft)},
+      {"bitwise_right_shift", binary(ShiftRight)},
+  };
+}
+
 }  // namespace
 
 OpTable pointwise_ops() {
@@ -274,31 +302,8 @@ OpTable pointwise_ops() {
       {"logaddexp", float_binary(log_add_exp)},
       {"xlogy", times_logarithm(Log)},
       {"special_xlog1py", times_logarithm(Log1p)},
-
-      {"eq", binary(Equal)},
-      {"ne", binary(NotEqual)},
-      {"lt", binary(Less)},
-      {"le", binary(LessEqual)},
-      {"gt", binary([](Value a, Value b) { return less(b, a); })},
-      {"ge", binary([](Value a, Value b) { return less_equal(b, a); })},
-      {"isclose", is_close},
-      {"isnan", float_test(is_nan)},
-      {"isinf", float_test(is_inf)},
-      {"isposinf", float_test([](Value x) { return equal(x, kInfinity); })},
-      {"isneginf", float_test([](Value x) { return equal(x, -kInfinity); })},
-      {"isfinite", unary([](Value x) { return is_float(x.dtype()) ? less(abs(x), kInfinity) : like(x, 1.0); })},
-      {"signbit", unary(sign_bit)},
-      {"logical_and", logical(And)},
-      {"logical_or", logical(Or)},
-      {"logical_xor", logical(Xor)},
-      {"logical_not", unary([](Value x) { return equal(x, 0); })},
-      {"bitwise_and", binary(And)},
-      {"bitwise_or", binary(Or)},
-      {"bitwise_xor", binary(Xor)},
-      {"bitwise_not", unary(of_one(Not))},
-      {"bitwise_left_shift", binary(ShiftLeft)},
-      {"bitwise_right_shift", binary(ShiftRight)},
   };
+  table.merge(comparisons_and_logic());
   for (const ScalarOp op : {Exp, Log, Tanh, Erf,  Erfc, Exp2, Expm1, Log2, Log10, Log1p,
                             Sin, Cos, Tan,  Asin, Acos, Atan, Sinh,  Cosh, Atanh, Lgamma}) {
     table.emplace(ir::traits(op).name, float_unary(op));

@@ -8,7 +8,8 @@ namespace kiln::ir {
 /// A broken invariant: a fault in kiln, never in the caller's model or input.
 class InternalError : public std::logic_error {
  public:
-  explicit InternalError(const std::string& what) : std::logic_error("kiln internal error (please report it): " + what) {}
+  explicit InternalError(const std::string& what)
+      : std::logic_error("kiln internal error (please report it): " + what) {}
 };
 
 inline void check(bool invariant, const char* what) {

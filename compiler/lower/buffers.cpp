@@ -70,8 +70,8 @@ class ArenaPlanner {
       bytes += after->second;
       gaps_.erase(after);
     }
-    auto before = gaps_.lower_bound(offset);
-    if (before != gaps_.begin() && (--before, before->first + before->second == offset)) {
+    const auto before = std::make_reverse_iterator(gaps_.lower_bound(offset));
+    if (before != gaps_.rend() && before->first + before->second == offset) {
       before->second += bytes;
     } else {
       gaps_[offset] = bytes;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <ranges>
 
 #include "compiler/lower/schedule.h"
 
@@ -222,9 +223,9 @@ std::vector<double> count_evaluations(const Kernel& kernel) {
   };
   LoopSet open = 0;
   for (const Level& level : kernel.nest) around[level.loop] = open |= loop_bit(level.loop);
-  for (auto instr = kernel.body.rbegin(); instr != kernel.body.rend(); ++instr) {
-    open = enclosing(instr->loops);
-    for (const LoopId loop : instr->over) around[loop] = open |= loop_bit(loop);
+  for (const Instr& instr : std::views::reverse(kernel.body)) {
+    open = enclosing(instr.loops);
+    for (const LoopId loop : instr.over) around[loop] = open |= loop_bit(loop);
   }
   std::vector<double> counts;
   counts.reserve(kernel.body.size());

@@ -96,7 +96,7 @@ Original original_of(std::shared_ptr<Model> model) {
 
 /// A module holder, a module given by value, or a callable.
 template <typename Target>
-Original original_of(Target target) {
+Original original_of(Target target) {  // NOLINT(performance-unnecessary-value-param): two of the three cases move it
   if constexpr (std::is_base_of_v<torch::detail::ModuleHolderIndicator, Target>) {
     return original_of(target.ptr());
   } else if constexpr (std::derived_from<Target, torch::nn::Module>) {

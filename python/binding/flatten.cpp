@@ -102,6 +102,7 @@ const ir::Tree& Flattener::describe_call(const Parameters& parameters, py::handl
   }
   if (containers.size() > 1) {
     std::vector<PyObject*> addresses;
+    addresses.reserve(containers.size());
     for (const py::object& container : containers) addresses.push_back(container.ptr());
     std::ranges::sort(addresses);
     if (std::ranges::adjacent_find(addresses) != addresses.end()) refuse("one list or dict in two places");

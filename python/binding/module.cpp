@@ -95,6 +95,7 @@ void bind_dispatcher(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   using namespace kiln::python;  // NOLINT(google-build-using-namespace)
+                                 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
   py::register_local_exception_translator([](std::exception_ptr error) { set_python_error(error); });
   bind_state(module);
   bind_report(module);

@@ -17,10 +17,10 @@ from ._wrapper import Wrapper, host_of
 _NO_TARGET: Any = object()
 _EQUIVALENTS = {
     "fullgraph": "use strict=True, which raises where a call would fall back to the original",
-    "dynamic": "kiln traces each new shape by itself; its option for ranges of sizes is dynamic_shapes",
+    "dynamic": "leave it out, and each new shape is traced; dynamic_shapes is reserved for ranges of sizes",
     "mode": "kiln always runs its fastest kernels; the nearest option is frozen_weights=True",
     "backend": "kiln has one backend, its own",
-    "options": "kiln's options are example_inputs, dynamic_shapes, frozen_weights, strict, threads, max_plans, winograd",
+    "options": "kiln has example_inputs, dynamic_shapes, frozen_weights, strict, threads, max_plans and winograd",
     "disable": "call kiln.original(fast) to run the model without kiln",
 }
 

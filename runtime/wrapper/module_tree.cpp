@@ -52,7 +52,9 @@ bool ModuleTree::matches(const Module& module, Cursor& cursor) const {
   }
   ++cursor.module;
   const auto is_next_row = [&](const auto& item) {
-    return !item.value().defined() || (cursor.row < table_.size() && table_[cursor.row++].tensor.is_same(item.value()));
+    if (!item.value().defined()) return true;
+    const std::size_t row = cursor.row++;
+    return row < table_.size() && table_[row].tensor.is_same(item.value());
   };
   return std::ranges::all_of(ModuleAccess::parameters(module), is_next_row) &&
          std::ranges::all_of(ModuleAccess::buffers(module), is_next_row) &&

@@ -33,10 +33,12 @@ class OnEachCpu : public ::testing::TestWithParam<std::string> {
   torch::NoGradGuard no_grad_;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define KILN_TEST_ON_EACH_CPU(Suite)                                                                       \
   class Suite : public kiln::testing::OnEachCpu {};                                                        \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, ::testing::Values("avx512", "avx2", "baseline", "avx512-emulated"), \
                            [](const auto& info) { return info.param == "avx512-emulated" ? "emulated" : info.param; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// Floats are normal around 0, and integers lie within 20 of it.
 inline at::Tensor random_tensor(at::IntArrayRef sizes, at::ScalarType dtype = at::kFloat) {

@@ -123,6 +123,7 @@ class FencedProgram {
     output_storages_ = functional.output_storages;
     program_ = lower::lower(passes::optimize(std::move(functional.graph), target, "fold_constants").main, target);
     std::vector<const lower::Kernel*> kernels;
+    kernels.reserve(program_.kernels.size());
     for (const lower::Kernel& kernel : program_.kernels) kernels.push_back(&kernel);
     code_ = codegen::compile_kernels(kernels, target, 1);
   }
