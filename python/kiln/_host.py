@@ -11,6 +11,7 @@ import torch
 from . import _C
 from ._children import Children
 from ._errors import FallbackWarning, warn
+from ._forking import prepare_process
 from ._guards import checks
 from ._guards.watch import LastRun, Watch
 from ._table import rows_of
@@ -53,11 +54,11 @@ class Host(_C.Dispatcher):
         return _parameters_of(self.forward)
 
     def describe_original(self) -> None:
-        found: list[checks.Check] = []
+        found = [prepare_process()]
         hooks: list[dict[int, Any]] = []
         for module in self.modules():
             attributes = vars(module)
-            found.append(checks.named_entries(attributes, _TREE_NAMES if found else _ROOT_NAMES))
+            found.append(checks.named_entries(attributes, _ROOT_NAMES if module is self.module else _TREE_NAMES))
             if "training" not in attributes:  # TorchScript keeps it elsewhere.
                 found.append(checks.Probe(functools.partial(getattr, module, "training"), module.training))
             found += [
