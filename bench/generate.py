@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import kiln
 
 NAME = "distilbert/distilgpt2"
-ROUNDS = 15
+ROUNDS = 9
 NEW_TOKENS = 20
 
 

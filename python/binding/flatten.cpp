@@ -96,7 +96,7 @@ const ir::Tree& Flattener::describe_call(const Parameters& parameters, py::handl
     std::ranges::stable_sort(keywords, {},
                              [&](const auto& keyword) { return std::ranges::find(parameters.names, keyword.first); });
     for (auto& [name, value] : keywords) {
-      call.keys.push_back({std::move(name)});
+      call.keys.emplace_back().value = std::move(name);
       call.children.push_back(describe(value, 1));
     }
   }
