@@ -86,7 +86,7 @@ ROUNDING = [
     "{a}.float().softmax({d})",
     "{a}.float().mean({d})",
     "{a}.double().var({d}, correction=0)",
-    "({a} / 7).tanh() * {b}",
+    "({a} / 7).tanh() * {b}.float()",
 ]
 
 
