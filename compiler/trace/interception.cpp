@@ -60,7 +60,8 @@ const torch::Library* claim_key() {
 }
 
 c10::DispatchKey claimed_key() {
-  [[maybe_unused]] static const torch::Library* const registration = claim_key();
+  // Kept although nothing reads it, or leak checkers would report the registration.
+  [[gnu::used]] static const torch::Library* const registration = claim_key();
   return kKey;
 }
 
