@@ -1,6 +1,8 @@
 #include "python/binding/file_stream.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <string_view>
 
 namespace kiln::python {
 namespace {
@@ -36,17 +38,40 @@ FileBuffer::int_type FileBuffer::overflow(int_type character) {
   return xsputn(&byte, 1) == 1 ? character : traits_type::eof();
 }
 
-FileBuffer::int_type FileBuffer::underflow() {
+std::streamsize FileBuffer::xsgetn(char* data, std::streamsize size) {
+  std::streamsize done = 0;
   try {
-    chunk_ = file_.attr("read")(kChunkBytes);
+    while (done < size && !error_) {
+      const py::bytes chunk = file_.attr("read")(std::min(size - done, kChunkBytes));
+      const std::size_t count = std::string_view(chunk).copy(data + done, size - done);
+      if (count == 0) break;
+      done += static_cast<std::streamsize>(count);
+    }
   } catch (const std::exception&) {
     error_ = std::current_exception();
-    return traits_type::eof();
   }
-  char* data = PyBytes_AS_STRING(chunk_.ptr());
-  const Py_ssize_t size = PyBytes_GET_SIZE(chunk_.ptr());
-  setg(data, data, data + size);
-  return size == 0 ? traits_type::eof() : traits_type::to_int_type(*data);
+  return done;
+}
+
+FileBuffer::pos_type FileBuffer::seekoff(off_type offset, std::ios::seekdir from, std::ios::openmode /*mode*/) {
+  try {
+    if (!file_.attr("seekable")().cast<bool>()) return -1;
+    file_.attr("seek")(offset, from == std::ios::beg ? SEEK_SET : from == std::ios::cur ? SEEK_CUR : SEEK_END);
+    return file_.attr("tell")().cast<off_type>();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return -1;
+  }
+}
+
+FileBuffer::pos_type FileBuffer::seekpos(pos_type position, std::ios::openmode /*mode*/) {
+  try {
+    file_.attr("seek")(static_cast<off_type>(position));
+    return position;
+  } catch (const std::exception&) {
+    error_ = std::current_exception();
+    return -1;
+  }
 }
 
 }  // namespace kiln::python
