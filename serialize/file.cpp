@@ -38,7 +38,8 @@ void explain_save_errors(const std::string& file, const Save& save) {
   }
 }
 
-void write_contents(const Contents& contents, const Sink& sink) {
+/// `contents` must outlive the result.
+TorchFileWriter pickle_contents(const Contents& contents) {
   TorchFileWriter file;
   pickle::Writer& pickle = file.pickle();
   // As in any state dict, the tensors are detached. The program says which of them require gradients.
@@ -69,7 +70,7 @@ void write_contents(const Contents& contents, const Sink& sink) {
       }
     });
   });
-  std::move(file).finish(sink);
+  return file;
 }
 
 /// The items of the saved dict, wherever the file keeps them. Null for one that it lacks.
@@ -78,9 +79,9 @@ class SavedItems {
   explicit SavedItems(const TorchFileReader& file) {
     const Object& root = file.root();
     if (root.is_call_of("kiln", "_rebuild")) {
-      dict_ = root.items[1]->as_sequence("what kiln._rebuild is called with", 1)[0];
-    } else if (root.kind == Object::Kind::Call && root.items.size() > 2) {
-      tuple_ = root.items[2]->find(archive_layout::kAttribute);
+      dict_ = root.items()[1]->as_sequence("what kiln._rebuild is called with", 1)[0];
+    } else if (root.kind() == Object::Kind::Call && root.items().size() > 2) {
+      tuple_ = root.items()[2]->find(archive_layout::kAttribute);
     } else {
       dict_ = &root;
     }
@@ -88,7 +89,7 @@ class SavedItems {
 
   [[nodiscard]] const Object* find(const char* key, std::size_t position) const {
     if (tuple_ == nullptr) return dict_ == nullptr ? nullptr : dict_->find(key);
-    const Object::Items& items = tuple_->as_sequence("kiln's part of the archive");
+    const Object::Items items = tuple_->as_sequence("kiln's part of the archive");
     return position < items.size() ? items[position] : nullptr;
   }
 
@@ -106,24 +107,26 @@ class SavedItems {
 enum class OtherValues : std::uint8_t { Refuse, Skip };
 
 NamedTensors read_named_tensors(TorchFileReader& file, const Object& dict, OtherValues others) {
-  const bool alternates = dict.kind == Object::Kind::Dict || dict.kind == Object::Kind::Tuple;
-  if (!alternates || dict.items.size() % 2 != 0) dict.fail_expecting("its weights", "a dict");
-  check_limit(dict.items.size() / 2, limits::kTensors, "tensors");
+  const bool alternates = dict.kind() == Object::Kind::Dict || dict.kind() == Object::Kind::Tuple;
+  if (!alternates || dict.items().size() % 2 != 0) dict.fail_expecting("its weights", "a dict");
+  check_limit(dict.items().size() / 2, limits::kTensors, "tensors");
   NamedTensors tensors;
-  for (std::size_t i = 0; i < dict.items.size(); i += 2) {
-    if (others == OtherValues::Skip && !TorchFileReader::is_tensor(*dict.items[i + 1])) continue;
-    const std::string_view name = dict.items[i]->as_text("a tensor's name");
+  std::size_t name_bytes = 0;
+  for (std::size_t i = 0; i < dict.items().size(); i += 2) {
+    if (others == OtherValues::Skip && !TorchFileReader::is_tensor(*dict.items()[i + 1])) continue;
+    const std::string_view name = dict.items()[i]->as_text("a tensor's name");
     check_limit(name.size(), limits::kNameBytes, "bytes in a tensor's name");
-    tensors.emplace_back(name, file.tensor(*dict.items[i + 1]));
+    check_limit(name_bytes += name.size(), limits::kAllNameBytes, "bytes in its tensors' names");
+    tensors.emplace_back(name, file.tensor(*dict.items()[i + 1]));
   }
   return tensors;
 }
 
 OpaqueOriginal read_original(TorchFileReader& file, const Object& pickle, const Object& tensors) {
   // An archive has no bytes, only strings that need not be UTF-8.
-  const bool is_string = pickle.kind == Object::Kind::Text;
-  OpaqueOriginal original{.pickle = is_string ? std::string(pickle.text) : pickle.as_bytes("its original")};
-  const Object::Items& items = tensors.as_sequence("its original's tensors");
+  const bool is_string = pickle.kind() == Object::Kind::Text;
+  OpaqueOriginal original{.pickle = is_string ? std::string(pickle.text()) : pickle.as_bytes("its original")};
+  const Object::Items items = tensors.as_sequence("its original's tensors");
   check_limit(items.size(), limits::kTensors, "tensors");
   for (const Object* item : items) original.tensors.push_back(file.tensor(*item));
   return original;
@@ -137,7 +140,9 @@ Contents read_contents(TorchFileReader& file) {
   }
   Contents contents{.format = format->as_integer("its format number")};
   check_format(contents.format);
-  contents.program = items.at("program", archive_layout::kProgram).as_text("its program");
+  const std::string_view program = items.at("program", archive_layout::kProgram).as_text("its program");
+  check_limit(program.size(), limits::kProgramBytes, "bytes of program");
+  contents.program = program;
   contents.state_dict =
       read_named_tensors(file, items.at("state_dict", archive_layout::kStateDict), OtherValues::Refuse);
   contents.constants = read_named_tensors(file, items.at("constants", archive_layout::kConstants), OtherValues::Refuse);
@@ -149,7 +154,9 @@ Contents read_contents(TorchFileReader& file) {
 
 State read_state(Source& source, const LoadOptions& options) {
   TorchFileReader file(source);
-  State state = from_contents(read_contents(file), options.unlisted_ops);
+  Contents contents = read_contents(file);
+  file.forget_pickle();
+  State state = from_contents(std::move(contents), options.unlisted_ops);
   file.read_storages(options.map);
   return state;
 }
@@ -158,9 +165,9 @@ const Object& find_state_dict(const TorchFileReader& file) {
   if (const Object* own = SavedItems(file).find("state_dict", archive_layout::kStateDict)) return *own;
   for (const char* key : {"model_state_dict", "model"}) {
     const Object* nested = file.root().find(key);
-    if (nested != nullptr && nested->kind == Object::Kind::Dict) return *nested;
+    if (nested != nullptr && nested->kind() == Object::Kind::Dict) return *nested;
   }
-  if (file.root().kind == Object::Kind::Dict) return file.root();
+  if (file.root().kind() == Object::Kind::Dict) return file.root();
   if (file.is_archive()) throw FormatError("it is a TorchScript archive, not a state dict. Read it with torch::load");
   throw FormatError("it holds " + file.root().description() + ", not a state dict. Save model.state_dict() instead");
 }
@@ -170,7 +177,8 @@ const Object& find_state_dict(const TorchFileReader& file) {
 void save(const State& state, const std::filesystem::path& path) {
   explain_save_errors(path_in_quotes(path), [&] {
     const Contents contents = to_contents(state);
-    write_atomically(path, [&](const Sink& sink) { write_contents(contents, sink); });
+    TorchFileWriter file = pickle_contents(contents);
+    write_atomically(path, file.storage_bytes(), [&](const Sink& sink) { std::move(file).finish(sink); });
   });
 }
 
@@ -179,7 +187,8 @@ void save(const State& state, std::ostream& stream) {
     const auto check_stream = [&] {
       if (stream.fail()) throw Error("writing to it failed");
     };
-    write_contents(to_contents(state), [&](std::string_view bytes) {
+    const Contents contents = to_contents(state);
+    pickle_contents(contents).finish([&](std::string_view bytes) {
       stream.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
       check_stream();
     });

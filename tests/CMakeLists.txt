@@ -19,7 +19,7 @@ foreach(folder compiler serialize runtime)
   endif()
 endforeach()
 target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
-target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB)
+target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB nlohmann_json::nlohmann_json)
 
 add_subdirectory(fuzz)
 

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "serialize/io/descriptor.h"
+#include "serialize/io/file_writer.h"
 
 namespace kiln::serialize {
 namespace {
@@ -15,17 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr mode_t kNewFileMode = 0666;
-
-void write_all(const Descriptor& file, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = ::write(file.number(), bytes.data(), bytes.size());
-    if (count >= 0) {
-      bytes.remove_prefix(static_cast<std::size_t>(count));
-    } else if (errno != EINTR) {
-      fail_with_errno("writing it");
-    }
-  }
-}
 
 /// Unlike `fs::canonical`, this follows a link to a file that does not exist yet.
 fs::path follow_links(fs::path path) {
@@ -60,15 +50,7 @@ class Draft {
   /// Some file systems have no permissions, which is no reason to lose the model.
   void try_set_permissions(mode_t mode) { ::fchmod(file_.number(), mode & ACCESSPERMS); }
 
-  void append(std::string_view bytes) {
-    constexpr off_t kWritebackStep = off_t{8} << 20;
-    write_all(file_, bytes);
-    written_ += static_cast<off_t>(bytes.size());
-    if (written_ - sent_to_disk_ < kWritebackStep) return;
-    // The disk works while the rest is produced, so little is left for the final fsync to wait for.
-    ::sync_file_range(file_.number(), sent_to_disk_, written_ - sent_to_disk_, SYNC_FILE_RANGE_WRITE);
-    sent_to_disk_ = written_;
-  }
+  [[nodiscard]] const Descriptor& file() const { return file_; }
 
   void commit() {
     if (::fsync(file_.number()) != 0 && errno != EINVAL) fail_with_errno("writing it to the disk");
@@ -99,13 +81,12 @@ class Draft {
   fs::path folder_;
   Descriptor file_;
   fs::path name_;
-  off_t written_ = 0;
-  off_t sent_to_disk_ = 0;
 };
 
 }  // namespace
 
-void write_atomically(const fs::path& path, const std::function<void(const Sink&)>& produce) {
+void write_atomically(const fs::path& path, std::uint64_t expected_size,
+                      const std::function<void(const Sink&)>& produce) {
   if (path.empty()) throw Error("the path is empty");
   struct stat old{};
   const bool exists = ::stat(path.c_str(), &old) == 0;
@@ -121,7 +102,9 @@ void write_atomically(const fs::path& path, const std::function<void(const Sink&
 
   Draft draft(follow_links(path));
   if (exists) draft.try_set_permissions(old.st_mode);
-  produce([&](std::string_view bytes) { draft.append(bytes); });
+  FileWriter writer(draft.file(), expected_size);
+  produce([&](std::string_view bytes) { writer.append(bytes); });
+  writer.finish();
   draft.commit();
 }
 

@@ -1,15 +1,18 @@
 #pragma once
 
 #include <cstdint>
+#include <memory_resource>
+#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace kiln::serialize::pickle {
 
 /// What a pickle describes, left as a description: a `Global` is never imported and a `Call` is never made.
 /// Objects may refer to each other in cycles, so whatever walks them must bound its own depth.
-struct Object {
+/// One byte of a pickle can make one, so they are small, and they own nothing.
+class Object {
+ public:
   enum class Kind : std::uint8_t {
     None,
     Bool,          ///< In `number`.
@@ -24,12 +27,22 @@ struct Object {
     PersistentId,  ///< `items` holds the id.
     Other,         ///< A float, a set or a huge integer: nothing that kiln needs the value of.
   };
-  using Items = std::vector<const Object*>;
+  using Items = std::span<const Object* const>;
 
-  Kind kind = Kind::None;
-  std::int64_t number = 0;
-  std::string_view text;
-  Items items;
+  /// None, or a container that has no items yet.
+  explicit Object(Kind kind) : kind_(kind), items_(nullptr) {}
+  Object(Kind kind, std::int64_t number) : kind_(kind), number_(number) {}
+  Object(Kind kind, std::string_view text)
+      : kind_(kind), size_(static_cast<std::uint32_t>(text.size())), text_(text.data()) {}
+
+  /// To a container.
+  void append(Items more, std::pmr::memory_resource& arena);
+
+  [[nodiscard]] Kind kind() const { return kind_; }
+  // Each is zero or empty for a kind that has none.
+  [[nodiscard]] std::int64_t number() const { return kind_ == Kind::Bool || kind_ == Kind::Integer ? number_ : 0; }
+  [[nodiscard]] std::string_view text() const { return has_text() ? std::string_view(text_, size_) : ""; }
+  [[nodiscard]] Items items() const { return has_text() || size_ == 0 ? Items() : Items(items_, size_); }
 
   [[nodiscard]] bool is_global(std::string_view module, std::string_view name) const;
   [[nodiscard]] bool is_call_of(std::string_view module, std::string_view name) const;
@@ -43,8 +56,20 @@ struct Object {
   [[nodiscard]] std::string_view as_text(const char* what) const;
   [[nodiscard]] std::string as_bytes(const char* what) const;
   /// The items of a tuple or list, of which there are `at_least` so many.
-  [[nodiscard]] const Items& as_sequence(const char* what, std::size_t at_least = 0) const;
+  [[nodiscard]] Items as_sequence(const char* what, std::size_t at_least = 0) const;
   [[noreturn]] void fail_expecting(const char* what, const char* expected) const;
+
+ private:
+  [[nodiscard]] bool has_text() const { return kind_ == Kind::Text || kind_ == Kind::Bytes; }
+
+  Kind kind_;
+  bool has_grown_ = false;
+  std::uint32_t size_ = 0;
+  union {
+    std::int64_t number_;
+    const char* text_;
+    const Object** items_;
+  };
 };
 
 }  // namespace kiln::serialize::pickle

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "serialize/bytes.h"
 #include "serialize/limits.h"
@@ -15,9 +16,10 @@ using Kind = Object::Kind;
 /// Pickle's stack machine.
 class Machine {
  public:
-  Machine(std::string_view bytes, std::deque<Object>& objects) : bytes_(bytes, "its pickle"), objects_(&objects) {}
+  Machine(std::string_view bytes, std::pmr::memory_resource& arena) : bytes_(bytes, "its pickle"), arena_(&arena) {}
 
   const Object* run() {
+    check_limit(bytes_.rest().size(), limits::kPickleBytes, "bytes of pickle");
     for (std::size_t count = 1;; ++count) {
       check_limit(count, limits::kPickleOpcodes, "pickle opcodes");
       const auto opcode = bytes_.integer<Opcode>();
@@ -38,35 +40,35 @@ class Machine {
       case Opcode::Pop: pop(1); break;
       case Opcode::PopMark: pop_to_mark(); break;
 
-      case Opcode::None: push({Kind::None}); break;
-      case Opcode::True: push({Kind::Bool, 1}); break;
-      case Opcode::False: push({Kind::Bool, 0}); break;
-      case Opcode::UInt8: push({Kind::Integer, bytes_.integer<uint8_t>()}); break;
-      case Opcode::UInt16: push({Kind::Integer, bytes_.integer<uint16_t>()}); break;
-      case Opcode::Int32: push({Kind::Integer, bytes_.integer<std::int32_t>()}); break;
+      case Opcode::None: push(Kind::None); break;
+      case Opcode::True: push(Kind::Bool, 1); break;
+      case Opcode::False: push(Kind::Bool, 0); break;
+      case Opcode::UInt8: push(Kind::Integer, bytes_.integer<uint8_t>()); break;
+      case Opcode::UInt16: push(Kind::Integer, bytes_.integer<uint16_t>()); break;
+      case Opcode::Int32: push(Kind::Integer, bytes_.integer<std::int32_t>()); break;
       case Opcode::Long8: push_long(counted<uint8_t>()); break;
       case Opcode::Long32: push_long(counted<uint32_t>()); break;
-      case Opcode::Float: bytes_.take(8); push({Kind::Other}); break;
+      case Opcode::Float: bytes_.take(8); push(Kind::Other); break;
 
-      case Opcode::Text8: case Opcode::OldString8: push({Kind::Text, 0, counted<uint8_t>()}); break;
-      case Opcode::Text32: case Opcode::OldString32: push({Kind::Text, 0, counted<uint32_t>()}); break;
-      case Opcode::Text64: push({Kind::Text, 0, counted<uint64_t>()}); break;
-      case Opcode::Bytes8: push({Kind::Bytes, 0, counted<uint8_t>()}); break;
-      case Opcode::Bytes32: push({Kind::Bytes, 0, counted<uint32_t>()}); break;
-      case Opcode::Bytes64: case Opcode::ByteArray64: push({Kind::Bytes, 0, counted<uint64_t>()}); break;
+      case Opcode::Text8: case Opcode::OldString8: push(Kind::Text, counted<uint8_t>()); break;
+      case Opcode::Text32: case Opcode::OldString32: push(Kind::Text, counted<uint32_t>()); break;
+      case Opcode::Text64: push(Kind::Text, counted<uint64_t>()); break;
+      case Opcode::Bytes8: push(Kind::Bytes, counted<uint8_t>()); break;
+      case Opcode::Bytes32: push(Kind::Bytes, counted<uint32_t>()); break;
+      case Opcode::Bytes64: case Opcode::ByteArray64: push(Kind::Bytes, counted<uint64_t>()); break;
 
-      case Opcode::EmptyTuple: push({Kind::Tuple}); break;
+      case Opcode::EmptyTuple: push(Kind::Tuple); break;
       case Opcode::Tuple: push_holding(Kind::Tuple, pop_to_mark()); break;
       case Opcode::Tuple1: push_holding(Kind::Tuple, pop(1)); break;
       case Opcode::Tuple2: push_holding(Kind::Tuple, pop(2)); break;
       case Opcode::Tuple3: push_holding(Kind::Tuple, pop(3)); break;
-      case Opcode::EmptyList: push({Kind::List}); break;
+      case Opcode::EmptyList: push(Kind::List); break;
       case Opcode::Append: extend(Kind::List, pop(1)); break;
       case Opcode::Appends: extend(Kind::List, pop_to_mark()); break;
-      case Opcode::EmptyDict: push({Kind::Dict}); break;
+      case Opcode::EmptyDict: push(Kind::Dict); break;
       case Opcode::SetItem: extend(Kind::Dict, pop(2)); break;
       case Opcode::SetItems: extend(Kind::Dict, pop_to_mark()); break;
-      case Opcode::EmptySet: push({Kind::Other}); break;
+      case Opcode::EmptySet: push(Kind::Other); break;
       case Opcode::AddItems: extend(Kind::Other, pop_to_mark()); break;
       case Opcode::FrozenSet: push_holding(Kind::Other, pop_to_mark()); break;
 
@@ -93,52 +95,56 @@ class Machine {
     return bytes_.take(bytes_.integer<Length>());
   }
 
-  void push(Object object) { stack_.push_back(&objects_->emplace_back(std::move(object))); }
-  void push_holding(Kind kind, Object::Items items) { push({.kind = kind, .items = std::move(items)}); }
+  template <typename... Value>
+  Object& push(Kind kind, Value... value) {
+    return *stack_.emplace_back(std::pmr::polymorphic_allocator<>(arena_).new_object<Object>(kind, value...));
+  }
+
+  void push_holding(Kind kind, Object::Items items) { push(kind).append(items, *arena_); }
 
   void push_long(std::string_view digits) {
     if (digits.size() > sizeof(std::int64_t)) {
-      push({Kind::Other});
+      push(Kind::Other);
       return;
     }
     std::int64_t value = !digits.empty() && (digits.back() & 0x80) != 0 ? -1 : 0;
     std::memcpy(&value, digits.data(), digits.size());
-    push({Kind::Integer, value});
+    push(Kind::Integer, value);
   }
 
   void push_line() {
-    push({Kind::Text, 0, bytes_.take(bytes_.rest().find('\n'))});
+    push(Kind::Text, bytes_.take(bytes_.rest().find('\n')));
     bytes_.take(1);
   }
 
   void push_global() {
-    Object::Items parts = pop(2);
-    if (parts[0]->kind != Kind::Text || parts[1]->kind != Kind::Text) fail_damaged("its pickle misspells a name");
-    push_holding(Kind::Global, std::move(parts));
+    const Object::Items parts = pop(2);
+    if (parts[0]->kind() != Kind::Text || parts[1]->kind() != Kind::Text) fail_damaged("its pickle misspells a name");
+    push_holding(Kind::Global, parts);
   }
 
   void push_call() {
-    Object::Items parts = pop(2);
-    if (parts[0]->is_global("collections", "OrderedDict") && parts[1]->items.empty()) {
-      push({Kind::Dict});
+    const Object::Items parts = pop(2);
+    if (parts[0]->is_global("collections", "OrderedDict") && parts[1]->items().empty()) {
+      push(Kind::Dict);
     } else {
-      push_holding(Kind::Call, std::move(parts));
+      push_holding(Kind::Call, parts);
     }
   }
 
   /// A dict's state is dropped: it is the `_metadata` of a `state_dict`.
   void set_state() {
-    const Object* state = pop(1).front();
-    if (top().kind == Kind::Call) top().items.push_back(state);
+    const Object::Items state = pop(1);
+    if (top().kind() == Kind::Call) top().append(state, *arena_);
   }
 
-  void extend(Kind kind, const Object::Items& items) {
+  void extend(Kind kind, Object::Items items) {
     Object& container = top();
-    if (container.kind == Kind::Call) return;  // A subclass, whose items kiln never needs.
-    if (container.kind != kind || (kind == Kind::Dict && items.size() % 2 != 0)) {
+    if (container.kind() == Kind::Call) return;  // A subclass, whose items kiln never needs.
+    if (container.kind() != kind || (kind == Kind::Dict && items.size() % 2 != 0)) {
       fail_damaged("its pickle adds items to " + container.description() + " that do not fit it");
     }
-    container.items.insert(container.items.end(), items.begin(), items.end());
+    container.append(items, *arena_);
   }
 
   void need(std::size_t count) const {
@@ -150,16 +156,17 @@ class Machine {
     return *stack_.back();
   }
 
+  /// The result holds until the next pop.
   Object::Items pop(std::size_t count) {
     need(count);
-    Object::Items items(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
+    popped_.assign(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
     stack_.resize(stack_.size() - count);
-    return items;
+    return popped_;
   }
 
   Object::Items pop_to_mark() {
     if (marks_.empty()) fail_damaged("its pickle ends a container that it never began");
-    Object::Items items = pop(stack_.size() - marks_.back());
+    const Object::Items items = pop(stack_.size() - marks_.back());
     marks_.pop_back();
     return items;
   }
@@ -176,14 +183,15 @@ class Machine {
   }
 
   ByteCursor bytes_;
-  std::deque<Object>* objects_;
+  std::pmr::memory_resource* arena_;
   std::vector<Object*> stack_;
+  std::vector<const Object*> popped_;
   std::vector<std::size_t> marks_;
   std::vector<Object*> memo_;
 };
 
 }  // namespace
 
-Document::Document(std::string bytes) : bytes_(std::move(bytes)), root_(Machine(bytes_, objects_).run()) {}
+Document::Document(std::string bytes) : bytes_(std::move(bytes)), root_(Machine(bytes_, arena_).run()) {}
 
 }  // namespace kiln::serialize::pickle

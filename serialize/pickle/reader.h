@@ -1,7 +1,8 @@
 #pragma once
 
-#include <deque>
+#include <memory_resource>
 #include <string>
+#include <string_view>
 
 #include "serialize/pickle/object.h"
 
@@ -16,11 +17,12 @@ class Document {
   Document& operator=(const Document&) = delete;
   ~Document() = default;
 
+  [[nodiscard]] std::string_view bytes() const { return bytes_; }
   [[nodiscard]] const Object& root() const { return *root_; }
 
  private:
   std::string bytes_;
-  std::deque<Object> objects_;
+  std::pmr::monotonic_buffer_resource arena_;
   const Object* root_;
 };
 

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "serialize/bytes.h"
-#include "serialize/limits.h"
 
 namespace kiln::serialize::pickle {
 
@@ -97,7 +96,6 @@ void Writer::shared(const std::string& key, const Items& push_value) {
 
 std::string Writer::finish() && {
   emit(Opcode::Stop);
-  check_limit(pickle_.size(), limits::kPickleBytes, "bytes of pickle");
   return std::move(pickle_);
 }
 

@@ -107,7 +107,7 @@ ir::Capture read_capture(const Field& field) {
 }
 
 std::shared_ptr<const ir::GuardedTrace> read_trace(const Field& field) {
-  if (!field.member("symbols").json().empty()) field.fail_unknown("symbolic sizes");
+  if (field.member("symbols").json().size() > 0) field.fail_unknown("symbolic sizes");
   return std::make_shared<const ir::GuardedTrace>(
       ir::GuardedTrace{.signature = read_signature(field.member("signature")),
                        .trace = {.inputs = field.member("inputs").each(read_id),
@@ -135,10 +135,8 @@ Options read_options(const Field& field) {
 }  // namespace
 
 Program read_program(std::string_view text) {
-  verify_text_limits(text);
-  const auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (json.is_discarded()) fail_damaged("its program is not JSON");
-  const Field root(json);
+  const json_text::Document document(text);
+  const Field root(document.root());
 
   Program program;
   State& state = program.state;

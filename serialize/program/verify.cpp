@@ -70,6 +70,7 @@ void verify_values(const ir::Trace& trace, std::size_t table_size) {
     define(capture.value);
   }
   for (const ir::TraceNode& node : trace.nodes) {
+    check_limit(node.arguments.size(), limits::kArguments, "arguments of one op");
     std::set<std::string_view> names;
     for (const ir::NamedArgument& argument : node.arguments) {
       require(names.insert(argument.name).second, "an op is given one argument twice");
@@ -80,40 +81,30 @@ void verify_values(const ir::Trace& trace, std::size_t table_size) {
   for (const ir::ValueId output : trace.outputs) use(output);
 }
 
+void verify_modules(std::string_view name, std::set<std::string_view>& modules) {
+  check_limit(std::ranges::count(name, '.'), limits::kModuleDepth, "dots in a tensor's name");
+  for (std::size_t dot = name.rfind('.'); dot != std::string_view::npos; dot = name.rfind('.')) {
+    name = name.substr(0, dot);
+    if (!modules.insert(name).second) break;
+  }
+  check_limit(modules.size(), limits::kModules, "modules that hold tensors");
+}
+
 void verify_table(const std::vector<TableEntry>& table) {
   check_limit(table.size(), limits::kTensors, "tensors");
   std::set<std::string_view> names;
+  std::set<std::string_view> modules;
+  std::size_t name_bytes = 0;
   for (const TableEntry& entry : table) {
+    check_limit(name_bytes += entry.name.size(), limits::kAllNameBytes, "bytes in its tensors' names");
     check_limit(entry.name.size(), limits::kNameBytes, "bytes in a tensor's name");
     if (!is_utf8(entry.name)) throw FormatError("the tensor name " + in_quotes(entry.name) + " is not UTF-8");
     if (!names.insert(entry.name).second) throw FormatError("it has two tensors named " + in_quotes(entry.name));
+    verify_modules(entry.name, modules);
   }
 }
 
 }  // namespace
-
-void verify_text_limits(std::string_view text) {
-  check_limit(text.size(), limits::kProgramBytes, "bytes of program");
-  std::size_t depth = 0;
-  std::size_t values = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\') ++i;
-    } else if (c == '[' || c == '{') {
-      check_limit(++depth, limits::kProgramDepth, "levels of nesting in its program");
-      ++values;
-    } else if (c == ']' || c == '}') {
-      if (depth > 0) --depth;
-    } else if (c == ',') {
-      ++values;
-    }
-  }
-  check_limit(values, limits::kProgramValues, "JSON values in its program");
-}
 
 std::int64_t verify_layout(const ir::Layout& layout) {
   const auto bounded = [](std::int64_t value) {

@@ -1,15 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 #include "serialize/state.h"
 
 /// The structure that format 1 promises. Each function throws `FormatError` where it is broken.
 namespace kiln::serialize {
-
-/// The size and nesting of JSON text, found without building anything from it.
-void verify_text_limits(std::string_view text);
 
 /// Returns how many elements of its storage the layout needs. No arithmetic on it overflows afterwards.
 std::int64_t verify_layout(const ir::Layout& layout);

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "serialize/errors.h"
+#include "serialize/json_text/document.h"
 #include "serialize/program/program.h"
 #include "serialize/program/spelling.h"
 #include "serialize/program/verify.h"
@@ -136,7 +137,7 @@ std::string write_program(const State& state) {
   } catch (const json::type_error&) {
     throw FormatError("the name of the model, or of one of its ops or types, is not UTF-8");
   }
-  verify_text_limits(text);
+  const json_text::Document within_the_limits(text);
   return text;
 }
 

@@ -59,9 +59,9 @@ bool is_web_page(std::string_view start) {
 }
 
 bool holds_only_tensors(const pickle::Object& dict) {
-  if (dict.kind != pickle::Object::Kind::Dict || dict.items.empty()) return false;
-  for (std::size_t i = 1; i < dict.items.size(); i += 2) {
-    if (!TorchFileReader::is_tensor(*dict.items[i])) return false;
+  if (dict.kind() != pickle::Object::Kind::Dict || dict.items().empty()) return false;
+  for (std::size_t i = 1; i < dict.items().size(); i += 2) {
+    if (!TorchFileReader::is_tensor(*dict.items()[i])) return false;
   }
   return true;
 }

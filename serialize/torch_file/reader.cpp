@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "serialize/errors.h"
+#include "serialize/io/huge_pages.h"
 #include "serialize/limits.h"
 #include "serialize/program/verify.h"
 #include "serialize/text.h"
@@ -48,20 +49,20 @@ ir::DType storage_dtype(const Object& storage_class) {
 }
 
 ir::DType named_dtype(const Object& name) {
-  const auto dtype = name.kind == Object::Kind::Global ? ir::dtype_named(name.items[1]->text) : std::nullopt;
+  const auto dtype = name.kind() == Object::Kind::Global ? ir::dtype_named(name.items()[1]->text()) : std::nullopt;
   if (!dtype) throw FormatError("a tensor has a dtype that kiln does not read: " + name.description());
   return *dtype;
 }
 
 ir::Shape read_shape(const Object& object, const char* what) {
-  const Object::Items& items = object.as_sequence(what);
+  const Object::Items items = object.as_sequence(what);
   check_limit(items.size(), limits::kRank, "dimensions in a tensor");
   ir::Shape shape;
   for (const Object* item : items) shape.push_back(item->as_integer(what));
   return shape;
 }
 
-bool is_set(const Object* flag) { return flag != nullptr && flag->kind == Object::Kind::Bool && flag->number != 0; }
+bool is_set(const Object* flag) { return flag != nullptr && flag->kind() == Object::Kind::Bool && flag->number() != 0; }
 
 void require_grad_if(const Object* flag, const at::Tensor& tensor) {
   if (!is_set(flag)) return;
@@ -70,7 +71,7 @@ void require_grad_if(const Object* flag, const at::Tensor& tensor) {
 }
 
 void apply_lazy_flags(const Object& flags, const at::Tensor& tensor) {
-  if (flags.items.size() > 4) flags.fail_expecting("a tensor's flags", "at most 'conj' and 'neg'");
+  if (flags.items().size() > 4) flags.fail_expecting("a tensor's flags", "at most 'conj' and 'neg'");
   if (is_set(flags.find("conj")) && tensor.is_complex()) tensor._set_conj(true);
   if (is_set(flags.find("neg"))) tensor._set_neg(true);
 }
@@ -84,7 +85,10 @@ c10::DataPtr share_mapping(const std::shared_ptr<char>& mapping, std::uint64_t o
 }  // namespace
 
 TorchFileReader::TorchFileReader(Source& source)
-    : source_(&source), zip_(checked_to_be_zip(source)), folder_(find_folder(zip_)), document_(read_pickle()) {}
+    : source_(&source),
+      zip_(checked_to_be_zip(source)),
+      folder_(find_folder(zip_)),
+      document_(std::in_place, read_pickle()) {}
 
 const ZipEntry* TorchFileReader::find_entry(std::string_view name) const {
   const auto found = zip_.entries().find(folder_ + std::string(name));
@@ -98,21 +102,26 @@ std::string TorchFileReader::read_pickle() const {
   }
   const ZipEntry& entry = zip_.entries().at(folder_ + std::string(kPickleName));
   check_limit(entry.size, limits::kPickleBytes, "bytes of pickle");
+  if (entry.size > limits::kProgramBytes + (limits::kPickleInflationRatio * entry.stored_size)) {
+    throw FormatError("its pickle would grow to " + std::to_string(entry.size) +
+                      " bytes. If you trust it, unzip it and zip it with `zip -0 -r`");
+  }
   return zip_.read(entry);
 }
 
 bool TorchFileReader::is_tensor(const Object& object) {
-  if (object.kind != Object::Kind::Call || object.items[0]->kind != Object::Kind::Global) return false;
-  const std::string_view module = object.items[0]->items[0]->text;
+  if (object.kind() != Object::Kind::Call || object.items()[0]->kind() != Object::Kind::Global) return false;
+  const std::string_view module = object.items()[0]->items()[0]->text();
   return module == "torch._utils" || module == "torch._tensor";
 }
 
 at::Tensor TorchFileReader::tensor(const Object& object) {
   if (const auto known = tensors_.find(&object); known != tensors_.end()) return known->second;
-  if (object.kind != Object::Kind::Call) object.fail_expecting("a weight", "a tensor");
+  if (object.kind() != Object::Kind::Call) object.fail_expecting("a weight", "a tensor");
+  check_limit(tensors_.size() + 1, limits::kTensors, "tensors");
   // A tensor made in inference mode could never be trained or changed outside it.
   const c10::InferenceMode ordinary_tensors(false);
-  return tensors_.emplace(&object, rebuild(*object.items[0], *object.items[1], 0)).first->second;
+  return tensors_.emplace(&object, rebuild(*object.items()[0], *object.items()[1], 0)).first->second;
 }
 
 at::Tensor TorchFileReader::rebuild(const Object& function, const Object& arguments, int depth) {
@@ -126,23 +135,23 @@ at::Tensor TorchFileReader::rebuild(const Object& function, const Object& argume
   }
   if (function.is_global("torch._utils", "_rebuild_parameter") ||
       function.is_global("torch._utils", "_rebuild_parameter_with_state")) {
-    const Object::Items& parts = arguments.as_sequence(kWhat, 2);
-    if (parts[0]->kind != Object::Kind::Call) parts[0]->fail_expecting("a parameter's data", "a tensor");
-    at::Tensor data = rebuild(*parts[0]->items[0], *parts[0]->items[1], depth + 1);
+    const Object::Items parts = arguments.as_sequence(kWhat, 2);
+    if (parts[0]->kind() != Object::Kind::Call) parts[0]->fail_expecting("a parameter's data", "a tensor");
+    at::Tensor data = rebuild(*parts[0]->items()[0], *parts[0]->items()[1], depth + 1);
     require_grad_if(parts[1], data);
     return data;
   }
   // A tensor that has Python attributes, such as an `nn.Buffer`. They are left behind.
   if (function.is_global("torch._tensor", "_rebuild_from_type_v2")) {
-    const Object::Items& parts = arguments.as_sequence(kWhat, 3);
+    const Object::Items parts = arguments.as_sequence(kWhat, 3);
     return rebuild(*parts[0], *parts[2], depth + 1);
   }
   throw FormatError("kiln reads only plain dense tensors, and one here is to be made by " + function.description());
 }
 
-at::Tensor TorchFileReader::rebuild_view(const Object::Items& arguments, bool names_dtype) {
-  if (arguments[0]->kind != Object::Kind::PersistentId) arguments[0]->fail_expecting("a tensor's data", "a storage");
-  const Object::Items& id = arguments[0]->items[0]->as_sequence("a storage's id", 5);
+at::Tensor TorchFileReader::rebuild_view(Object::Items arguments, bool names_dtype) {
+  if (arguments[0]->kind() != Object::Kind::PersistentId) arguments[0]->fail_expecting("a tensor's data", "a storage");
+  const Object::Items id = arguments[0]->items()[0]->as_sequence("a storage's id", 5);
   const ir::DType stored_dtype = storage_dtype(*id[1]);
   const std::int64_t stored_count = verify_layout({{id[4]->as_integer("a storage's size")}, {1}});
   const std::int64_t bytes = stored_count * ir::size_of(stored_dtype);
@@ -151,6 +160,7 @@ at::Tensor TorchFileReader::rebuild_view(const Object::Items& arguments, bool na
   const ir::Layout layout{.sizes = read_shape(*arguments[2], "a tensor's sizes"),
                           .strides = read_shape(*arguments[3], "a tensor's strides"),
                           .offset = arguments[1]->as_integer("a tensor's offset")};
+  check_limit(dimensions_ += layout.sizes.size(), limits::kAllDimensions, "dimensions in its tensors");
   const std::int64_t held = bytes / ir::size_of(dtype);
   if (verify_layout(layout) > held) fail_damaged("a tensor reaches past the end of its storage");
   check_limit(ir::element_count(layout.sizes), std::max(held, limits::kExpandedElements),
@@ -182,6 +192,11 @@ const c10::Storage& TorchFileReader::storage(std::string_view key, std::int64_t 
   return storage;
 }
 
+void TorchFileReader::forget_pickle() {
+  tensors_.clear();
+  document_.reset();
+}
+
 void TorchFileReader::read_storages(bool map) {
   const std::shared_ptr<char> mapping = map ? source_->map() : nullptr;
   for (const auto& [place, storage] : storages_) {
@@ -193,6 +208,7 @@ void TorchFileReader::read_storages(bool map) {
       }
     }
     c10::DataPtr data = c10::GetCPUAllocator()->allocate(entry.size);
+    prefer_huge_pages(data.get(), entry.size);
     zip_.read_into(entry, {static_cast<char*>(data.get()), entry.size});
     storage.set_data_ptr_noswap(std::move(data));
   }

@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBody.h>
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,7 +19,7 @@ class TorchFileReader {
   /// Parses the zip's directory and its pickle. `source` must outlive the reader.
   explicit TorchFileReader(Source& source);
 
-  [[nodiscard]] const pickle::Object& root() const { return document_.root(); }
+  [[nodiscard]] const pickle::Object& root() const { return document_->root(); }
   /// Whether this is a TorchScript archive, which is what `torch::save` writes.
   [[nodiscard]] bool is_archive() const { return find_entry("constants.pkl") != nullptr; }
 
@@ -26,6 +27,8 @@ class TorchFileReader {
   /// The CPU tensor that `object` describes, checked against its storage. It has no data until `read_storages`, so
   /// that the whole structure of a file can be checked before anything is allocated for it.
   at::Tensor tensor(const pickle::Object& object);
+  /// Frees the pickle. Only `read_storages` may follow.
+  void forget_pickle();
   /// With `map`, what is stored plainly and aligned is mapped, and its checksum is not verified.
   void read_storages(bool map);
 
@@ -33,14 +36,15 @@ class TorchFileReader {
   [[nodiscard]] const ZipEntry* find_entry(std::string_view name) const;
   [[nodiscard]] std::string read_pickle() const;
   at::Tensor rebuild(const pickle::Object& function, const pickle::Object& arguments, int depth);
-  at::Tensor rebuild_view(const pickle::Object::Items& arguments, bool names_dtype);
+  at::Tensor rebuild_view(pickle::Object::Items arguments, bool names_dtype);
   const c10::Storage& storage(std::string_view key, std::int64_t bytes);
 
   Source* source_;
   ZipReader zip_;
   /// The folder in the zip that holds everything, with its slash.
   std::string folder_;
-  pickle::Document document_;
+  std::optional<pickle::Document> document_;
+  std::size_t dimensions_ = 0;
   std::map<const pickle::Object*, at::Tensor> tensors_;
   /// By their entry's place in the file, so that it is read from front to back.
   std::map<std::pair<std::uint64_t, const ZipEntry*>, c10::Storage> storages_;

@@ -7,6 +7,7 @@
 
 #include "serialize/errors.h"
 #include "serialize/limits.h"
+#include "serialize/pickle/reader.h"
 #include "serialize/program/verify.h"
 #include "serialize/text.h"
 #include "serialize/torch_file/storage_class.h"
@@ -45,6 +46,8 @@ void TorchFileWriter::tensor(const at::Tensor& tensor, std::string_view name, bo
 }
 
 void TorchFileWriter::push_new_tensor(const at::Tensor& tensor, bool requires_grad) {
+  check_limit(++tensor_count_, limits::kTensors, "tensors");
+  check_limit(dimensions_ += tensor.dim(), limits::kAllDimensions, "dimensions in its tensors");
   const c10::Storage& storage = tensor.storage();
   const auto [place, is_new] =
       uses_.try_emplace(storage.unsafeGetStorageImpl(), StorageUse{storages_.size(), tensor.scalar_type()});
@@ -74,9 +77,16 @@ void TorchFileWriter::push_new_tensor(const at::Tensor& tensor, bool requires_gr
   });
 }
 
+std::uint64_t TorchFileWriter::storage_bytes() const {
+  std::uint64_t bytes = 0;
+  for (const c10::Storage& storage : storages_) bytes += storage.nbytes();
+  return bytes;
+}
+
 void TorchFileWriter::finish(const Sink& sink) && {
+  const pickle::Document checked(std::move(pickle_).finish());
   ZipWriter zip(sink);
-  zip.add("archive/data.pkl", std::move(pickle_).finish());
+  zip.add("archive/data.pkl", checked.bytes());
   zip.add("archive/byteorder", "little");
   for (std::size_t key = 0; key < storages_.size(); ++key) {
     // `data`, unlike `mutable_data`, does not tell whoever watches the weights that they changed.

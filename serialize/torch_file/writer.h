@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBody.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <string_view>
 #include <vector>
@@ -22,12 +23,18 @@ class TorchFileWriter {
   /// and tensors that share a storage still do. Throws `kiln::Error`, naming it, for one that is not plain dense data.
   void tensor(const at::Tensor& tensor, std::string_view name, bool requires_grad);
 
+  /// Nearly the size of the file, for a large one.
+  [[nodiscard]] std::uint64_t storage_bytes() const;
+
+  /// Throws `FormatError`, before it writes, for a pickle that the reader would refuse.
   void finish(const Sink& sink) &&;
 
  private:
   void push_new_tensor(const at::Tensor& tensor, bool requires_grad);
 
   pickle::Writer pickle_;
+  std::size_t tensor_count_ = 0;
+  std::size_t dimensions_ = 0;
   std::vector<c10::Storage> storages_;
   struct StorageUse {
     std::size_t key = 0;

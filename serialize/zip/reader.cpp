@@ -131,6 +131,7 @@ std::uint32_t copy_deflated(Source& source, std::uint64_t offset, const ZipEntry
 ZipReader::ZipReader(Source& source) : source_(&source) {
   const DirectoryPlace place = find_directory(source);
   check_limit(place.count, limits::kZipEntries, "zip entries");
+  check_limit(place.size, limits::kZipDirectoryBytes, "bytes of zip directory");
   const std::string directory = source.read(place.offset, place.size);
   ByteCursor bytes(directory, "the zip's directory");
 

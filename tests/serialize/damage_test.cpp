@@ -65,6 +65,8 @@ TEST(Damage, SizesInTheDirectoryAreCheckedBeforeTheyAreAllocated) {
   std::string deflated = bytes;
   deflated.replace(entry + 24, 4, huge)[entry + 10] = Z_DEFLATED;
   EXPECT_TRUE(fails_saying("would grow", [&] { load_bytes(deflated); }));
+  deflated.replace(entry + 24, 4, "\0\0\0\x08"s);
+  EXPECT_TRUE(fails_saying("its pickle would grow", [&] { load_bytes(deflated); }));
 }
 
 TEST(Damage, MalformedPicklesAreRefused) {
@@ -142,6 +144,19 @@ TEST(Damage, ATensorCannotReachOutsideItsStorage) {
   for (const auto& [view, message] : cases) {
     EXPECT_TRUE(fails_saying(message, [&] { load_bytes(file_with_view(view)); }));
   }
+}
+
+TEST(Damage, ANameOrAShapeCannotBeRepeatedAtWill) {
+  const auto file_with_items = [](const std::string& first, const std::string& next) {
+    return file_with_weight(
+        "ctorch._utils\n_rebuild_tensor_v2\nq\x01((U\x07storagectorch\nFloatStorage\nU\x01"
+        "0NK\x04tQK\0("s +
+        repeated("K\x01", limits::kRank) + "tq\x02h\x02\x89Ntq\x03Rq\x04s" + first + repeated(next, 20'000) +
+        "U\x01zN");
+  };
+  const std::string long_name = "X\0\x04\0\0"s + std::string(limits::kNameBytes, 'a') + "q\x05h\x04s";
+  EXPECT_TRUE(fails_saying("its tensors' names", [&] { load_bytes(file_with_items(long_name, "h\x05h\x04s")); }));
+  EXPECT_TRUE(fails_saying("dimensions in its", [&] { load_bytes(file_with_items("", "U\x01vh\x01h\x03Rs")); }));
 }
 
 TEST(Damage, AWeightMustBeAPlainTensor) {

@@ -1,6 +1,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "serialize/allowlist.h"
+#include "serialize/limits.h"
 #include "tests/serialize/samples.h"
 
 namespace kiln::serialize {
@@ -44,7 +45,8 @@ TEST(Program, MalformedStructureIsRefusedWithItsCause) {
       {R"("name":"fc.bias")", R"("name":"\u001b[2J")", R"(lacks the tensor '\x1b[2J')"},
       {R"("steps","requires_grad":false)", R"("steps","requires_grad":true)", "holds no floats"},
       {R"("Net")", std::string(100'000, '['), "levels of nesting"},
-      {R"("Net")", "[" + std::string(10'000'001, ','), "JSON values"},
+      {R"("Net")", "[" + repeated("0,", limits::kProgramValues), "JSON values"},
+      {R"(["self",{"value":3}])", repeated(R"(["a",0],)", limits::kArguments) + R"(["b",0])", "arguments of one op"},
   };
   for (const auto& [from, to, message] : edits) EXPECT_TRUE(fails_saying(message, [&] { load_edited(from, to); }));
 }
@@ -61,6 +63,18 @@ TEST(Program, WhatALaterVersionMayAddSaysToUpgrade) {
 
 TEST(Program, UnknownKeysAreIgnored) {
   expect_same_state(load_edited(R"("name":"Net")", R"("licence":["x"],"name":"Net")"), sample_state());
+}
+
+TEST(Program, NamesCannotAskForModulesWithoutEnd) {
+  const std::string deepest = repeated(".a", limits::kModuleDepth);
+  const at::Tensor tensor = torch::ones({1});
+  NamedTensors tensors = {{deepest, tensor}};
+  expect_same_state(load_bytes(bytes_of(state_of(tensors))), state_of(tensors));
+  EXPECT_TRUE(fails_saying("dots", [&] { load_edited("fc.bias", deepest + ".a"); }));
+  while (tensors.size() * limits::kModuleDepth <= limits::kModules) {
+    tensors.emplace_back(std::to_string(tensors.size()) + deepest, tensor);
+  }
+  EXPECT_TRUE(fails_saying("modules", [&] { to_contents(state_of(tensors)); }));
 }
 
 TEST(Program, ASaveRefusesWhatALoadWould) {

@@ -48,6 +48,12 @@ inline State state_of(const NamedTensors& buffers) {
   return state;
 }
 
+inline std::string repeated(std::string_view part, std::size_t count) {
+  std::string whole;
+  while (count-- > 0) whole += part;
+  return whole;
+}
+
 inline std::string bytes_of(const State& state) {
   std::ostringstream stream;
   save(state, stream);

@@ -19,7 +19,13 @@ namespace fs = std::filesystem;
 using testing::read_file;
 using testing::ScratchFolder;
 
-State filled_state(int value) { return state_of({{"w", torch::full({500'000}, value, torch::kInt32)}}); }
+/// Counts of elements: a file of the first goes through the page cache, and one of the second around it.
+constexpr std::int64_t kSmall = 500'000;
+constexpr std::int64_t kLarge = 4'500'001;
+
+State filled_state(int first, std::int64_t count = kSmall) {
+  return state_of({{"w", torch::arange(first, first + count, torch::kInt32)}});
+}
 
 std::ptrdiff_t count_files(const ScratchFolder& folder) {
   return std::distance(fs::directory_iterator(folder.path()), fs::directory_iterator());
@@ -27,7 +33,7 @@ std::ptrdiff_t count_files(const ScratchFolder& folder) {
 
 TEST(Saving, AKilledWriterLeavesTheOldFileOrTheNew) {
   const ScratchFolder folder;
-  const std::array<State, 2> states = {filled_state(1), filled_state(2)};
+  const std::array<State, 2> states = {filled_state(1), filled_state(2, kLarge)};
   const std::array<std::string, 2> whole = {bytes_of(states[0]), bytes_of(states[1])};
   save(states[0], folder / "net.pt");
   for (unsigned round = 0; round < 50; ++round) {
@@ -59,16 +65,30 @@ TEST(Saving, AFailedWriteLeavesTheOldFileAndNoOther) {
   save(sample_state(), folder / "net.pt");
   rlimit unlimited{};
   ::getrlimit(RLIMIT_FSIZE, &unlimited);
-  const rlimit small{1'000'000, unlimited.rlim_max};
-  const auto old_handler = std::signal(SIGXFSZ, SIG_IGN);
-  ::setrlimit(RLIMIT_FSIZE, &small);
-  const auto failure = fails_saying<Error>("File too large", [&] { save(filled_state(1), folder / "net.pt"); });
-  ::setrlimit(RLIMIT_FSIZE, &unlimited);
-  std::signal(SIGXFSZ, old_handler);
+  // In each way of writing: early, in the last whole block, and in what follows it.
+  const std::vector<std::pair<std::int64_t, rlim_t>> cases = {
+      {kSmall, 1'000'000}, {kLarge, 1'000'001}, {kLarge, 17'500'000}, {kLarge, 18'000'000}};
+  for (const auto& [count, room] : cases) {
+    const State state = filled_state(1, count);
+    const rlimit small{room, unlimited.rlim_max};
+    const auto old_handler = std::signal(SIGXFSZ, SIG_IGN);
+    ::setrlimit(RLIMIT_FSIZE, &small);
+    const auto failure = fails_saying<Error>("File too large", [&] { save(state, folder / "net.pt"); });
+    ::setrlimit(RLIMIT_FSIZE, &unlimited);
+    std::signal(SIGXFSZ, old_handler);
 
-  EXPECT_TRUE(failure);
-  expect_same_state(load(folder / "net.pt"), sample_state());
-  EXPECT_EQ(count_files(folder), 1);
+    EXPECT_TRUE(failure) << room;
+    expect_same_state(load(folder / "net.pt"), sample_state());
+    EXPECT_EQ(count_files(folder), 1);
+  }
+}
+
+TEST(Saving, ALargeFileHasTheBytesThatAStreamGets) {
+  const ScratchFolder folder;
+  const State state = filled_state(1, kLarge);
+  save(state, folder / "net.pt");
+  EXPECT_TRUE(read_file(folder / "net.pt") == bytes_of(state));
+  expect_same_state(load(folder / "net.pt"), state);
 }
 
 TEST(Saving, ATensorThatCannotBeSavedIsNamedAndTheOldFileStays) {

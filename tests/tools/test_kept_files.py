@@ -3,6 +3,7 @@
 NAME.npz holds the inputs ("in.NAME") and eager's outputs ("out.NAME") for the files NAME_*.pt.
 """
 
+import io
 import pathlib
 
 import numpy as np
@@ -50,6 +51,27 @@ def test_python_runs_a_kept_file_from_its_traces(model, writer):
     expected = {name: torch.from_numpy(array) for name, array in outputs.items()}
     torch.testing.assert_close(result, expected.get("0", expected))
     assert kiln.explain(fast).compiled_calls == 1
+
+
+@pytest.mark.parametrize(("model", "writer"), FILES)
+def test_a_cut_or_flipped_file_is_refused_or_gives_the_right_outputs(model, writer):
+    inputs, outputs = example(model)
+    expected = {name: torch.from_numpy(array) for name, array in outputs.items()}
+    whole = (KEPT / f"{model}_{writer}.pt").read_bytes()
+    harmless = 0
+    for position in range(0, len(whole), len(whole) // 100):
+        with pytest.raises(kiln.FormatError):
+            kiln.load(io.BytesIO(whole[:position]))
+        flipped = bytearray(whole)
+        flipped[position] ^= 1 << position % 8
+        try:
+            fast = kiln.load(io.BytesIO(flipped))
+        except kiln.FormatError:
+            continue
+        harmless += 1
+        with torch.no_grad():
+            torch.testing.assert_close(fast(*map(torch.from_numpy, inputs.values())), expected.get("0", expected))
+    assert 0 < harmless < 100
 
 
 @pytest.mark.parametrize(("load", "writer"), [(kiln.load, "kiln_save"), (torch.load, "torch_save")])

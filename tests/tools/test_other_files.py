@@ -1,6 +1,8 @@
 """The C++ reader, through the command, against files that other programs wrote or changed."""
 
 import gzip
+import io
+import json
 import pathlib
 import pickle
 import shutil
@@ -80,6 +82,52 @@ def test_other_readers_accept_the_zip(net, tmp_path):
         assert archive.testzip() is None
     for mmap in (False, True):
         torch.testing.assert_close(torch.load(tmp_path / "net.pt", mmap=mmap)["state_dict"], net.state_dict())
+
+
+class OnlyReads:
+    """Like a socket's file: it cannot seek, and gives less than it is asked for."""
+
+    def __init__(self, data):
+        self.file = io.BytesIO(data)
+
+    def read(self, size):
+        return self.file.read(min(size, 100))
+
+
+def test_file_objects_load_whether_or_not_they_seek(net, tmp_path):
+    data = (tmp_path / "net.pt").read_bytes()
+    after_header = io.BytesIO(b"header" + data)
+    after_header.seek(6)
+    with open(tmp_path / "net.pt", "rb") as plain, gzip.open(io.BytesIO(gzip.compress(data))) as compressed:
+        for file in (plain, compressed, after_header, OnlyReads(data)):
+            torch.testing.assert_close(kiln.load(file).state_dict(), net.state_dict())
+
+
+def load_with_last_node_edited(function, edit):
+    file, edited = io.BytesIO(), io.BytesIO()
+    kiln.save(kiln.compile(function, example_inputs=(torch.zeros(4),)), file)
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    program = json.loads(saved["program"])
+    node = program["traces"][0]["nodes"][-1]
+    node["arguments"] = list(edit(dict(node["arguments"])).items())
+    torch.save({**saved, "program": json.dumps(program, indent=1)}, edited)
+    return kiln.load(io.BytesIO(edited.getvalue()))
+
+
+def test_an_argument_that_a_trace_lacks_takes_its_default():
+    fast = load_with_last_node_edited(
+        lambda x: torch.add(x, x.sin(), alpha=3), lambda given: {"other": given["other"], "self": given["self"]}
+    )
+    x = torch.randn(4)
+    torch.testing.assert_close(fast(x), x + x.sin())
+    assert kiln.explain(fast).compiled_calls == 1
+
+
+@pytest.mark.parametrize("change", [{"size": [5]}, {"stride": [4]}, {"storage_offset": 3}, {"storage_offset": -1}])
+def test_a_trace_cannot_view_memory_outside_a_storage(change):
+    fast = load_with_last_node_edited(lambda x: (x + 1).as_strided([2], [1], 0), lambda given: given | change)
+    with pytest.raises(RuntimeError, match=r"out of bounds|invalid storage offset"):
+        fast(torch.ones(4))
 
 
 class LeavesMarker:
