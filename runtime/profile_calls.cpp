@@ -3,9 +3,9 @@
 #include <c10/core/GradMode.h>
 
 #include <chrono>
-#include <format>
 #include <ostream>
 
+#include "runtime/decimals.h"
 #include "runtime/plan/profile.h"
 
 namespace kiln {
@@ -48,8 +48,9 @@ double Profile::generated_share() const {
 }
 
 std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
-  stream << std::format("{:.1f} us a call, the mean of {}; {:.1f}% of it in generated code\n", profile.seconds * 1e6,
-                        profile.calls, 100 * profile.generated_share());
+  stream << runtime::with_decimals(profile.seconds * 1e6, 1) << " us a call, the mean of "
+         << std::to_string(profile.calls) << "; " << runtime::with_decimals(100 * profile.generated_share(), 1)
+         << "% of it in generated code\n";
   if (profile.steps.empty()) return stream << "No step of a plan ran; explain() gives the reasons for falling back.\n";
   std::vector<runtime::StepTime> rows;
   rows.reserve(profile.steps.size());

@@ -3,7 +3,8 @@
 #include <c10/core/DefaultDtype.h>
 
 #include <algorithm>
-#include <format>
+
+#include "compiler/ir/text.h"
 
 namespace kiln::runtime {
 namespace {
@@ -58,7 +59,7 @@ std::string describe_modes(const std::vector<bool>& training) {
   if (training.empty()) return "";
   std::string text = training.front() ? " in training mode" : " in eval mode";
   if (const auto others = std::ranges::count(training, !training.front()); others != 0) {
-    text += std::format(", but for {} of its modules", others);
+    text += ", but for " + std::to_string(others) + " of its modules";
   }
   return text;
 }
@@ -104,17 +105,18 @@ std::string describe(const ir::Argument& argument) {
   if (const auto* flag = std::get_if<bool>(&argument.value)) return *flag ? "True" : "False";
   if (const auto* integer = std::get_if<std::int64_t>(&argument.value)) return std::to_string(*integer);
   if (const auto* real = std::get_if<double>(&argument.value)) {
-    const std::string text = std::format("{}", *real);
+    const std::string text = ir::to_text(*real);
     return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
   }
   if (const auto* complex = std::get_if<std::complex<double>>(&argument.value)) {
-    return std::format("({}{:+}j)", complex->real(), complex->imag());
+    const std::string imaginary = ir::to_text(complex->imag());
+    return "(" + ir::to_text(complex->real()) + (imaginary.starts_with('-') ? "" : "+") + imaginary + "j)";
   }
   if (const auto* text = std::get_if<std::string>(&argument.value)) return "'" + *text + "'";
   if (const auto* list = std::get_if<ir::Argument::List>(&argument.value)) {
     return "[" + comma_separated(*list, [](const ir::Argument& item, std::size_t) { return describe(item); }) + "]";
   }
-  if (const auto* ref = std::get_if<ir::ValueRef>(&argument.value)) return std::format("%{}", ref->id);
+  if (const auto* ref = std::get_if<ir::ValueRef>(&argument.value)) return "%" + std::to_string(ref->id);
   return "None";
 }
 
@@ -123,7 +125,7 @@ std::string describe(const ir::Signature& signature) {
   std::string text = describe_tree(signature.arguments, inputs) + describe_modes(signature.training);
   if (!signature.overlaps.empty()) text += ", with overlapping inputs";
   if (signature.default_dtype != ir::DType::Float32) {
-    text += std::format(", with {} as the default dtype", ir::name_of(signature.default_dtype));
+    text += ", with " + std::string(ir::name_of(signature.default_dtype)) + " as the default dtype";
   }
   return text;
 }

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
-#include <format>
 #include <functional>
 #include <sstream>
 
+#include "runtime/decimals.h"
 #include "runtime/plan/profile.h"
 #include "runtime/signature.h"
 #include "tools/commands.h"
@@ -100,12 +100,13 @@ nlohmann::json measurements_as_json(const Measurements& measured) {
 }
 
 void print_measurements(const Measurements& measured) {
-  print_line(std::format("{}; threads: {}", measured.signature, measured.threads));
-  print_line(std::format("load        {:10.4f} ms", measured.load));
-  print_line(std::format("first call  {:10.4f} ms, which compiles", measured.first_call));
-  print_line(std::format("latency     {:10.4f} ms, the median of {} calls (least {:.4f}, 99th percentile {:.4f})",
-                         percentile(measured.calls, 50), measured.calls.size(), measured.calls.front(),
-                         percentile(measured.calls, 99)));
+  using runtime::with_decimals;
+  print_line(measured.signature, "; threads: ", measured.threads);
+  print_line("load        ", with_decimals(measured.load, 4, 10), " ms");
+  print_line("first call  ", with_decimals(measured.first_call, 4, 10), " ms, which compiles");
+  print_line("latency     ", with_decimals(percentile(measured.calls, 50), 4, 10), " ms, the median of ",
+             measured.calls.size(), " calls (least ", with_decimals(measured.calls.front(), 4), ", 99th percentile ",
+             with_decimals(percentile(measured.calls, 99), 4), ")");
   for (const std::string& reason : measured.report.fallback_reasons) print_line("not compiled, because " + reason);
   if (measured.steps.empty()) return;
 

@@ -1,7 +1,7 @@
-#include <format>
 #include <map>
 #include <set>
 
+#include "runtime/decimals.h"
 #include "runtime/signature.h"
 #include "runtime/wrapper/forms.h"
 #include "serialize/allowlist.h"
@@ -76,26 +76,27 @@ void print_traces(const State& state) {
   print_line(state.traces.empty() ? "traces: none, so only its original can run" : "");
   for (std::size_t index = 0; index < state.traces.size(); ++index) {
     const ir::GuardedTrace& guarded = *state.traces[index];
-    print_line(std::format("trace {}: {}", index, runtime::describe(guarded.signature)));
+    print_line("trace ", index, ": ", runtime::describe(guarded.signature));
     print_line("  inputs: " + listed(runtime::leaf_names(guarded.signature.arguments)));
     print_line("  outputs: " + listed(runtime::leaf_names(guarded.results)));
     for (const auto& [op, count] : count_ops(guarded.trace)) {
-      print_line(std::format("  {:>5} {}{}", count, op, serialize::is_allowed_op(op) ? "" : " (not on the allowlist)"));
+      print_line(runtime::with_decimals(count, 0, 7), " ", op,
+                 serialize::is_allowed_op(op) ? "" : " (not on the allowlist)");
     }
   }
 }
 
 void print_summary(const State& state) {
-  print_line(std::format("{}: format {}, written by kiln {} on PyTorch {}", state.name, serialize::kFormat,
-                         state.written_by.kiln, state.written_by.torch));
+  print_line(state.name, ": format ", serialize::kFormat, ", written by kiln ", state.written_by.kiln, " on PyTorch ",
+             state.written_by.torch);
   print_line(state.original
-                 ? std::format("original: a Python pickle of {} bytes, not opened", state.original->pickle.size())
+                 ? c10::str("original: a Python pickle of ", state.original->pickle.size(), " bytes, not opened")
                  : "original: none");
   print_traces(state);
   print_line("");
-  print_line(std::format("weights: {} tensors, {} bytes", state.tensors.size(), count_weight_bytes(state)));
+  print_line("weights: ", state.tensors.size(), " tensors, ", count_weight_bytes(state), " bytes");
   for (const serialize::TableEntry& entry : state.tensors) {
-    print_line(std::format("  {}: {}, {}", entry.name, describe_tensor(entry.tensor), kind_name(entry)));
+    print_line("  ", entry.name, ": ", describe_tensor(entry.tensor), ", ", kind_name(entry));
   }
 }
 

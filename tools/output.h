@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/StringUtil.h>
+
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -8,8 +10,8 @@
 
 namespace kiln::tools {
 
-/// Prints one line, whatever the names in it hold.
-inline void print_line(const std::string& line) { std::cout << serialize::printable(line) << '\n'; }
+/// Prints its parts as one line, whatever the names in them hold.
+void print_line(const auto&... parts) { std::cout << serialize::printable(c10::str(parts...)) << '\n'; }
 
 /// In ASCII, since JSON lets some control characters through as they are.
 inline void print_json(const nlohmann::json& value) {

@@ -1,6 +1,7 @@
 #include "tools/trace_text.h"
 
-#include <format>
+#include <c10/util/StringUtil.h>
+
 #include <map>
 
 #include "runtime/signature.h"
@@ -91,8 +92,7 @@ std::string listed(const std::vector<std::string>& names) {
 }
 
 std::string describe_tensor(ir::DType dtype, const ir::Shape& sizes) {
-  return std::format("{}[{}]", ir::name_of(dtype),
-                     joined(sizes, [](std::int64_t size) { return std::to_string(size); }));
+  return c10::str(ir::name_of(dtype), "[", joined(sizes, [](std::int64_t size) { return std::to_string(size); }), "]");
 }
 
 std::string describe_tensor(const at::Tensor& tensor) {
@@ -100,7 +100,7 @@ std::string describe_tensor(const at::Tensor& tensor) {
 }
 
 std::string trace_as_text(const serialize::State& state, std::size_t index) {
-  std::string text = std::format("trace {}:\n", index);
+  std::string text = c10::str("trace ", index, ":\n");
   for (const Statement& statement : statements_of(state, *state.traces.at(index))) {
     text += "  " + serialize::printable(statement.text) + "\n";
   }
@@ -108,13 +108,13 @@ std::string trace_as_text(const serialize::State& state, std::size_t index) {
 }
 
 std::string trace_as_graphviz(const serialize::State& state, std::size_t index) {
-  std::string text = std::format("digraph trace{} {{\n", index);
+  std::string text = c10::str("digraph trace", index, " {\n");
   std::map<ir::ValueId, std::size_t> definitions;
   std::size_t box = 0;
   for (const Statement& statement : statements_of(state, *state.traces.at(index))) {
-    text += std::format("  n{} [shape={}, label={}];\n", box, statement.is_op ? "box" : "plain",
-                        graphviz_label(statement.text));
-    for (const ir::ValueId id : statement.uses) text += std::format("  n{} -> n{};\n", definitions.at(id), box);
+    text += c10::str("  n", box, " [shape=", statement.is_op ? "box" : "plain",
+                     ", label=", graphviz_label(statement.text), "];\n");
+    for (const ir::ValueId id : statement.uses) text += c10::str("  n", definitions.at(id), " -> n", box, ";\n");
     for (const ir::ValueId id : statement.defines) definitions.emplace(id, box);
     ++box;
   }

@@ -2,9 +2,9 @@
 
 #include <pybind11/stl.h>
 
-#include <format>
 #include <sstream>
 
+#include "runtime/decimals.h"
 #include "runtime/profile_calls.h"
 
 namespace kiln::python {
@@ -18,7 +18,9 @@ void bind_profile(pybind11::module_& module) {
       .def_readonly("seconds", &Step::seconds)
       .def_readonly("flops", &Step::flops)
       .def_property_readonly("gflops_per_second", &Step::gflops_per_second)
-      .def("__repr__", [](const Step& step) { return std::format("<{}: {:.1f} us>", step.ops, step.seconds * 1e6); });
+      .def("__repr__", [](const Step& step) {
+        return "<" + step.ops + ": " + runtime::with_decimals(step.seconds * 1e6, 1) + " us>";
+      });
   profile.def_readonly("calls", &Profile::calls)
       .def_readonly("seconds", &Profile::seconds)
       .def_readonly("steps", &Profile::steps)
