@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(kiln VERSION 0.1.0 LANGUAGES C CXX)
 
-option(KILN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(KILN_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(KILN_BUILD_TESTS "Build the tests" OFF)
+option(KILN_BUILD_EXAMPLES "Build the examples and benchmarks" OFF)
 option(KILN_BUILD_TOOLS "Build the kiln command" ${PROJECT_IS_TOP_LEVEL})
 option(KILN_BUILD_PYTHON "Build the Python package" OFF)
 option(KILN_BUILD_FUZZERS "Build the libFuzzer targets, which need Clang" OFF)
@@ -17,9 +17,20 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
+# Most of a build is parsing LibTorch's headers, so one that is made once compiles each target as one file.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+endif()
 
 include(cmake/dependencies.cmake)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_UNITY_BUILD)
+  # Unity files name their sources by absolute paths, which would show in warnings and defeat a compiler cache.
+  add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  # GCC takes an included source for a header.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
 
 # One object library for each group of folders that may see the same dependencies.
 function(kiln_add_layer name)
@@ -34,19 +45,19 @@ kiln_add_layer(kiln_codegen compiler/codegen)
 kiln_add_layer(kiln_serialize serialize)
 kiln_add_layer(kiln_runtime compiler/trace runtime)
 target_link_libraries(kiln_codegen PRIVATE kiln_llvm)
-target_link_libraries(kiln_serialize PRIVATE torch nlohmann_json::nlohmann_json ZLIB::ZLIB)
+target_link_libraries(kiln_serialize PRIVATE kiln::torch nlohmann_json::nlohmann_json ZLIB::ZLIB)
 target_compile_definitions(kiln_serialize PRIVATE KILN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kiln_runtime PRIVATE torch OpenMP::OpenMP_CXX)
+target_link_libraries(kiln_runtime PRIVATE kiln::torch OpenMP::OpenMP_CXX)
 set(kiln_layers kiln_compiler kiln_codegen kiln_serialize kiln_runtime)
 
 # The same objects with their internal names visible, for the tests, the command and the Python module.
-add_library(kiln_internal STATIC)
-target_link_libraries(kiln_internal PRIVATE ${kiln_layers} PUBLIC torch)
+add_library(kiln_internal STATIC EXCLUDE_FROM_ALL)
+target_link_libraries(kiln_internal PRIVATE ${kiln_layers} PUBLIC kiln::torch)
 target_include_directories(kiln_internal PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 add_library(kiln SHARED)
 add_library(kiln::kiln ALIAS kiln)
-target_link_libraries(kiln PRIVATE ${kiln_layers} kiln_llvm PUBLIC torch)
+target_link_libraries(kiln PRIVATE ${kiln_layers} kiln_llvm PUBLIC kiln::torch)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(kiln PUBLIC cxx_std_20)
 target_link_options(kiln PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)

@@ -1,16 +1,30 @@
 if(SKBUILD)
-  include(${CMAKE_CURRENT_LIST_DIR}/torch_of_python.cmake)
-else()
-  find_package(Torch REQUIRED)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/scripts/wheel_torch.py"
+                  OUTPUT_VARIABLE torch_package OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(Torch_DIR "${torch_package}/share/cmake/Torch")
 endif()
+include(${CMAKE_CURRENT_LIST_DIR}/find_torch.cmake)
+if(NOT TARGET kiln::torch)
+  message(FATAL_ERROR "${kiln_torch_problem}")
+elseif(Torch_VERSION VERSION_LESS 2.13)
+  # Earlier ones lack the storage hook by which kiln sees a write to a weight.
+  message(FATAL_ERROR "kiln needs PyTorch 2.13 or later, but ${TORCH_INSTALL_PREFIX} is ${Torch_VERSION}.")
+endif()
+
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(ZLIB REQUIRED)
-find_package(LLVM REQUIRED CONFIG)
+find_package(LLVM 22.1 CONFIG QUIET PATHS /usr/lib/llvm-22)
+if(NOT LLVM_FOUND)
+  message(FATAL_ERROR "kiln needs LLVM 22's static libraries, and found these versions: [${LLVM_CONSIDERED_VERSIONS}]. "
+                      "Install Debian's llvm-22-dev or conda-forge's llvmdev, or add LLVM's folder to CMAKE_PREFIX_PATH.")
+endif()
 
-# LLVM is linked statically with its symbols hidden, because a user's process often holds another one.
+# LLVM is linked statically with its symbols hidden, because a user's process often holds another one. Debian's names
+# shared libraries, such as Z3, that only its unused parts need.
 llvm_map_components_to_libnames(llvm_libraries orcjit passes native)
 add_library(kiln_llvm INTERFACE)
 target_include_directories(kiln_llvm SYSTEM INTERFACE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(kiln_llvm INTERFACE ${llvm_libraries})
-target_link_options(kiln_llvm INTERFACE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+target_link_options(kiln_llvm INTERFACE LINKER:--exclude-libs,ALL LINKER:--gc-sections LINKER:--as-needed)

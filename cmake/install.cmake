@@ -13,4 +13,4 @@ install(EXPORT kilnTargets NAMESPACE kiln:: DESTINATION ${package_folder})
 configure_package_config_file(cmake/kilnConfig.cmake.in kilnConfig.cmake INSTALL_DESTINATION ${package_folder})
 write_basic_package_version_file(kilnConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/kilnConfig.cmake ${PROJECT_BINARY_DIR}/kilnConfigVersion.cmake
-        DESTINATION ${package_folder})
+              cmake/find_torch.cmake DESTINATION ${package_folder})

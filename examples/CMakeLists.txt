@@ -3,7 +3,7 @@
 add_compile_options(-O1)
 
 add_library(digits_data STATIC digits/digits.cpp)
-target_link_libraries(digits_data PUBLIC torch PRIVATE ZLIB::ZLIB)
+target_link_libraries(digits_data PUBLIC kiln::torch PRIVATE ZLIB::ZLIB)
 foreach(step train classify)
   add_executable(digits_${step} digits/${step}.cpp)
   target_link_libraries(digits_${step} PRIVATE kiln::kiln digits_data)

@@ -1,9 +1,9 @@
 find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 3 CONFIG REQUIRED)
 find_library(TORCH_PYTHON_LIBRARY torch_python PATHS "${TORCH_INSTALL_PREFIX}/lib" NO_DEFAULT_PATH REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
-pybind11_add_module(kiln_python MODULE NO_EXTRAS ${sources})
+# pybind11 comes with PyTorch's headers, in the version that PyTorch was built with.
+Python_add_library(kiln_python MODULE WITH_SOABI ${sources})
 target_link_libraries(kiln_python PRIVATE kiln_internal ${TORCH_PYTHON_LIBRARY})
 
 # The build tree holds an importable package: the module, beside links to the sources, so that edits need no build.

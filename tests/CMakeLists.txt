@@ -21,7 +21,14 @@ endforeach()
 target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
 target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB nlohmann_json::nlohmann_json)
 
-add_subdirectory(fuzz)
+# The README's program, which tools/test_readme.py runs.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
+file(READ ${PROJECT_SOURCE_DIR}/README.md readme)
+string(REGEX MATCH "```cpp\n([^`]*)```" _ "${readme}")
+file(CONFIGURE OUTPUT readme.cpp CONTENT "@CMAKE_MATCH_1@" @ONLY)
+add_executable(readme_program ${CMAKE_CURRENT_BINARY_DIR}/readme.cpp)
+target_link_libraries(readme_program PRIVATE kiln_test_support)
+target_precompile_headers(readme_program REUSE_FROM kiln_test_support)
+set_target_properties(readme_program PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(install PROPERTIES LABELS install)
+add_subdirectory(fuzz)

@@ -10,11 +10,9 @@ set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln RUNTIME_OUTPUT_DI
 target_compile_options(kiln_command PRIVATE -O1)
 
 if(SKBUILD)
-  # pip puts it in an environment's bin/, from where that environment's PyTorch is found.
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  set(site_packages $ORIGIN/../lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages)
-  set_target_properties(kiln_command PROPERTIES INSTALL_RPATH ${site_packages}/torch/lib)
-  install(TARGETS kiln_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  # python/command.py starts it.
+  install(TARGETS kiln_command RUNTIME DESTINATION kiln/bin COMPONENT python)
+  install(PROGRAMS ../python/command.py RENAME kiln DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
 else()
   set_target_properties(kiln_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS kiln_command)

@@ -1,7 +1,7 @@
 # The parsers need little of the compiler, and the rest of it would double the time of an instrumented build.
 add_library(kiln_fuzz_targets STATIC targets.cpp ${PROJECT_SOURCE_DIR}/tools/npy.cpp
                                      ${PROJECT_SOURCE_DIR}/compiler/ir/dtype.cpp ${PROJECT_SOURCE_DIR}/compiler/ir/layout.cpp)
-target_link_libraries(kiln_fuzz_targets PUBLIC kiln_serialize torch)
+target_link_libraries(kiln_fuzz_targets PUBLIC kiln_serialize kiln::torch)
 
 add_executable(fuzz_corpus_tests corpus_test.cpp ../support/scratch_folder.cpp)
 target_link_libraries(fuzz_corpus_tests PRIVATE kiln_fuzz_targets GTest::gtest_main)

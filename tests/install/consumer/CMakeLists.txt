@@ -1,7 +1,0 @@
-# A project of a user's, which knows kiln only as an installed package.
-cmake_minimum_required(VERSION 3.25)
-project(consumer LANGUAGES CXX)
-
-find_package(kiln 0.1 REQUIRED)
-add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE kiln::kiln)
