@@ -60,11 +60,31 @@ bool Entry::matches(Call& call) const {
          needs_gradients_as(*this, call.inputs());
 }
 
+void Entry::add_capture(const at::Tensor& tensor) {
+  captures.push_back(tensor);
+  const ir::InputSpec& spec = capture_specs.emplace_back(spec_of(tensor));
+  packed_specs.insert(packed_specs.end(), {static_cast<std::int64_t>(spec.dtype), std::ssize(spec.strides)});
+  for (std::size_t d = 0; d < spec.strides.size(); ++d) {
+    packed_specs.insert(packed_specs.end(), {spec.sizes[d], spec.strides[d]});
+  }
+}
+
 bool Entry::is_current() const {
-  const auto is_as_recorded = [](const at::Tensor& capture, const ir::InputSpec& spec) {
-    return trace::unusual_external_kind(capture) == nullptr && has_shape_and_strides(capture, spec);
-  };
-  return std::ranges::equal(captures, capture_specs, is_as_recorded) && (!guard || guard->holds());
+  std::ranges::for_each(captures, trace::prefetch_metadata);
+  std::ranges::for_each(captures, trace::prefetch_attachments);
+  const std::int64_t* expected = packed_specs.data();
+  for (const at::Tensor& capture : captures) {
+    if (trace::unusual_external_kind(capture) != nullptr) return false;
+    const c10::IntArrayRef sizes = capture.sizes();
+    const c10::IntArrayRef strides = capture.strides();
+    if (expected[0] != static_cast<std::int64_t>(capture.scalar_type()) || expected[1] != std::ssize(sizes))
+      return false;
+    expected += 2;
+    for (std::size_t d = 0; d < sizes.size(); ++d, expected += 2) {
+      if (expected[0] != sizes[d] || expected[1] != strides[d]) return false;
+    }
+  }
+  return !guard || guard->holds();
 }
 
 bool Entry::captures_keep_their_shapes() const { return std::ranges::equal(captures, capture_specs, has_shape); }

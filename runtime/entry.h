@@ -48,6 +48,8 @@ struct Entry {
   std::vector<at::Tensor> captures;
   std::vector<ir::InputSpec> capture_specs;
   std::vector<std::int32_t> rows;
+  /// The specs again, end to end for every call to read: each one's dtype and rank, then each size with its stride.
+  std::vector<std::int64_t> packed_specs;
 
   std::shared_ptr<const HostGuard> guard;
   bool grad_enabled = false;
@@ -64,6 +66,7 @@ struct Entry {
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<Usage> usage = std::make_shared<Usage>();
 
+  void add_capture(const at::Tensor& tensor);
   [[nodiscard]] bool is_planned() const { return service == Service::Plan || service == Service::PlanWithLazyBackward; }
   [[nodiscard]] bool has_effects() const { return is_random || !access.empty(); }
   /// Whether the call is of this entry's kind: the same signature, gradient needs, and sharing among its tensors.

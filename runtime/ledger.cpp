@@ -27,7 +27,7 @@ Report Ledger::report() const {
   const auto lock = trace::brief_lock(this);
   Report report = rest_;
   report.traces = traces_;
-  report.compiled_calls = compiled_calls_;
+  report.compiled_calls = compiled_calls_.total();
   report.fallback_calls = fallback_calls_;
   return report;
 }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "runtime/lanes.h"
 #include "runtime/plan/plan.h"
 
 namespace kiln::runtime {
@@ -14,7 +15,7 @@ namespace kiln::runtime {
 class Ledger {
  public:
   void count_trace() { ++traces_; }
-  void count_compiled_call() { compiled_calls_.fetch_add(1, std::memory_order_relaxed); }
+  void count_compiled_call() { compiled_calls_.increment(); }
   void count_fallback_call() { ++fallback_calls_; }
   void count_plan(const OpCounts& ops);
   /// Whether the reason is new.
@@ -23,8 +24,8 @@ class Ledger {
   [[nodiscard]] Report report() const;
 
  private:
+  LaneCounter compiled_calls_;
   std::atomic<std::int64_t> traces_ = 0;
-  std::atomic<std::int64_t> compiled_calls_ = 0;
   std::atomic<std::int64_t> fallback_calls_ = 0;
   /// The rest, under the ledger's brief lock.
   Report rest_;

@@ -9,7 +9,6 @@
 #include <unordered_set>
 #include <utility>
 
-#include "compiler/trace/fork_safety.h"
 #include "compiler/trace/identical.h"
 #include "runtime/signature.h"
 
@@ -105,18 +104,12 @@ Store::Store(const serialize::State& state, bool has_original, const std::shared
   for (const auto& guarded : state.traces) {
     Entry entry{.service = Service::Loaded, .guarded = guarded, .is_saved = true, .guard = loaded_guard};
     for (const ir::Capture& capture : guarded->trace.captures) {
-      entry.captures.push_back(state.tensors[capture.tensor].tensor);
-      entry.capture_specs.push_back(spec_of(entry.captures.back()));
+      entry.add_capture(state.tensors[capture.tensor].tensor);
       entry.rows.push_back(row_in_table[capture.tensor]);
     }
     version.entries.push_back(std::make_shared<const Entry>(std::move(entry)));
   }
-  current_ = std::make_shared<const Version>(std::move(version));
-}
-
-Store::VersionPtr Store::current() const {
-  const auto lock = trace::brief_lock(this);
-  return current_;
+  current_.replace(nullptr, std::make_shared<const Version>(std::move(version)));
 }
 
 Store::VersionPtr Store::update(c10::function_ref<void(Version&)> change) {
@@ -124,10 +117,7 @@ Store::VersionPtr Store::update(c10::function_ref<void(Version&)> change) {
     VersionPtr before = current();
     auto after = std::make_shared<Version>(*before);
     change(*after);
-    const auto lock = trace::brief_lock(this);
-    if (current_ != before) continue;
-    current_ = std::move(after);
-    return before;
+    if (current_.replace(before, std::move(after))) return before;
   }
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/entry.h"
+#include "runtime/published.h"
 #include "serialize/state.h"
 
 namespace kiln::runtime {
@@ -24,7 +25,7 @@ class Store {
 
   Store(const serialize::State& state, bool has_original, const std::shared_ptr<const HostGuard>& loaded_guard);
 
-  [[nodiscard]] VersionPtr current() const;
+  [[nodiscard]] VersionPtr current() const { return current_.load(); }
 
   /// Adds `entry`, recorded under `table`, in place of `replaced` if that is given, and keeps within
   /// `Options::max_plans`. The version that it returns may be the last to hold a host's guard, so the caller drops it
@@ -44,7 +45,7 @@ class Store {
 
   bool has_original_;
   std::size_t capacity_;
-  VersionPtr current_;
+  Published<Version> current_;
 };
 
 }  // namespace kiln::runtime

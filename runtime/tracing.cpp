@@ -70,10 +70,9 @@ void adopt(Entry& entry, ir::GuardedTrace& guarded, trace::Recorded recorded) {
   guarded.trace = recorded.recording.trace;
   guarded.differentiable = recorded.differentiable;
   for (const at::Tensor& capture : recorded.captures) {
-    entry.capture_specs.push_back(spec_of(capture));
+    entry.add_capture(capture);
     if (entry.grad_enabled) entry.requires_grad.push_back(capture.requires_grad());
   }
-  entry.captures = std::move(recorded.captures);
   entry.rows = std::move(recorded.rows);
   if (entry.is_planned()) entry.recording = std::make_shared<const ir::Recording>(std::move(recorded.recording));
 }

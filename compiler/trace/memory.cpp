@@ -1,21 +1,11 @@
 #include "compiler/trace/memory.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <torch/csrc/autograd/variable.h>
 
-#include <array>
-#include <cstring>
 #include <functional>
 
 namespace kiln::trace {
-namespace {
-
-std::uint64_t mix(std::uint64_t state, std::uint64_t word) {
-  // Folding the full product carries a change in any bit, the sign of a float included, into all of them.
-  const __uint128_t product = static_cast<__uint128_t>(state ^ word) * 0x9E3779B97F4A7C15U;
-  return (static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64U)) + 1;
-}
-
-}  // namespace
 
 std::span<const std::byte> bytes_of(const at::TensorBase& tensor) {
   if (tensor.numel() == 0) return {};
@@ -31,22 +21,16 @@ bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
   return !a.empty() && !b.empty() && before(a.data(), b.data() + b.size()) && before(b.data(), a.data() + a.size());
 }
 
-std::uint64_t checksum(std::span<const std::byte> bytes) {
-  using Block = std::array<std::uint64_t, 8>;
-  Block lanes{1, 2, 3, 4, 5, 6, 7, 8};
-  const auto absorb = [&](const std::byte* data, std::size_t size) {
-    Block words{};
-    std::memcpy(words.data(), data, size);
-#pragma GCC unroll 8
-    for (std::size_t lane = 0; lane < lanes.size(); ++lane) lanes[lane] = mix(lanes[lane], words[lane]);
-  };
-  std::size_t done = 0;
-  for (; done + sizeof(Block) <= bytes.size(); done += sizeof(Block)) absorb(bytes.data() + done, sizeof(Block));
-  if (done < bytes.size()) absorb(bytes.data() + done, bytes.size() - done);
-
-  std::uint64_t sum = bytes.size();
-  for (const std::uint64_t lane : lanes) sum = mix(sum, lane);
-  return sum;
+void prefetch_attachments(const at::TensorBase& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const char* storage = reinterpret_cast<const char*>(impl.unsafe_storage().unsafeGetStorageImpl());
+  if (storage != nullptr) {
+    __builtin_prefetch(storage);
+    __builtin_prefetch(storage + sizeof(c10::StorageImpl) - 1);
+  }
+  if (const auto* autograd = static_cast<const torch::autograd::AutogradMeta*>(impl.autograd_meta())) {
+    __builtin_prefetch(&autograd->fw_grad_);
+  }
 }
 
 bool is_foreign(const c10::StorageImpl& storage) {

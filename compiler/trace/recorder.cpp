@@ -10,6 +10,7 @@
 
 #include "compiler/trace/arguments.h"
 #include "compiler/trace/autograd_watch.h"
+#include "compiler/trace/checksum.h"
 #include "compiler/trace/eligibility.h"
 #include "compiler/trace/generator_watch.h"
 #include "compiler/trace/interception.h"

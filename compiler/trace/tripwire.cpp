@@ -10,6 +10,7 @@ namespace kiln::trace {
 namespace {
 
 thread_local Tripwire::Listener* thread_listener = nullptr;
+std::atomic<std::uint64_t> rearmings = 0;
 
 void tell_listener(c10::StorageImpl* storage) {
   if (thread_listener != nullptr) thread_listener->on_trip(*storage);
@@ -29,6 +30,8 @@ Tripwire::Table& Tripwire::table() {
   static auto* const instance = new Table;
   return *instance;
 }
+
+std::uint64_t Tripwire::epoch_of_all() { return rearmings; }
 
 void Tripwire::listen(Listener* listener) { thread_listener = listener; }
 
@@ -57,6 +60,7 @@ void Tripwire::rearm(c10::StorageImpl& storage) {
   if (!storage.has_materializer()) {
     // The epoch moves first, so that no reader sees the new hook beside the old epoch.
     ++shared_->epoch;
+    ++rearmings;
     storage.set_materializer(tell_listener);
   }
   epoch_ = shared_->epoch;

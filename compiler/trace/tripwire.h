@@ -41,6 +41,10 @@ class Tripwire {
            shared_->epoch.load(std::memory_order_acquire) == epoch_;
   }
 
+  /// Moves whenever any tripwire's epoch does. While it stays, one that was intact is so as long as its storage has a
+  /// hook.
+  static std::uint64_t epoch_of_all();
+
  private:
   struct Shared {
     std::atomic<std::uint64_t> epoch = 0;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <utility>
 
 namespace kiln::python {
@@ -24,11 +25,13 @@ std::uint64_t version_of([[maybe_unused]] PyObject* dict) {
 }
 
 std::uint64_t dict_writes = 0;
+/// The dicts of the latest writes, each at its write's number modulo the size. They may have been freed since.
+std::array<const PyObject*, 256> written_dicts;
 
 /// Makes each write to `dict` count in `dict_writes`. False where Python cannot be relied on to report them.
 bool count_writes(PyObject* dict) {
-  static const int watcher = PyDict_AddWatcher([](PyDict_WatchEvent event, PyObject*, PyObject*, PyObject*) {
-    if (event != PyDict_EVENT_DEALLOCATED) ++dict_writes;
+  static const int watcher = PyDict_AddWatcher([](PyDict_WatchEvent event, PyObject* written, PyObject*, PyObject*) {
+    if (event != PyDict_EVENT_DEALLOCATED) written_dicts[dict_writes++ % written_dicts.size()] = written;
     return 0;
   });
   if (watcher >= 0 && version_of(dict) != 0 && PyDict_Watch(watcher, dict) == 0) return true;
@@ -121,9 +124,14 @@ bool passes(const check::Metadata& metadata) {
   if (tensor.dtype() != metadata.dtype || tensor.key_set() != metadata.keys) return false;
   if (metadata.with_requires_grad && tensor.requires_grad() != metadata.requires_grad) return false;
   if (metadata.layout.empty()) return layout_of(tensor).empty();
-  const std::size_t rank = metadata.layout.size() / 2;
-  const at::IntArrayRef layout = metadata.layout;
-  return tensor.sizes() == layout.slice(0, rank) && tensor.strides() == layout.slice(rank);
+  const at::IntArrayRef sizes = tensor.sizes();
+  const at::IntArrayRef strides = tensor.strides();
+  if (2 * sizes.size() != metadata.layout.size()) return false;
+  std::int64_t difference = 0;
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    difference |= (sizes[d] ^ metadata.layout[d]) | (strides[d] ^ metadata.layout[sizes.size() + d]);
+  }
+  return difference == 0;
 }
 
 bool passes(const check::Probe& probe) {
@@ -155,6 +163,16 @@ bool passes(const check::PositionalCount& positional) {
 
 bool passes_any(const check::Any& any) {
   return std::visit([](const auto& one) { return passes(one); }, any);
+}
+
+void add_addresses(const check::Any& any, std::vector<const void*>& addresses) {
+  if (const auto* metadata = std::get_if<check::Metadata>(&any)) {
+    addresses.insert(addresses.end(), {metadata->tensor, metadata->layout.data()});
+  } else if (const auto* instance = std::get_if<check::Instance>(&any)) {
+    addresses.insert(addresses.end(), {instance->value, _PyObject_GetDictPtr(instance->value)});
+  } else if (const auto* function = std::get_if<check::Function>(&any)) {
+    addresses.push_back(&reinterpret_cast<PyFunctionObject*>(function->function)->func_defaults);
+  }
 }
 
 check::Any parse_check(py::handle source) {
@@ -210,15 +228,47 @@ StateGuard::StateGuard(const py::list& checks) : source_(py::tuple(checks)) {
   for (const py::handle source : source_) checks_.push_back(parse_check(source));
   for (const check::Any& any : checks_) {
     const auto* entries = std::get_if<check::Entries>(&any);
-    if (entries == nullptr || !count_writes(entries->mapping)) unwatched_.push_back(&any);
+    if (entries != nullptr && count_writes(entries->mapping)) {
+      watched_.push_back(entries);
+    } else {
+      add_addresses(unwatched_.emplace_back(any), addresses_);
+    }
   }
+  std::ranges::sort(watched_, {}, &check::Entries::mapping);
+}
+
+void StateGuard::leave_out(std::span<const at::Tensor> tensors) {
+  std::unordered_set<const c10::TensorImpl*> known;
+  for (const at::Tensor& tensor : tensors) known.insert(tensor.unsafeGetTensorImpl());
+  std::erase_if(unwatched_, [&](const check::Any& any) {
+    const auto* metadata = std::get_if<check::Metadata>(&any);
+    return metadata != nullptr && !metadata->with_requires_grad &&
+           known.contains(metadata->tensor->unsafeGetTensorImpl());
+  });
+  addresses_.clear();
+  for (const check::Any& any : unwatched_) add_addresses(any, addresses_);
 }
 
 bool StateGuard::holds() const {
   if (!source_) return false;
+  for (const void* address : addresses_) __builtin_prefetch(address);
+  return watched_dicts_hold() && std::ranges::all_of(unwatched_, passes_any);
+}
+
+bool StateGuard::watched_dicts_hold() const {
+  const auto all_pass = [](const auto& checks) {
+    return std::ranges::all_of(checks, [](const check::Entries* entries) { return passes(*entries); });
+  };
   const std::uint64_t writes = dict_writes;
-  if (dict_writes_ == writes) return std::ranges::all_of(unwatched_, [](const auto* any) { return passes_any(*any); });
-  if (!std::ranges::all_of(checks_, passes_any)) return false;
+  // A loop at a script's top level writes to the model's globals between any two calls, and to few other dicts.
+  if (dict_writes_ && writes - *dict_writes_ <= std::min(written_dicts.size(), watched_.size())) {
+    for (std::uint64_t write = *dict_writes_; write < writes; ++write) {
+      const PyObject* dict = written_dicts[write % written_dicts.size()];
+      if (!all_pass(std::ranges::equal_range(watched_, dict, {}, &check::Entries::mapping))) return false;
+    }
+  } else if (!all_pass(watched_)) {
+    return false;
+  }
   dict_writes_ = writes;
   return true;
 }
@@ -232,6 +282,7 @@ std::vector<std::size_t> StateGuard::failing() const {
 }
 
 void StateGuard::clear() {
+  watched_.clear();
   unwatched_.clear();
   checks_.clear();
   source_ = py::object();

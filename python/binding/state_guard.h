@@ -105,17 +105,26 @@ class StateGuard final : public runtime::HostGuard {
   /// The positions of the checks that do not hold.
   [[nodiscard]] std::vector<std::size_t> failing() const;
 
+  /// Drops the checks of these tensors' dtypes, devices, sizes and strides, which the caller makes from now on.
+  void leave_out(std::span<const at::Tensor> tensors);
+
   /// The one reference that it owns, for the garbage collector. Null after `clear`.
   [[nodiscard]] PyObject* referent() const { return source_.ptr(); }
   /// Lets go of every object. It never holds again.
   void clear();
 
  private:
+  [[nodiscard]] bool watched_dicts_hold() const;
+
   py::object source_;
   std::vector<check::Any> checks_;
-  /// The few that can fail without a write to a guarded dict.
-  std::vector<const check::Any*> unwatched_;
-  /// How many writes to guarded dicts there had been when this guard's last passed.
+  /// Those on dicts that report their writes, in the order of the dicts' addresses.
+  std::vector<const check::Entries*> watched_;
+  /// Those that can fail without a write to such a dict. They are copies, so that they lie side by side.
+  std::vector<check::Any> unwatched_;
+  /// What `unwatched_` will read, to be fetched all at once: the kernels have pushed it out of the caches.
+  std::vector<const void*> addresses_;
+  /// How many writes to guarded dicts there had been when `watched_` last passed.
   mutable std::optional<std::uint64_t> dict_writes_;
 };
 

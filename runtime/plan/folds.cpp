@@ -1,21 +1,12 @@
 #include "runtime/plan/folds.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "compiler/ir/text.h"
 #include "compiler/trace/fork_safety.h"
 
 namespace kiln::runtime {
-namespace {
-
-bool is_fresh(const FoldedValue& value, const std::vector<std::size_t>& weights, const CallArguments& call) {
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    if (!value.watches[i].unchanged(call.captures[weights[i]])) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 std::shared_ptr<PlanMemory> make_plan_memory() { return std::make_shared<PlanMemory>(); }
 
@@ -26,7 +17,9 @@ void Folds::add(const ir::Graph& graph, Executable executable, const std::vector
     ir::Node node = graph[id];
     if (auto* source = std::get_if<ir::Source>(&node.op)) {
       // Another plan numbers its storages differently.
-      fold.weights.push_back(anchors[std::exchange(source->storage, 0)].position);
+      const std::size_t position = anchors[std::exchange(source->storage, 0)].position;
+      fold.weights.push_back(std::ranges::find(positions_, position) - positions_.begin());
+      if (fold.weights.back() == positions_.size()) positions_.push_back(position);
     }
     // An ATen node's op and arguments are in the trace.
     if (node.is<ir::Aten>()) is_self_contained = false;
@@ -37,55 +30,61 @@ void Folds::add(const ir::Graph& graph, Executable executable, const std::vector
 }
 
 std::shared_ptr<const Folds::Values> Folds::current(const CallArguments& call, PlanResult& result) const {
-  std::shared_ptr<const Values> known;
-  {
-    const auto lock = trace::brief_lock(this);
-    known = values_;
-  }
-  std::size_t fresh = 0;
-  while (known && fresh < folds_.size() && is_fresh(*known->folded[fresh], folds_[fresh].weights, call)) ++fresh;
-  if (known && fresh == folds_.size()) return known;
+  std::shared_ptr<const Values> known = values_->load();
+  if (known && known->watches.unchanged(call.captures, call.threads)) return known;
 
-  // Stale values go before new ones are made, so that there is never a second packed copy.
   auto values = std::make_shared<Values>();
+  values->watches = watch_weights(call, known.get());
   values->folded.resize(folds_.size());
   for (std::size_t i = 0; known && i < folds_.size(); ++i) {
-    if (i < fresh || (i > fresh && is_fresh(*known->folded[i], folds_[i].weights, call)))
-      values->folded[i] = known->folded[i];
+    if (is_fresh(*known->folded[i], folds_[i], call, values->watches)) values->folded[i] = known->folded[i];
   }
-  const auto replace = [&](std::shared_ptr<const Values> with) {
-    const auto lock = trace::brief_lock(this);
-    values_.swap(with);
-    return with;
-  };
-  if (std::exchange(known, nullptr)) replace(nullptr);
+  // Stale values go before new ones are made, so that there is never a second packed copy.
+  if (known) values_->replace(std::exchange(known, nullptr), nullptr);
 
   for (std::size_t i = 0; i < folds_.size(); ++i) {
-    if (!values->folded[i]) values->folded[i] = find_or_compute(folds_[i], call, result);
+    if (!values->folded[i]) values->folded[i] = find_or_compute(folds_[i], call, values->watches, result);
     if (!values->folded[i]) return nullptr;
     values->data.push_back(static_cast<char*>(values->folded[i]->storage.mutable_data()));
   }
-  replace(values);
+  values_->replace(values_->load(), values);
   return values;
 }
 
+WeightWatches Folds::watch_weights(const CallArguments& call, const Values* known) const {
+  WeightWatches watches;
+  for (std::size_t i = 0; i < positions_.size(); ++i) {
+    const at::Tensor& weight = call.captures[positions_[i]];
+    const bool holds = known != nullptr && known->watches[i].unchanged(weight);
+    watches.add(positions_[i], holds ? known->watches[i] : WeightWatch(weight, frozen_weights_), weight);
+  }
+  return watches;
+}
+
+bool Folds::is_fresh(const FoldedValue& value, const Fold& fold, const CallArguments& call,
+                     const WeightWatches& watches) const {
+  return std::ranges::equal(value.watches, fold.weights, [&](const WeightWatch& then, std::size_t weight) {
+    return then.unchanged(call.captures[positions_[weight]], watches[weight]);
+  });
+}
+
 std::shared_ptr<const FoldedValue> Folds::find_or_compute(const Fold& fold, const CallArguments& call,
-                                                          PlanResult& result) const {
+                                                          const WeightWatches& watches, PlanResult& result) const {
   std::string key = fold.recipe;
   if (!key.empty()) {
     for (const std::size_t weight : fold.weights) {
-      key += " " + std::to_string(reinterpret_cast<std::uintptr_t>(call.captures[weight].const_data_ptr()));
+      key += " " + std::to_string(reinterpret_cast<std::uintptr_t>(call.captures[positions_[weight]].const_data_ptr()));
     }
     std::shared_ptr<const FoldedValue> shared;
     {
       const auto lock = trace::brief_lock(memory_.get());
       if (const auto entry = memory_->folds.find(key); entry != memory_->folds.end()) shared = entry->second.lock();
     }
-    if (shared && is_fresh(*shared, fold.weights, call)) return shared;
+    if (shared && is_fresh(*shared, fold, call, watches)) return shared;
   }
 
   auto value = std::make_shared<FoldedValue>();
-  for (const std::size_t weight : fold.weights) value->watches.emplace_back(call.captures[weight], frozen_weights_);
+  for (const std::size_t weight : fold.weights) value->watches.push_back(watches[weight]);
   Outputs outputs;
   // Its own arena, which is freed again: a fold may need far more than any call does.
   fold.executable.run(call, {}, *std::make_unique<ArenaPool>(), outputs, result);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/plan/executable.h"
+#include "runtime/published.h"
 #include "runtime/weight_watch.h"
 
 namespace kiln::runtime {
@@ -28,6 +29,8 @@ class Folds {
   struct Values {
     std::vector<std::shared_ptr<const FoldedValue>> folded;
     std::vector<char*> data;
+    /// One for each weight, however many folds read it. While they hold, so do those of each folded value.
+    WeightWatches watches;
   };
 
   Folds(std::shared_ptr<PlanMemory> memory, bool frozen_weights)
@@ -43,20 +46,26 @@ class Folds {
  private:
   struct Fold {
     Executable executable;
-    /// The captures that it reads.
+    /// The weights that it reads, as indices of `positions_`.
     std::vector<std::size_t> weights;
     /// The same in every plan that computes the same from its weights; empty where that cannot be told.
     std::string recipe;
   };
 
+  [[nodiscard]] WeightWatches watch_weights(const CallArguments& call, const Values* known) const;
+  /// In these two, `watches` have just held.
+  [[nodiscard]] bool is_fresh(const FoldedValue& value, const Fold& fold, const CallArguments& call,
+                              const WeightWatches& watches) const;
   [[nodiscard]] std::shared_ptr<const FoldedValue> find_or_compute(const Fold& fold, const CallArguments& call,
+                                                                   const WeightWatches& watches,
                                                                    PlanResult& result) const;
 
   std::shared_ptr<PlanMemory> memory_;
   bool frozen_weights_;
   std::vector<Fold> folds_;
-  /// Guarded by `trace::brief_lock` on this object.
-  mutable std::shared_ptr<const Values> values_;
+  /// Among the captures, of each weight that a fold reads.
+  std::vector<std::size_t> positions_;
+  std::unique_ptr<Published<Values>> values_ = std::make_unique<Published<Values>>();
 };
 
 }  // namespace kiln::runtime

@@ -73,7 +73,7 @@ Wrapper::Wrapper(serialize::State state, std::optional<detail::Original> origina
       python_original_(original_ ? std::nullopt : state.original),
       engine_(std::move(state), original_.has_value()) {
   if (original_) {
-    engine_.bind(tree_->table());
+    engine_.bind(tree_.load()->table());
   } else {
     members_->train(!loaded_modes_.empty() && loaded_modes_.front());
   }
@@ -85,10 +85,7 @@ void Wrapper::show_in(torch::nn::Module& module) {
 }
 
 std::shared_ptr<const ModuleTree> Wrapper::synchronise() {
-  auto known = [&] {
-    const auto lock = trace::brief_lock(this);
-    return tree_;
-  }();
+  auto known = tree_.load();
   if (known->is_current()) return known;
 
   auto now = std::make_shared<const ModuleTree>(members_);
@@ -96,12 +93,12 @@ std::shared_ptr<const ModuleTree> Wrapper::synchronise() {
   if (has_other_modules) engine_.reset();
   engine_.bind(now->table());
   const auto same_tensor = [](const auto& a, const auto& b) { return a.tensor.is_same(b.tensor); };
-  const auto lock = trace::brief_lock(this);
   // Several threads may have noticed the change. A change of mode alone leaves the members for others to read.
-  if (tree_ == known && (has_other_modules || !std::ranges::equal(now->table(), known->table(), same_tensor))) {
+  if (tree_.replace(known, now) &&
+      (has_other_modules || !std::ranges::equal(now->table(), known->table(), same_tensor))) {
+    const auto lock = trace::brief_lock(this);
     mirror_members(members_.get(), *shown_in_);
   }
-  if (tree_ == known) tree_ = now;
   return now;
 }
 

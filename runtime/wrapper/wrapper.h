@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/engine.h"
+#include "runtime/published.h"
 #include "runtime/wrapper/forms.h"
 #include "runtime/wrapper/module_tree.h"
 #include "serialize/state.h"
@@ -57,8 +58,7 @@ class Wrapper {
   std::optional<detail::Original> original_;
   std::shared_ptr<torch::nn::Module> members_;
   torch::nn::Module* shown_in_ = nullptr;
-  /// Under the wrapper's brief lock.
-  std::shared_ptr<const ModuleTree> tree_;
+  Published<ModuleTree> tree_;
 
   /// These serve a model without its original.
   std::vector<bool> loaded_modes_;

@@ -2,8 +2,14 @@
 
 #include <ATen/MapAllocator.h>
 
+#include <algorithm>
 #include <fstream>
+#include <numeric>
+#include <set>
 
+#include "compiler/codegen/target.h"
+#include "compiler/trace/checksum.h"
+#include "compiler/trace/memory.h"
 #include "runtime/mappings.h"
 #include "tests/runtime/support.h"
 #include "tests/support/scratch_folder.h"
@@ -41,6 +47,16 @@ TEST(WeightWatching, ANewWatchNeitherRevivesNorEndsAnOlderOne) {
   EXPECT_TRUE(second.unchanged(weight));
 }
 
+TEST(WeightWatching, ANewWatchDoesNotReviveOnesThatAreAskedTogether) {
+  const std::vector<Tensor> weights{torch::randn({4})};
+  runtime::WeightWatches watches;
+  watches.add(0, WeightWatch(weights[0], false), weights[0]);
+  EXPECT_TRUE(watches.unchanged(weights, 0));
+  weights[0].mul_(2);
+  const WeightWatch later(weights[0], false);
+  EXPECT_FALSE(watches.unchanged(weights, 0));
+}
+
 TEST(WeightWatching, ForeignMemoryIsChecksummedUnlessFrozen) {
   std::vector<float> memory(101, 1);
   const Tensor weight = torch::from_blob(memory.data(), {101});
@@ -52,6 +68,60 @@ TEST(WeightWatching, ForeignMemoryIsChecksummedUnlessFrozen) {
     EXPECT_FALSE(watch.unchanged(weight));
   }
   EXPECT_TRUE(frozen.unchanged(weight));
+}
+
+TEST(Checksums, AreTheSameForEveryVectorWidthAndEveryDivision) {
+  const std::int64_t widest = codegen::register_bytes(codegen::host_target());
+  for (const std::int64_t size : {0, 1, 63, 64, 65, 4096, 4099, 30001}) {
+    const Tensor data = torch::randint(256, {size + 1}, torch::kUInt8).slice(0, 1);
+    const auto bytes = trace::bytes_of(data);
+    for (std::int64_t width = 16; width <= widest; width *= 2) {
+      std::uint64_t sum = 0;
+      for (std::size_t part = 0; part < 3; ++part) sum += trace::checksum(bytes, width, {part, 3});
+      EXPECT_EQ(sum, trace::checksum(bytes)) << size << " bytes, " << width << " at a time";
+    }
+  }
+}
+
+TEST(Checksums, ShowRearrangementsAndChangesOfSign) {
+  // A row of the first is a fraction of a block, and one of the second is a whole block.
+  for (const Tensor& weight : {torch::eye(24), torch::eye(8, 1024), torch::randn({8, 1024})}) {
+    std::vector<Tensor> variants{weight, -weight, weight.roll(1, 1), weight.roll(2, 1), weight.roll(16, 1)};
+    for (std::int64_t first = 0; first < weight.size(0); ++first) {
+      variants.push_back(weight.clone());
+      variants.back()[first].neg_();
+      for (std::int64_t second = 0; second < first; ++second) {
+        variants.push_back(weight.clone());
+        variants.back()[first].copy_(weight[second]);
+        variants.back()[second].copy_(weight[first]);
+      }
+    }
+    std::set<std::uint64_t> sums;
+    for (const Tensor& variant : variants) sums.insert(trace::checksum(trace::bytes_of(variant)));
+    EXPECT_EQ(sums.size(), variants.size());
+  }
+}
+
+TEST(WeightWatching, WatchesThatAreAskedTogetherSeeAChangeInAnyPartOfAnyWeight) {
+  constexpr std::int64_t kSize = 100'003;
+  std::vector<float> memory(3 * kSize);
+  std::iota(memory.begin(), memory.end(), 1.0F);
+  std::vector<Tensor> weights;
+  runtime::WeightWatches watches;
+  for (std::size_t i = 0; i < 3; ++i) {
+    weights.push_back(torch::from_blob(&memory[i * kSize], {kSize}));
+    watches.add(i, WeightWatch(weights[i], false), weights[i]);
+  }
+  for (const int threads : {0, 1}) {
+    for (const std::int64_t at : {std::int64_t{0}, kSize / 2, kSize - 1, kSize, 3 * kSize - 1}) {
+      EXPECT_TRUE(watches.unchanged(weights, threads));
+      memory[at] = -memory[at];
+      EXPECT_FALSE(watches.unchanged(weights, threads));
+      memory[at] = -memory[at];
+    }
+  }
+  std::swap_ranges(memory.data(), &memory[kSize], &memory[kSize]);
+  EXPECT_FALSE(watches.unchanged(weights, 0));
 }
 
 TEST(WeightWatching, AStorageMovedToSharedMemoryIsChecksummed) {
