@@ -56,10 +56,15 @@ class Call {
   /// Runs the original on the caller's own arguments and keeps its result. It is called once (for an example, perhaps
   /// twice), with no lock held.
   virtual void run_original() = 0;
+  /// Whether a recorded `run_original` may throw so that the host can make the call again in another way. Its writes to
+  /// tensors and its random draws are then taken back.
+  [[nodiscard]] virtual bool is_tentative() const { return false; }
   /// These two bracket a `run_original` that is recorded, and are not recorded themselves. Where the original throws,
   /// `end_trace` is not called.
   virtual void begin_trace() {}
   virtual TracedRun end_trace() = 0;
+  /// Follows `end_trace`. The engine guards these tensors' dtypes, sizes and strides, so the host's guard need not.
+  virtual void note_captures(std::span<const at::Tensor> /*captures*/) {}
   /// Asked after `begin_trace`: the inputs as the original will get them. A host may give it an alias of each, so that
   /// an argument is told apart from the same tensor held by the model.
   virtual std::span<const at::Tensor> traced_inputs() { return inputs_; }

@@ -15,6 +15,7 @@
 #include "runtime/fallback.h"
 #include "runtime/lazy_backward.h"
 #include "runtime/planner.h"
+#include "runtime/random_reads.h"
 #include "runtime/replay.h"
 #include "runtime/signature.h"
 #include "runtime/trace_budget.h"
@@ -73,7 +74,7 @@ class Engine::Impl {
     const bool has_all_sides = candidates.planned.size() >= TraceBudget::kMostSides;
     if (!has_all_sides || !is_hopeless()) {
       for (const Entry* entry : candidates.planned) {
-        if (auto outcome = try_plan(*entry, call, *version)) return std::move(*outcome);
+        if (auto outcome = try_plan(*entry, call, version)) return std::move(*outcome);
       }
     }
     if (candidates.unplanned != nullptr) {
@@ -82,7 +83,7 @@ class Engine::Impl {
     }
     if (has_all_sides) {
       budget_.note_guards_missed();
-      return fall_back(call, *version, {.reason = "the tensor values that steer it keep changing"});
+      return fall_back(call, *version, {Fallback::Kind::Untraceable, "the tensor values that steer it keep changing"});
     }
     if (const auto excess = over_budget(call, candidates, *version)) return fall_back(call, *version, *excess);
     return with_source(call, *version, [&](Call& source) { return trace_and_serve(source, *version); });
@@ -140,6 +141,7 @@ class Engine::Impl {
   std::optional<Fallback> over_budget(Call& call, const Candidates& candidates, const Store::Version& version) {
     if (!has_original) return std::nullopt;
     if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
+    if (const Entry* refused = refused_for_random_reads(call, version)) return fallback_of(*refused);
     if (candidates.outdated >= TraceBudget::kMostOutdated && !budget_.is_time_to_retry()) {
       return Fallback{.reason = "its attributes or the shapes of its weights change between calls"};
     }
@@ -163,7 +165,8 @@ class Engine::Impl {
   }
 
   /// Nothing where a value guard missed.
-  std::optional<Outcome> try_plan(const Entry& stored, Call& call, const Store::Version& version) {
+  std::optional<Outcome> try_plan(const Entry& stored, Call& call, const Store::VersionPtr& held) {
+    const Store::Version& version = *held;
     EntryPtr completed;
     if (!stored.plan) {
       touch(stored);
@@ -177,7 +180,9 @@ class Engine::Impl {
     note_reuse(entry);
     budget_.note_guards_held();
     ledger.count_compiled_call();
-    return Outcome{entry.guarded, std::move(result.outputs), entry.guard};
+    // Every thread would write to the trace's own count of references, but the version has one for each lane.
+    return Outcome{completed ? entry.guarded : std::shared_ptr<const ir::GuardedTrace>(held, entry.guarded.get()),
+                   std::move(result.outputs), entry.guard};
   }
 
   /// The source nearly always throws eager's own error here, which `strict` must not hide.
@@ -231,7 +236,8 @@ class Engine::Impl {
   }
 
   Outcome trace_and_serve(Call& source, const Store::Version& version) {
-    Tracing tracing = trace_call(source, *version.table, !has_original, nullptr);
+    Tracing tracing = source.is_tentative() ? trace_revocably(source, version, /*keep=*/true)
+                                            : trace_call(source, *version.table, !has_original, nullptr);
     Outcome outcome;
     if (auto fresh = entry_from(tracing, version)) {
       budget_.borrow(*fresh);
@@ -252,13 +258,14 @@ class Engine::Impl {
     return outcome;
   }
 
-  Tracing trace_and_take_back(Call& source, const Store::Version& version) {
+  /// Takes back the run's writes and draws where it throws, and without `keep` in any case.
+  Tracing trace_revocably(Call& source, const Store::Version& version, bool keep = false) {
     // The state that is restored bears the recorder's mark, which this removes last.
     const trace::GeneratorWatch generator;
     trace::UndoLog undo;
     try {
       Tracing tracing = trace_call(source, *version.table, !has_original, &undo);
-      undo.roll_back();
+      if (!keep) undo.roll_back();
       return tracing;
     } catch (...) {
       undo.roll_back();
@@ -268,11 +275,11 @@ class Engine::Impl {
 
   void pin(Call& source, bool with_plan) {
     Store::VersionPtr version = store.current();
-    Tracing tracing = trace_and_take_back(source, *version);
+    Tracing tracing = trace_revocably(source, *version);
     auto fresh = entry_from(tracing, *version);
     if (!fresh) {
       version = store.current();
-      tracing = trace_and_take_back(source, *version);
+      tracing = trace_revocably(source, *version);
       fresh = entry_from(tracing, *version);
       if (!fresh) return;
     }

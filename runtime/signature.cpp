@@ -45,7 +45,7 @@ std::string describe_tree(const ir::Tree& tree, std::span<const ir::InputSpec>& 
   if (tree.kind == Kind::Tensor) {
     const std::string text = describe_input(inputs.front());
     inputs = inputs.subspan(1);
-    return text;
+    return tree.type.empty() ? text : tree.type.substr(tree.type.find(':') + 1) + " as " + text;
   }
   const std::string children = comma_separated(tree.children, [&](const ir::Tree& child, std::size_t i) {
     return describe_label(tree, i) + describe_tree(child, inputs);

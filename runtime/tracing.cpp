@@ -6,6 +6,7 @@
 #include <map>
 
 #include "compiler/trace/recorder.h"
+#include "runtime/random_reads.h"
 #include "runtime/signature.h"
 
 namespace kiln::runtime {
@@ -113,6 +114,9 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
   entry.guard = std::move(run.guard);
   tracing.met_no_tensor = call.inputs().empty() && recorded.refusal.empty() && recorded.recording.values.empty();
 
+  if (!is_replay && recorded.refusal.empty() && run.refusal.empty() && reads_random_number(recorded.recording)) {
+    recorded.refusal = kReadsRandomNumber;
+  }
   if (!recorded.refusal.empty() || !run.refusal.empty()) {
     tracing.may_settle = run.refusal.empty() ? recorded.may_settle : run.may_settle;
     const bool host_knows_best = !run.refusal.empty() && (recorded.refusal.empty() || recorded.may_settle);
@@ -137,6 +141,7 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
   tracing.may_settle = recorded.may_settle;
   entry.is_saved = !is_replay && refusal.empty();
   adopt(entry, *guarded, std::move(recorded));
+  call.note_captures(entry.captures);
   if (!refusal.empty()) refuse(entry, std::move(refusal));
   return tracing;
 }

@@ -6,9 +6,12 @@
 
 #include "python/binding/flatten.h"
 #include "python/binding/state_guard.h"
+#include "python/binding/varying_floats.h"
 #include "runtime/engine.h"
 
 namespace kiln::python {
+
+struct CallSite;
 
 /// The part of a Python wrapper that every call passes through. What is rare it leaves to its Python subclass, `Host`
 /// in kiln/_host.py, which is the `host` of each member here. Every member needs the GIL.
@@ -43,14 +46,24 @@ class Dispatcher {
     bool hooked;
   };
 
-  py::object fall_back(py::handle host, const std::string& reason, bool warn, py::handle args, py::handle kwargs);
+  /// Has the engine serve the call, with the floats in `varying` as inputs.
+  py::object serve(CallSite& site, const Binding& binding, const ArgumentNames& varying);
+  /// Serves it again with constants for the floats whose values the original turns out to need.
+  py::object serve_with_varying(CallSite& site, const Binding& binding, const ArgumentNames& varying);
+  /// Without an original: tries each way in which the stored traces take floats.
+  py::object serve_as_stored(const CallSite& site, const Binding& binding);
+  py::object fall_back(const CallSite& site, const std::string& reason, bool warn);
 
   std::vector<std::weak_ptr<StateGuard>> guards_;
   /// A call keeps the one that it began with.
   std::shared_ptr<const Binding> binding_;
-  /// The last call ran the original because it cannot be traced.
+  /// The original has run because it cannot be traced.
   bool untraceable_ = false;
+  VaryingFloats floats_;
   runtime::Engine engine_;
+  /// As `varying_floats_of` gives them, or empty with an original; and the one that served the last call.
+  std::vector<ArgumentNames> stored_floats_;
+  std::size_t last_stored_floats_ = 0;
 };
 
 }  // namespace kiln::python

@@ -47,6 +47,12 @@ bool mentions(const ir::Tree& tree, const std::string& type) {
          std::ranges::any_of(tree.children, [&](const ir::Tree& child) { return mentions(child, type); });
 }
 
+std::size_t count_leaves(const ir::Tree& tree) {
+  std::size_t count = tree.kind == Kind::Tensor ? 1 : 0;
+  for (const ir::Tree& child : tree.children) count += count_leaves(child);
+  return count;
+}
+
 std::string argument_type(std::size_t position) { return std::string(kArgumentType) + std::to_string(position); }
 
 /// Without its children.
@@ -108,6 +114,20 @@ const ir::Tree& Flattener::describe_call(const Parameters& parameters, py::handl
     if (std::ranges::adjacent_find(addresses) != addresses.end()) refuse("one list or dict in two places");
   }
   return call;
+}
+
+void Flattener::vary(const ArgumentNames& names) {
+  if (names.empty() || !call_) return;
+  std::size_t leaf = 0;
+  for (std::size_t child = 0; child < call_->children.size(); ++child) {
+    ir::Tree& argument = call_->children[child];
+    if (is_constant_float(argument) && names.contains(argument_name(*call_, child))) {
+      tensors.insert(tensors.begin() + leaf, tensor_holding(std::get<double>(argument.constant.value)));
+      argument = {.kind = Kind::Tensor, .type = std::string(kFloatType)};
+      varied.push_back({child, leaf});
+    }
+    leaf += count_leaves(argument);
+  }
 }
 
 ir::Tree Flattener::describe_result(py::handle result, const py::list& before) {

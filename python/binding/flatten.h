@@ -7,6 +7,7 @@
 
 #include "compiler/ir/signature.h"
 #include "python/binding/torch_bridge.h"
+#include "python/binding/varying_floats.h"
 
 namespace kiln::python {
 
@@ -31,12 +32,20 @@ class Flattener {
 
   /// The Tree lives as long as this object and `parameters` do.
   const ir::Tree& describe_call(const Parameters& parameters, py::handle args, py::handle kwargs);
+  /// Turns those of the call's floats that have these names into 0-d tensors, in its Tree and among `tensors`.
+  void vary(const ArgumentNames& names);
   /// A result, together with those of the arguments' containers that differ from `before`, their earlier `contents`.
   ir::Tree describe_result(py::handle result, const py::list& before);
 
   /// What each of `containers` holds now.
   [[nodiscard]] py::list contents() const;
 
+  struct VariedFloat {
+    /// Among the call's children, and among `tensors`.
+    std::size_t child;
+    std::size_t leaf;
+  };
+  std::vector<VariedFloat> varied;
   /// The leaves of the trees, in order.
   std::vector<at::Tensor> tensors;
   /// The lists, dicts and other containers met that could be changed, in order.

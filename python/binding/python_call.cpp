@@ -21,7 +21,11 @@ void PythonCall::run_original() {
 }
 
 void PythonCall::begin_trace() {
-  watch_ = site_->host.attr("watch")();
+  py::list floats;
+  for (const auto [child, leaf] : site_->flattened.varied) {
+    floats.append(py::make_tuple(argument_name(*site_->tree, child), child, wrap(inputs()[leaf])));
+  }
+  watch_ = site_->host.attr("watch")(floats);
   for (const py::object& named : site_->flattened.named) watch_.attr("reach")(named);
   contents_before_ = site_->flattened.contents();
 }
@@ -35,7 +39,7 @@ runtime::TracedRun PythonCall::end_trace() {
   const bool rebound = dispatcher_->refresh(site_->host);
   const py::object verdict =
       watch.attr("finish")(wrap_all(inputs()), wrap_all(results.tensors), results.unlisted, rebound);
-  run.guard = dispatcher_->make_guard(verdict.attr("checks"));
+  run.guard = guard_ = dispatcher_->make_guard(verdict.attr("checks"));
   run.refusal = verdict.attr("refusal").cast<std::string>();
   run.may_settle = verdict.attr("may_settle").cast<bool>();
   run.differentiable = verdict.attr("differentiable").cast<bool>();

@@ -16,6 +16,8 @@ struct CallSite {
   py::handle kwargs;
   Flattener flattened;
   const ir::Tree* tree = nullptr;
+
+  void describe(const Parameters& parameters) { tree = &flattened.describe_call(parameters, args, kwargs); }
 };
 
 class PythonCall final : public runtime::Call {
@@ -25,12 +27,15 @@ class PythonCall final : public runtime::Call {
 
   const ir::Tree& arguments() override { return *site_->tree; }
   void run_original() override;
+  [[nodiscard]] bool is_tentative() const override { return !site_->flattened.varied.empty(); }
   void begin_trace() override;
   runtime::TracedRun end_trace() override;
+  void note_captures(std::span<const at::Tensor> captures) override { guard_->leave_out(captures); }
   std::string location() override;
   void unlocked(c10::function_ref<void()> work) override;
   void warn(const std::string& message) override;
 
+  [[nodiscard]] bool was_recorded() const { return guard_ != nullptr; }
   /// What the original returned, where it ran.
   [[nodiscard]] const py::object& result() const { return result_; }
 
@@ -41,6 +46,7 @@ class PythonCall final : public runtime::Call {
   CallFacts facts_;
   CallScope scope_;
   py::object watch_;
+  std::shared_ptr<StateGuard> guard_;
   py::object contents_before_;
   py::object result_;
 };

@@ -1,6 +1,7 @@
 #include "python/binding/torch_bridge.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/ScalarOps.h>
 #include <kiln/error.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -44,6 +45,8 @@ py::list wrap_all(std::span<const at::Tensor> tensors) {
   for (const at::Tensor& tensor : tensors) list.append(wrap(tensor));
   return list;
 }
+
+at::Tensor tensor_holding(double value) { return at::detail::scalar_tensor_static(value, at::kDouble, at::kCPU); }
 
 bool torch_function_mode_is_active() { return at::impl::torch_function_mode_enabled(); }
 

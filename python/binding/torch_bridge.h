@@ -20,6 +20,8 @@ const at::Tensor& tensor_of(py::handle object);
 /// The tensor's own Python object, where it has one already.
 py::object wrap(at::Tensor tensor);
 py::list wrap_all(std::span<const at::Tensor> tensors);
+/// A 0-d float64 tensor, made without an op that a mode could see.
+at::Tensor tensor_holding(double value);
 
 bool torch_function_mode_is_active();
 bool dynamo_is_active();

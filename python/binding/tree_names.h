@@ -10,6 +10,8 @@ namespace kiln::python {
 inline constexpr std::string_view kArgumentType = "kiln:argument/";
 /// The `Tree::type` of a root whose first child is the result, and whose others are arguments that were changed.
 inline constexpr std::string_view kUpdatesType = "kiln:updates";
+/// The `Tree::type` of a tensor that holds a float argument.
+inline constexpr std::string_view kFloatType = "builtins:float";
 
 /// The Python half of flattening, which knows the containers and constants that are not built in.
 inline py::handle records_module() {

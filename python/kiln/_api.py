@@ -98,10 +98,8 @@ def original(fast: Any) -> Any:
 
 def reset(fast: Any) -> None:
     """Forgets the plans, and the traces too where there is an original. It is for changes that no guard can see."""
-    hosts = [host_of(fast, "reset")]
-    for host in hosts:
+    for host in host_of(fast, "reset").with_descendants():
         host.reset()
-        hosts += host.children.hosts()
 
 
 def _options(frozen_weights: bool, strict: bool, threads: int, max_plans: int, winograd: bool) -> _C.Options:

@@ -11,6 +11,7 @@ import torch
 from . import _C
 from ._children import Children
 from ._errors import FallbackWarning, warn
+from ._floats.watch import FloatWatch, Varying
 from ._forking import prepare_process
 from ._guards import checks
 from ._guards.watch import LastRun, Watch
@@ -72,15 +73,27 @@ class Host(_C.Dispatcher):
         found += map(checks.all_entries, hooks)
         hooked = any(hooks) or self.forward_override is not None
         self.bind(rows_of(self.module), self.modes(), self.parameters(), hooked, found)
+        self.children.start_again()
 
-    def watch(self) -> Watch:
+    def with_descendants(self) -> list["Host"]:
+        """This one, then those of its compiled children and of theirs."""
+        hosts = [self]
+        for host in hosts:
+            hosts += host.children.hosts()
+        return hosts
+
+    def watch(self, floats: list[tuple[str, int, torch.Tensor]]) -> Watch:
+        if floats:
+            varying = list(map(Varying._make, floats))
+            return FloatWatch(self.original, self.forward, self.modules(), self.last_run, varying)
         return Watch(self.original, self.forward, self.modules(), self.last_run)
 
     def run_original(self, args: Args, kwargs: Kwargs) -> Any:
         return self.forward(*args, **kwargs)
 
     def run_with_children(self, args: Args, kwargs: Kwargs) -> Any:
-        return self.children.run(self.module, self.forward, args, kwargs)
+        module = self.module
+        return self.children.run(self.original if module is None else module, self.forward, args, kwargs)
 
     def run_with_hooks(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """The root's hooks run in Python, around the wrapper's `forward`."""

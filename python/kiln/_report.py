@@ -38,10 +38,7 @@ class Report:
 
 def explain(fast: Any) -> Report:
     """Tells how the calls of a wrapper have been served, and why any of them fell back."""
-    hosts = [host_of(fast, "explain")]
-    for host in hosts:
-        hosts += host.children.hosts()
-    root, *_ = reports = [host.report() for host in hosts]
+    root, *_ = reports = [host.report() for host in host_of(fast, "explain").with_descendants()]
     return Report(
         name=root.name,
         traces=root.traces,

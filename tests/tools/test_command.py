@@ -72,6 +72,15 @@ def test_inspect_draws_a_trace_as_text_or_for_graphviz(command):
     assert "the last is 1" in command("inspect", "scorer.pt", "--graph", "dot", "--trace", 2, code=1)
 
 
+def test_a_float_that_varied_is_an_input(command, tmp_path):
+    x = torch.randn(4)
+    save_traced(lambda x, gain: x * gain, tmp_path / "gain.pt", (x, 0.5), (x, 0.25))
+    np.save(tmp_path / "x.npy", x + 1)
+    np.save(tmp_path / "gain.npy", np.float64(3))
+    command("run", "gain.pt", "--input", "x=x.npy", "--input", "gain=gain.npy", "--output", "y.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), (x + 1) * 3)
+
+
 def test_names_from_a_file_stay_text(command, tmp_path):
     name = 'a"]; \x1b[2J\x9b\n\\N&lt;'
     model = nn.Sequential()

@@ -57,6 +57,14 @@ def second_argument(frame: FrameType, offset: int) -> str | None:
     return value if isinstance(value, str) else None
 
 
+def assignment_after(frame: FrameType, offset: int) -> tuple[str, int] | None:
+    """Where the result of the call at `offset` goes straight into a local: its name, and the offset that comes next."""
+    later = [instruction for instruction in _instructions(frame.f_code) if instruction.offset >= offset][:3]
+    if [instruction.opname for instruction in later[:2]] != ["CALL", "STORE_FAST"]:
+        return None
+    return later[1].argval, later[2].offset
+
+
 def line_naming(code: CodeType, name: str, *, store: bool) -> int | None:
     """The first line of `code` that assigns to `name`, or with `store=False` that mentions it."""
     for instruction in _instructions(code):

@@ -4,9 +4,10 @@ import gc
 import os
 import sys
 import threading
+from collections.abc import Callable
 from threading import get_ident
 from types import CodeType, FrameType, FunctionType
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 NO_ARGUMENT = sys.monitoring.MISSING
 
@@ -26,7 +27,14 @@ class Listener(Protocol):
         """Takes what the listener itself raised, which would otherwise be raised inside the watched code."""
 
 
+class _Appointment(NamedTuple):
+    frame: FrameType
+    offset: int
+    action: Callable[[FrameType], None]
+
+
 _listeners: dict[int, Listener] = {}
+_appointments: dict[int, _Appointment] = {}
 _lock = threading.RLock()
 _tool: int | None = None
 _collecting = False
@@ -54,6 +62,13 @@ def _on_leave(code: CodeType, offset: int, result: object) -> None:
         listener.on_quiet_end()
 
 
+def _on_instruction(code: CodeType, offset: int) -> None:
+    due = _appointments.get(get_ident())
+    if due and due.offset == offset and due.frame is sys._getframe(1):
+        _cancel_appointment(get_ident())
+        due.action(due.frame)
+
+
 _CALLBACKS = {
     _EVENTS.PY_START: _on_start,
     _EVENTS.CALL: _on_call,
@@ -74,6 +89,7 @@ def listen(listener: Listener) -> None:
             sys.monitoring.use_tool_id(_tool, "kiln")
             for event, callback in _CALLBACKS.items():
                 sys.monitoring.register_callback(_tool, event, callback)  # type: ignore[arg-type]
+            sys.monitoring.register_callback(_tool, _EVENTS.INSTRUCTION, _on_instruction)
             sys.monitoring.set_events(_tool, sum(_CALLBACKS))
             # The finalisers that a collection runs would look like the model's own doing.
             _collecting = gc.isenabled()
@@ -81,8 +97,26 @@ def listen(listener: Listener) -> None:
         _listeners[get_ident()] = listener
 
 
+def before_instruction(frame: FrameType, offset: int, action: Callable[[FrameType], None]) -> None:
+    """Calls `action` once, when `frame` gets to `offset`, provided that this thread's listener is still there."""
+    with _lock:
+        _cancel_appointment(get_ident())
+        if _tool is not None:
+            _appointments[get_ident()] = _Appointment(frame, offset, action)
+            sys.monitoring.set_local_events(_tool, frame.f_code, _EVENTS.INSTRUCTION)
+
+
+def _cancel_appointment(thread: int) -> None:
+    with _lock:
+        if (cancelled := _appointments.pop(thread, None)) and _tool is not None:
+            code = cancelled.frame.f_code
+            if all(other.frame.f_code is not code for other in _appointments.values()):
+                sys.monitoring.set_local_events(_tool, code, 0)
+
+
 def stop() -> None:
     with _lock:
+        _cancel_appointment(get_ident())
         _listeners.pop(get_ident(), None)
         _release_if_idle()
 
@@ -101,6 +135,7 @@ def _forget_other_threads() -> None:
     global _lock
     _lock = threading.RLock()
     for thread in _listeners.keys() - {get_ident()}:
+        _cancel_appointment(thread)
         del _listeners[thread]
     _release_if_idle()
 

@@ -111,6 +111,11 @@ class Watch:
         """Notes something that the run is given and the call's signature does not describe, such as a class."""
         self._reads.reach(value, "")
 
+    def is_refused(self) -> bool:
+        """Whether the run has done something that no plan would repeat, such as changing an attribute."""
+        _, changes = separate_changes(self._reads.finish())
+        return bool(self._verdict(changes, holds_an_input=False)[0])
+
     def finish(
         self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool
     ) -> Verdict:
