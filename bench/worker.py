@@ -12,13 +12,12 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from . import timing
 from .engines import ENGINES
 from .reference import Reference
 from .settings import Settings
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_MAX = -4
 
 
 class Worker:
@@ -68,31 +67,18 @@ class Worker:
         for _ in range(3):
             self.call(self.arguments[0])
         peak = _memory_mb("VmHWM") - self.imports_mb
-        # By default glibc returns large blocks to the system, and engines that allocate on each call pay page faults.
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        timing.keep_freed_memory()
         return peak
 
     def check(self) -> float:
         return max(self.reference.check(index, self.call(argument)) for index, argument in enumerate(self.arguments))
 
     def time_round(self) -> float:
-        """The median milliseconds of a call, once the caches and the threads are warm again."""
-        self._time_calls(self.settings.round_seconds / 4, fewest=1)
-        return statistics.median(self._time_calls(self.settings.round_seconds, fewest=2)) * 1000
+        """The median milliseconds of a call."""
+        return statistics.median(timing.time_round(self.call, self.arguments[0], self.settings.round_seconds)) * 1000
 
     def finish(self) -> dict[str, Any]:
         return self.engine.finish(self.call, self.arguments[0])
-
-    def _time_calls(self, seconds: float, fewest: int) -> list[float]:
-        call, argument, clock = self.call, self.arguments[0], time.perf_counter
-        times: list[float] = []
-        deadline = clock() + seconds
-        while len(times) < fewest or clock() < deadline:
-            start = clock()
-            call(argument)
-            times.append(clock() - start)
-        return times
 
 
 def _memory_mb(field: str) -> float:

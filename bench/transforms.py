@@ -1,0 +1,81 @@
+"""Compares compiled image transforms that draw random numbers with eager ones.
+
+Run it as `./dev run python -m bench.transforms`. It exits with 1 where kiln is the slower.
+"""
+
+import itertools
+import random
+import statistics
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchvision.transforms import v2
+
+import kiln
+
+from . import table, timing
+
+_SIZES = (32, 224)
+_ROUNDS = 5
+_ROUND_SECONDS = 0.08
+# Enough for every branch to have been traced.
+_FIRST_CALLS = 48
+
+Transform = Callable[[Any], Any]
+
+
+def _pipeline(*steps: Transform) -> Any:
+    return v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5, 0.4, 0.3], [0.2, 0.3, 0.4])])
+
+
+def _jitter(image: torch.Tensor, brightness: float, contrast: float, saturation: float) -> Any:
+    image = v2.functional.adjust_contrast(v2.functional.adjust_brightness(image, brightness), contrast)
+    return v2.functional.adjust_saturation(image, saturation)
+
+
+def _with_fresh_floats(function: Callable[..., Any]) -> Transform:
+    return lambda image: function(image, *(random.uniform(0.7, 1.3) for _ in range(3)))
+
+
+def _cases(size: int) -> dict[str, tuple[Transform, Transform, Any]]:
+    """Each is the compiled transform, the eager one and their input."""
+    image = torch.randint(256, (3, size + size // 8, size + size // 8), dtype=torch.uint8)
+    steps = [v2.RandomCrop(size), v2.RandomHorizontalFlip()]
+    jitter = v2.ColorJitter(0.3, 0.3, 0.3, 0.1)
+    pipelines = {
+        "crop, flip": (_pipeline(*steps), image),
+        "crop, flip, jitter": (_pipeline(*steps, jitter), image),
+        "the same from PIL": (_pipeline(*steps, jitter, v2.PILToTensor()), v2.functional.to_pil_image(image)),
+    }
+    cases = {name: (kiln.compile(pipeline), pipeline, given) for name, (pipeline, given) in pipelines.items()}
+    return cases | {
+        "three fresh floats": (_with_fresh_floats(kiln.compile(_jitter)), _with_fresh_floats(_jitter), image)
+    }
+
+
+def main() -> None:
+    warnings.simplefilter("ignore", kiln.FallbackWarning)
+    timing.keep_freed_memory()
+    rows = [["transform", "size", "threads", "kiln, us", "eager, us", "speed-up"]]
+    is_slower = False
+    for size in _SIZES:
+        for (name, (fast, eager, given)), threads in itertools.product(_cases(size).items(), (1, 2)):
+            torch.set_num_threads(threads)
+            for _ in range(_FIRST_CALLS):
+                fast(given)
+            # Means, since a call's time depends on what it draws.
+            seconds = timing.take_turns(
+                {"kiln": fast, "eager": eager}, given, _ROUNDS, _ROUND_SECONDS, statistics.fmean
+            )
+            times = [table.figure(each * 1e6) for each in seconds.values()]
+            rows.append([name, str(size), str(threads), *times, f"{seconds['eager'] / seconds['kiln']:.2f}x"])
+            is_slower |= seconds["kiln"] > seconds["eager"]
+    print(table.markdown(rows))
+    sys.exit(is_slower)
+
+
+if __name__ == "__main__":
+    main()
