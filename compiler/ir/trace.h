@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "compiler/ir/expression.h"
+
 namespace kiln::ir {
 
 /// A tensor of a Trace, numbered from 0. Each is defined once: an in-place op defines a new one for its result.
@@ -20,10 +22,11 @@ struct ValueRef {
 
 /// An argument or result of an ATen call. The op's schema says how to read it: dtypes, devices, layouts and memory
 /// formats are strings ("float32", "cpu", "strided", "channels_last"), a number where the schema wants a tensor is a
-/// wrapped number (the 2 of Python's `x + 2`), and `monostate` is None or an undefined tensor.
+/// wrapped number (the 2 of Python's `x + 2`), and `monostate` is None or an undefined tensor. An `Expression`
+/// stands for an integer, in a trace that has symbols.
 struct Argument {
   using List = std::vector<Argument>;
-  std::variant<std::monostate, bool, std::int64_t, double, std::complex<double>, std::string, ValueRef, List> value;
+  std::variant<std::monostate, bool, std::int64_t, double, std::complex<double>, std::string, ValueRef, List, Expression> value;
   bool operator==(const Argument&) const = default;
 };
 
@@ -61,6 +64,10 @@ struct Trace {
   std::vector<TraceNode> nodes;
   std::vector<ValueId> outputs;
   ValueId value_count = 0;
+  /// Empty but for a trace that serves a range of sizes.
+  std::vector<Symbol> symbols;
+  /// With symbols: each tensor's sizes, by ValueId.
+  std::vector<std::vector<Expression>> sizes;
   bool operator==(const Trace&) const = default;
 };
 

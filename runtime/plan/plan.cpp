@@ -84,6 +84,8 @@ struct Plan::Parts {
   Delivery delivery;
   OpCounts op_counts;
   bool is_random = false;
+ std::vector<std::int64_t> symbols;
+ std::vector<ir::Shape> input_strides;
 };
 
 Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
@@ -107,15 +109,22 @@ Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
   Folds folds(settings.memory, settings.frozen_weights);
   for (std::size_t i = 0; i < optimized.folds.size(); ++i)
     folds.add(optimized.folds[i], std::move(executables[i]), anchors);
-  parts_ = std::make_unique<const Parts>(Parts{settings.memory, std::move(folds), std::move(executables.back()),
+  std::vector<ir::Shape> input_strides;
+ for (const ir::ValueId id : recording.trace.inputs) input_strides.push_back(recording.values[id].layout.strides);
+ parts_ = std::make_unique<const Parts>(Parts{settings.memory, std::move(folds), std::move(executables.back()),
                                                Delivery(recording, anchors, functional.output_storages),
                                                count_ops(recording.trace, functional.generated),
-                                               std::ranges::any_of(recording.nodes, &ir::ObservedNode::random)});
+                                               std::ranges::any_of(recording.nodes, &ir::ObservedNode::random), settings.symbols, std::move(input_strides)});
 }
 
 Plan::~Plan() = default;
 
-PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads) const {
+bool Plan::serves(std::span<const at::Tensor> inputs, std::span<const std::int64_t> symbols) const {
+  const auto has_strides = [](const at::Tensor& input, const ir::Shape& strides) { return input.strides() == strides; };
+  return symbols.empty() || (std::ranges::equal(symbols, parts_->symbols) && std::ranges::equal(inputs, parts_->input_strides, has_strides));
+}
+
+PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads, std::span<const std::int64_t> /*symbols*/) const {
   const CallArguments call{inputs, captures, threads};
   PlanResult result;
   const auto folded = parts_->folds.current(call, result);

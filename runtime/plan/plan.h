@@ -25,6 +25,10 @@ struct PlanSettings {
   bool winograd = true;
   /// The name of a pass to leave out, for tests.
   std::string without_pass;
+  /// For a plan that is to serve other sizes too: the trace with symbols of which the recording is a replay, and the
+  /// values that they had in it.
+  const ir::Trace* symbolic = nullptr;
+  std::vector<std::int64_t> symbols;
 };
 
 /// How many of the trace's ops run as generated code, and how many through ATen, by name ("aten::linear").
@@ -58,11 +62,15 @@ class Plan {
   Plan(const Plan&) = delete;
   Plan& operator=(const Plan&) = delete;
 
+  /// Whether the plan holds for these values of its trace's symbols and for inputs with these strides. It does for the
+  /// recorded ones, and usually for all others where no symbol is 1. Without symbols it always does.
+  [[nodiscard]] bool serves(std::span<const at::Tensor> inputs, std::span<const std::int64_t> symbols) const;
+
   /// `inputs` and `captures` stand beside the trace's. The caller has checked that their dtypes, sizes, strides and
-  /// overlaps are those recorded. The plan itself notices where a capture is another tensor than before, or has other
+  /// overlaps are those recorded, or that it `serves` them. The plan itself notices where a capture is another tensor than before, or has other
   /// values. `threads` is as in `Options`.
   [[nodiscard]] PlanResult run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures,
-                               int threads) const;
+                               int threads, std::span<const std::int64_t> symbols = {}) const;
 
   [[nodiscard]] const OpCounts& op_counts() const;
 
