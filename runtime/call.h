@@ -12,12 +12,16 @@
 
 namespace kiln::runtime {
 
+struct Entry;
+
 /// What a trace assumes about the host language's own state, such as attributes and hooks. It is never saved. The
 /// engine asks and destroys it only from within the host's calls, outside `Call::unlocked` and its own locks.
 class HostGuard {
  public:
   virtual ~HostGuard() = default;
   [[nodiscard]] virtual bool holds() const = 0;
+  /// The same, but for what it assumes about the caller, such as the gradient mode.
+  [[nodiscard]] virtual bool holds_for_the_model() const { return holds(); }
 };
 
 /// The host's account of a run of the original that was just recorded.
@@ -68,6 +72,8 @@ class Call {
   /// Asked after `begin_trace`: the inputs as the original will get them. A host may give it an alias of each, so that
   /// an argument is told apart from the same tensor held by the model.
   virtual std::span<const at::Tensor> traced_inputs() { return inputs_; }
+  /// The stored entry whose trace `run_original` replays, where that is what it does.
+  [[nodiscard]] virtual const Entry* replayed() const { return nullptr; }
   /// The user's file and line that is running now, or nothing. Asked inside a recorded run, perhaps from within an op.
   virtual std::string location() { return {}; }
 

@@ -36,6 +36,8 @@ inline constexpr std::uint64_t kPickleInflationRatio = 4;
 inline constexpr std::size_t kProgramBytes = std::size_t{64} << 20;
 inline constexpr std::size_t kProgramValues = 4'000'000;
 inline constexpr std::size_t kProgramDepth = 128;
+/// Of one trace.
+inline constexpr std::size_t kSymbols = 64;
 /// Over all the traces of a file.
 inline constexpr std::size_t kNodes = 250'000;
 inline constexpr std::size_t kValues = 1'000'000;

@@ -23,10 +23,12 @@ struct ValueRef {
 /// An argument or result of an ATen call. The op's schema says how to read it: dtypes, devices, layouts and memory
 /// formats are strings ("float32", "cpu", "strided", "channels_last"), a number where the schema wants a tensor is a
 /// wrapped number (the 2 of Python's `x + 2`), and `monostate` is None or an undefined tensor. An `Expression`
-/// stands for an integer, in a trace that has symbols.
+/// stands for a number, in a trace that has symbols.
 struct Argument {
   using List = std::vector<Argument>;
-  std::variant<std::monostate, bool, std::int64_t, double, std::complex<double>, std::string, ValueRef, List, Expression> value;
+  std::variant<std::monostate, bool, std::int64_t, double, std::complex<double>, std::string, ValueRef, List,
+               Expression>
+      value;
   bool operator==(const Argument&) const = default;
 };
 
@@ -68,6 +70,8 @@ struct Trace {
   std::vector<Symbol> symbols;
   /// With symbols: each tensor's sizes, by ValueId.
   std::vector<std::vector<Expression>> sizes;
+  /// With symbols: the trace holds only for values that leave none of these 0.
+  std::vector<Expression> conditions;
   bool operator==(const Trace&) const = default;
 };
 

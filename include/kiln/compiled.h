@@ -24,15 +24,34 @@ struct Signature {
     /// The argument's name where the model came from Python ("mask", "batch.ids"), or else its position ("0").
     std::string name;
     c10::ScalarType dtype = c10::kFloat;
+    /// Those of the example, where sizes are dynamic.
     std::vector<std::int64_t> sizes;
     std::vector<std::int64_t> strides;
+    /// The dimensions whose size may vary, each with what it is: "batch", "2*length".
+    std::map<std::int64_t, std::string> dynamic_sizes;
     bool operator==(const Input&) const = default;
+  };
+  struct Range {
+    std::string name;
+    std::int64_t min = 1;
+    std::int64_t max = 1;
+    bool operator==(const Range&) const = default;
   };
   /// In the order that `run` takes and returns them.
   std::vector<Input> inputs;
   std::vector<std::string> outputs;
   bool training = false;
+  /// One for each name in the inputs' `dynamic_sizes`.
+  std::vector<Range> ranges;
   bool operator==(const Signature&) const = default;
+};
+
+/// The batch sizes that one trace is to serve.
+struct DynamicBatch {
+  std::int64_t min = 1;
+  std::int64_t max = 64;
+  /// The positions of the inputs whose first dimension is the batch. If empty, all whose first size is the first one's.
+  std::vector<std::size_t> inputs;
 };
 
 /// A compiled model. It has the original's parameters, buffers and children, under their own names. Any number of
@@ -58,9 +77,14 @@ class KILN_API CompiledImpl : public torch::nn::Module {
   /// Traces and compiles for such inputs under `no_grad`, and packs the weights, without any effect on the model, the
   /// inputs or the random generator. The trace is kept for saving whatever `Options::max_plans` is.
   void warm_up(const std::vector<at::Tensor>& inputs);
-  /// The same for each stored signature in the current mode. Sides of value guards that neither zeros nor ones reach
-  /// are compiled on their first call.
+  /// The same for each stored signature in the current mode, and for all of its ranges. Sides of value guards that
+  /// neither zeros nor ones reach are compiled on their first call.
   void warm_up();
+
+  /// Makes one trace, which is saved, serve every batch size in a range. The original is run without effect on the
+  /// example's rows at several sizes, `max` among them. Throws `NotTraceable`, with the reason, unless it does the same
+  /// at each.
+  void declare_dynamic_batch(const std::vector<at::Tensor>& example, const DynamicBatch& batch = {});
 
   [[nodiscard]] std::vector<Signature> signatures() const;
 

@@ -38,8 +38,8 @@ concept Model = !std::is_same_v<Type, LoadOptions>;
 
 }  // namespace detail
 
-/// Wraps a module (a holder or a `shared_ptr`) or a callable that takes and returns tensors. The wrapper shares the
-/// module. Nothing is traced or compiled until the first call.
+/// Wraps a module (a holder, a `shared_ptr` or TorchScript's) or a callable that takes and returns tensors. The wrapper
+/// shares the module. Nothing is traced or compiled until the first call.
 template <typename Target>
 Compiled compile(Target target, const Options& options = {}) {
   return detail::compile(detail::original_of(std::move(target)), options);

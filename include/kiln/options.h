@@ -15,6 +15,8 @@ struct Options {
   /// Lets 3x3 convolutions use Winograd's method where it is faster. It rounds a little worse, and spreads an infinity
   /// or NaN in an image over a tile of up to 4x4 outputs.
   bool winograd = true;
+  /// With false, only a warm-up traces and compiles. A call that finds no plan falls back, and so never waits for one.
+  bool compile_on_call = true;
 };
 
 }  // namespace kiln

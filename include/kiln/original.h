@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+#include <kiln/export.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
@@ -11,6 +12,10 @@
 #include <type_traits>
 #include <utility>
 #include <vector>
+
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
 
 /// How `compile` and `load` reach a model of any type. Nothing here is meant to be used directly.
 namespace kiln::detail {
@@ -93,6 +98,9 @@ Original original_of(std::shared_ptr<Model> model) {
             return invoke_with(forward, inputs);
           }};
 }
+
+/// A TorchScript module, as `torch::jit::load` gives it.
+KILN_API Original original_of(const torch::jit::Module& script);
 
 /// A module holder, a module given by value, or a callable.
 template <typename Target>

@@ -16,7 +16,8 @@ py::object constant_value(const ir::Argument& constant) {
       []<typename T>(const T& value) -> py::object {
         if constexpr (std::is_same_v<T, std::monostate>) {
           return py::none();
-        } else if constexpr (std::is_same_v<T, ir::ValueRef> || std::is_same_v<T, ir::Argument::List>) {
+        } else if constexpr (std::is_same_v<T, ir::ValueRef> || std::is_same_v<T, ir::Argument::List> ||
+                             std::is_same_v<T, ir::Expression>) {
           throw FormatError("a trace's result holds a constant that is not None, a number or a string");
         } else {
           return py::cast(value);

@@ -135,7 +135,8 @@ void bind_state(py::module_& module) {
       .def_readwrite("strict", &Options::strict)
       .def_readwrite("threads", &Options::threads)
       .def_readwrite("max_plans", &Options::max_plans)
-      .def_readwrite("winograd", &Options::winograd);
+      .def_readwrite("winograd", &Options::winograd)
+      .def_readwrite("compile_on_call", &Options::compile_on_call);
 
   py::class_<State>(module, "State")
       .def(py::init(

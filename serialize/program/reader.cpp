@@ -1,3 +1,4 @@
+#include <bit>
 #include <charconv>
 
 #include "serialize/program/field.h"
@@ -10,8 +11,8 @@ namespace {
 
 std::int32_t read_id(const Field& field) { return field.integer<std::int32_t>(); }
 
-/// Sizes, strides and integer arguments are expressions. This version reads the constant ones.
-std::int64_t read_expression(const Field& field) {
+/// A signature holds the sizes and strides of one call, in which the format would allow expressions too.
+std::int64_t read_constant(const Field& field) {
   if (field.json().is_object()) field.fail_unknown("an expression");
   return field.integer<std::int64_t>();
 }
@@ -22,6 +23,20 @@ double read_float(const Field& field) {
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
   if (error != std::errc() || end != digits.data() + digits.size()) field.fail("should spell a float");
   return value;
+}
+
+ir::Expression read_expression(const Field& field) {
+  using Kind = ir::Expression::Kind;
+  if (!field.json().is_object()) return {Kind::Constant, field.integer<std::int64_t>()};
+  for (std::size_t number = 1; number < spelling::kExpressionKinds.size(); ++number) {
+    const char* key = spelling::kExpressionKinds.at(number);
+    if (!field.has(key)) continue;
+    const auto kind = static_cast<Kind>(number);
+    if (kind == Kind::Symbol) return {kind, field.member(key).integer<std::int64_t>()};
+    if (kind == Kind::Real) return {kind, std::bit_cast<std::int64_t>(read_float(field.member(key)))};
+    return {kind, 0, field.member(key).each(read_expression)};
+  }
+  field.fail_unknown("an expression");
 }
 
 ir::Argument read_tagged_argument(const Field& field) {
@@ -35,6 +50,7 @@ ir::Argument read_tagged_argument(const Field& field) {
     const auto bytes = field.member("bytes").each([](const Field& byte) { return byte.integer<std::uint8_t>(); });
     return {std::string(bytes.begin(), bytes.end())};
   }
+  if (!field.json().is_object()) return {field.integer<std::int64_t>()};
   return {read_expression(field)};
 }
 
@@ -64,14 +80,14 @@ ir::Tree read_tree(const Field& field) {
 
 ir::InputSpec read_input(const Field& field) {
   return {.dtype = read_dtype(field.member("dtype")),
-          .sizes = field.member("sizes").each(read_expression),
-          .strides = field.member("strides").each(read_expression)};
+          .sizes = field.member("sizes").each(read_constant),
+          .strides = field.member("strides").each(read_constant)};
 }
 
 ir::InputOverlap read_overlap(const Field& field) {
   return {.input = read_id(field.member("input")),
           .earlier_input = read_id(field.member("earlier_input")),
-          .byte_distance = read_expression(field.member("byte_distance"))};
+          .byte_distance = read_constant(field.member("byte_distance"))};
 }
 
 std::vector<bool> read_modes(const Field& field) {
@@ -106,15 +122,31 @@ ir::Capture read_capture(const Field& field) {
   return {.value = read_id(field.member("value")), .tensor = read_id(field.member("tensor"))};
 }
 
+ir::Symbol read_symbol(const Field& field) {
+  return {.name = field.member("name").text(),
+          .lowest = field.member("lowest").integer<std::int64_t>(),
+          .highest = field.member("highest").integer<std::int64_t>(),
+          .example = field.member("example").integer<std::int64_t>()};
+}
+
+ir::Trace read_calls(const Field& field) {
+  ir::Trace trace{.inputs = field.member("inputs").each(read_id),
+                  .captures = field.member("captures").each(read_capture),
+                  .nodes = field.member("nodes").each(read_node),
+                  .outputs = field.member("outputs").each(read_id),
+                  .value_count = read_id(field.member("value_count")),
+                  .symbols = field.member("symbols").each(read_symbol)};
+  if (!trace.symbols.empty()) {
+    trace.sizes = field.member("sizes").each([](const Field& sizes) { return sizes.each(read_expression); });
+    trace.conditions = field.member("conditions").each(read_expression);
+  }
+  return trace;
+}
+
 std::shared_ptr<const ir::GuardedTrace> read_trace(const Field& field) {
-  if (field.member("symbols").json().size() > 0) field.fail_unknown("symbolic sizes");
   return std::make_shared<const ir::GuardedTrace>(
       ir::GuardedTrace{.signature = read_signature(field.member("signature")),
-                       .trace = {.inputs = field.member("inputs").each(read_id),
-                                 .captures = field.member("captures").each(read_capture),
-                                 .nodes = field.member("nodes").each(read_node),
-                                 .outputs = field.member("outputs").each(read_id),
-                                 .value_count = read_id(field.member("value_count"))},
+                       .trace = read_calls(field),
                        .results = read_tree(field.member("results")),
                        .differentiable = field.member("differentiable").boolean()});
 }
@@ -129,10 +161,18 @@ Options read_options(const Field& field) {
           .strict = field.member("strict").boolean(),
           .threads = field.member("threads").integer<int>(),
           .max_plans = field.member("max_plans").integer<int>(),
-          .winograd = !field.has("winograd") || field.member("winograd").boolean()};
+          .winograd = !field.has("winograd") || field.member("winograd").boolean(),
+          .compile_on_call = !field.has("compile_on_call") || field.member("compile_on_call").boolean()};
 }
 
 }  // namespace
+
+ir::Trace read_lone_trace(std::string_view text, std::size_t capture_count) {
+  const json_text::Document document(text);
+  ir::Trace trace = read_calls(Field(document.root()));
+  verify(trace, capture_count);
+  return trace;
+}
 
 Program read_program(std::string_view text) {
   const json_text::Document document(text);

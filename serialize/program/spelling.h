@@ -10,5 +10,9 @@ inline constexpr std::array<std::string_view, 4> kTableKinds = {"parameter", "bu
                                                                 "constant"};
 inline constexpr std::array<std::string_view, 7> kTreeKinds = {"tensor", "constant", "tuple", "list",
                                                                "dict",   "record",   "call"};
+/// The first two and the real constant have forms of their own.
+inline constexpr std::array<const char*, 18> kExpressionKinds = {
+    "",      "symbol",    "add",  "subtract",      "multiply", "floor_divide", "modulo", "min",   "max",
+    "equal", "not_equal", "less", "less_or_equal", "float",    "divide",       "power",  "floor", "truncate"};
 
 }  // namespace kiln::serialize::spelling

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "compiler/ir/open_sizes.h"
 #include "serialize/errors.h"
 #include "serialize/limits.h"
 #include "serialize/text.h"
@@ -21,7 +22,69 @@ bool is_index(Integer index, std::size_t count) {
   return index >= 0 && std::cmp_less(index, count);
 }
 
+/// Its depth is within the limit on the program's nesting.
+void verify_expression(const ir::Expression& expression, std::size_t symbol_count) {
+  require(expression.operands.size() == ir::operand_count(expression.kind),
+          "an expression has the wrong number of operands");
+  require(expression.kind != ir::Expression::Kind::Symbol || is_index(expression.value, symbol_count),
+          "an expression names a symbol that its trace lacks");
+  for (const ir::Expression& operand : expression.operands) verify_expression(operand, symbol_count);
+}
+
+void verify_expressions(const ir::Argument& argument, std::size_t symbol_count) {
+  if (const auto* expression = std::get_if<ir::Expression>(&argument.value)) {
+    require(symbol_count > 0, "an expression stands where only a constant may");
+    verify_expression(*expression, symbol_count);
+  } else if (const auto* list = std::get_if<ir::Argument::List>(&argument.value)) {
+    for (const ir::Argument& item : *list) verify_expressions(item, symbol_count);
+  }
+}
+
+void verify_symbols(const ir::Trace& trace) {
+  check_limit(trace.symbols.size(), limits::kSymbols, "symbols in a trace");
+  for (const ir::Symbol& symbol : trace.symbols) {
+    check_limit(symbol.name.size(), limits::kNameBytes, "bytes in a symbol's name");
+    require(1 <= symbol.lowest && symbol.lowest <= symbol.example && symbol.example <= symbol.highest &&
+                symbol.highest <= ir::Symbol::kNoLimit,
+            "a symbol's range is not one of positive sizes that holds its example");
+  }
+  const auto verify_integers = [&](const std::vector<ir::Expression>& expressions) {
+    for (const ir::Expression& expression : expressions) {
+      verify_expression(expression, trace.symbols.size());
+      require(!ir::is_real(expression), "a size or a condition is not an integer");
+    }
+  };
+  require(std::cmp_equal(trace.sizes.size(), trace.value_count), "a trace with symbols lacks some values' sizes");
+  for (const auto& sizes : trace.sizes) {
+    check_limit(sizes.size(), limits::kRank, "dimensions in a tensor");
+    verify_integers(sizes);
+  }
+  verify_integers(trace.conditions);
+
+  std::vector<bool> is_given(trace.symbols.size());
+  for (const ir::ValueId input : trace.inputs) {
+    for (const ir::Expression& size : trace.sizes[input]) {
+      if (const auto found = ir::solve(size, 0)) is_given[found->symbol] = true;
+    }
+  }
+  require(std::ranges::find(is_given, false) == is_given.end(), "no input's size gives the value of a symbol");
+  require(std::set(trace.inputs.begin(), trace.inputs.end()).size() == trace.inputs.size(),
+          "a trace with symbols takes one tensor twice");
+}
+
+void verify_example(const ir::GuardedTrace& guarded) {
+  const ir::Trace& trace = guarded.trace;
+  std::vector<std::int64_t> examples;
+  examples.reserve(trace.symbols.size());
+  for (const ir::Symbol& symbol : trace.symbols) examples.push_back(symbol.example);
+  for (std::size_t i = 0; i < trace.inputs.size(); ++i) {
+    require(ir::specialize(trace.sizes[trace.inputs[i]], examples) == guarded.signature.inputs[i].sizes,
+            "a signature's sizes are not those of its symbols' examples");
+  }
+}
+
 void verify_constant(const ir::Argument& constant) {
+  verify_expressions(constant, 0);
   ir::for_each_value(constant, [](ir::ValueId) { require(false, "a constant holds a tensor"); });
 }
 
@@ -75,8 +138,12 @@ void verify_values(const ir::Trace& trace, std::size_t table_size) {
     for (const ir::NamedArgument& argument : node.arguments) {
       require(names.insert(argument.name).second, "an op is given one argument twice");
       ir::for_each_value(argument.value, use);
+      verify_expressions(argument.value, trace.symbols.size());
     }
-    for (const ir::Argument& result : node.results) ir::for_each_value(result, define);
+    for (const ir::Argument& result : node.results) {
+      ir::for_each_value(result, define);
+      verify_expressions(result, 0);
+    }
   }
   for (const ir::ValueId output : trace.outputs) use(output);
 }
@@ -127,6 +194,11 @@ std::int64_t verify_layout(const ir::Layout& layout) {
   return layout.end();
 }
 
+void verify(const ir::Trace& trace, std::size_t table_size) {
+  verify_values(trace, table_size);
+  if (!trace.symbols.empty()) verify_symbols(trace);
+}
+
 void verify(const State& state) {
   require(state.options.threads >= 0 && state.options.max_plans >= 0, "an option is negative");
   verify_table(state.tensors);
@@ -140,7 +212,8 @@ void verify(const State& state) {
     verify_signature(guarded->signature);
     require(trace.inputs.size() == guarded->signature.inputs.size(), "a trace's inputs do not match its signature");
     require(verify_tree(guarded->results) == trace.outputs.size(), "a trace's outputs do not match its results");
-    verify_values(trace, state.tensors.size());
+    verify(trace, state.tensors.size());
+    if (!trace.symbols.empty()) verify_example(*guarded);
   }
 }
 

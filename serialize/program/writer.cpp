@@ -1,6 +1,7 @@
 #include <torch/version.h>
 
 #include <array>
+#include <bit>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -29,6 +30,21 @@ std::string write_float(double value) {
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
 }
 
+json write_expression(const ir::Expression& expression) {
+  using Kind = ir::Expression::Kind;
+  const char* key = spelling::kExpressionKinds.at(static_cast<std::size_t>(expression.kind));
+  if (expression.kind == Kind::Constant) return expression.value;
+  if (expression.kind == Kind::Symbol) return {{key, expression.value}};
+  if (expression.kind == Kind::Real) return {{key, write_float(std::bit_cast<double>(expression.value))}};
+  return {{key, write_each(expression.operands, write_expression)}};
+}
+
+json write_expressions(const std::vector<ir::Expression>& list) { return write_each(list, write_expression); }
+
+json write_symbol(const ir::Symbol& symbol) {
+  return {{"name", symbol.name}, {"lowest", symbol.lowest}, {"highest", symbol.highest}, {"example", symbol.example}};
+}
+
 json write_argument(const ir::Argument& argument);
 
 struct ArgumentWriter {
@@ -45,6 +61,7 @@ struct ArgumentWriter {
   }
   json operator()(ir::ValueRef ref) const { return {{"value", ref.id}}; }
   json operator()(const ir::Argument::List& list) const { return write_each(list, write_argument); }
+  json operator()(const ir::Expression& expression) const { return write_expression(expression); }
 };
 
 json write_argument(const ir::Argument& argument) { return std::visit(ArgumentWriter{}, argument.value); }
@@ -96,15 +113,20 @@ json write_capture(const ir::Capture& capture) { return {{"value", capture.value
 
 json write_trace(const std::shared_ptr<const ir::GuardedTrace>& guarded) {
   const ir::Trace& trace = guarded->trace;
-  return {{"symbols", json::array()},
-          {"signature", write_signature(guarded->signature)},
-          {"value_count", trace.value_count},
-          {"inputs", trace.inputs},
-          {"captures", write_each(trace.captures, write_capture)},
-          {"nodes", write_each(trace.nodes, write_node)},
-          {"outputs", trace.outputs},
-          {"results", write_tree(guarded->results)},
-          {"differentiable", guarded->differentiable}};
+  json object = {{"symbols", write_each(trace.symbols, write_symbol)},
+                 {"signature", write_signature(guarded->signature)},
+                 {"value_count", trace.value_count},
+                 {"inputs", trace.inputs},
+                 {"captures", write_each(trace.captures, write_capture)},
+                 {"nodes", write_each(trace.nodes, write_node)},
+                 {"outputs", trace.outputs},
+                 {"results", write_tree(guarded->results)},
+                 {"differentiable", guarded->differentiable}};
+  if (!trace.symbols.empty()) {
+    object["sizes"] = write_each(trace.sizes, write_expressions);
+    object["conditions"] = write_expressions(trace.conditions);
+  }
+  return object;
 }
 
 json write_row(const TableEntry& entry) {
@@ -114,11 +136,13 @@ json write_row(const TableEntry& entry) {
 }
 
 json write_options(const Options& options) {
-  return {{"frozen_weights", options.frozen_weights},
-          {"strict", options.strict},
-          {"threads", options.threads},
-          {"max_plans", options.max_plans},
-          {"winograd", options.winograd}};
+  json object = {{"frozen_weights", options.frozen_weights},
+                 {"strict", options.strict},
+                 {"threads", options.threads},
+                 {"max_plans", options.max_plans},
+                 {"winograd", options.winograd}};
+  if (!options.compile_on_call) object["compile_on_call"] = false;
+  return object;
 }
 
 }  // namespace

@@ -53,7 +53,6 @@ TEST(Program, MalformedStructureIsRefusedWithItsCause) {
 
 TEST(Program, WhatALaterVersionMayAddSaysToUpgrade) {
   const std::vector<std::array<std::string, 2>> edits = {
-      {R"("symbols":[])", R"("symbols":[{"name":"batch"}])"},
       {R"("sizes":[2,3])", R"("sizes":[{"symbol":0},3])"},
       {R"("dtype":"float32")", R"("dtype":"float2")"},
       {R"("kind":"call")", R"("kind":"set")"},
