@@ -4,7 +4,6 @@
 #include <bit>
 #include <limits>
 #include <ranges>
-#include <utility>
 
 #include "compiler/ir/internal_error.h"
 
@@ -20,11 +19,11 @@ using lower::LoopSet;
 using Kind = Instr::Kind;
 
 BodyEmitter::BodyEmitter(Builder& builder, const lower::Kernel& kernel, const ir::Target& target,
-                         std::vector<Value*> parameters)
+                         const Parameters& parameters)
     : b_(builder),
       kernel_(kernel),
       target_(target),
-      parameters_(std::move(parameters)),
+      parameters_(parameters),
       tiles_(kernel.loops.size()),
       depths_(kernel.loops.size()) {
   for (LoopId loop = 0; loop < std::ssize(kernel.loops); ++loop) {
@@ -88,9 +87,9 @@ void BodyEmitter::store() {
   }
 }
 
-void BodyEmitter::set_panel_share(Value* index, std::int64_t tiles) {
+void BodyEmitter::set_panel_share(Value* index, Value* bytes_per_turn) {
   panel_share_ = index;
-  panel_tiles_ = tiles;
+  prefetched_per_turn_ = bytes_per_turn;
 }
 
 std::size_t BodyEmitter::depth_of(LoopSet loops) const {
@@ -126,6 +125,15 @@ std::int64_t BodyEmitter::active_lanes(LoopSet loops, Slot slot) const {
   return loop < 0 ? 1 : std::min(width(loops), tiles_[loop].count - slot.vector * width(loops));
 }
 
+Value* BodyEmitter::lane_mask(LoopSet loops, Slot slot) {
+  const LoopId loop = lane_loop(loops);
+  if (loop < 0 || tiles_[loop].end == nullptr) return nullptr;
+  const std::int64_t lanes = width(loops);
+  Value* left = b_.CreateNSWSub(tiles_[loop].end, position(tiles_[loop], slot.vector * lanes, false));
+  return b_.CreateICmpSLT(b_.CreateStepVector(type_of(b_, ir::DType::Int32, lanes)),
+                          widen(b_, b_.CreateTrunc(left, b_.getInt32Ty()), lanes));
+}
+
 Value* BodyEmitter::value(InstrId id, Slot slot) {
   const Instr& instr = kernel_.body[id];
   if ((instr.loops & row_loops_) == 0) slot.row = 0;
@@ -158,8 +166,8 @@ Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
     case Kind::Clamp: {
       Value* index = value(instr.operands[0], slot);
       index = b_.CreateBinaryIntrinsic(llvm::Intrinsic::smax, index, llvm::ConstantInt::get(index->getType(), 0));
-      return b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, index,
-                                      llvm::ConstantInt::get(index->getType(), instr.extent - 1));
+      Value* last = b_.CreateNSWSub(parameters_.value_of(instr.extent), b_.getInt64(1));
+      return b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, index, widen(b_, last, width_of(index)));
     }
     case Kind::Pick: {
       std::int64_t which = 0;
@@ -168,7 +176,10 @@ Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
     }
     case Kind::Load: {
       Access source = access(instr.number, instr.dtype, instr.index, slot);
-      if (instr.may_overread && source.offsets == nullptr && source.stride == 1) source.active = source.width;
+      if (instr.may_overread && source.offsets == nullptr && source.stride == 1) {
+        source.active = source.width;
+        source.mask = nullptr;
+      }
       return emit_load(b_, source);
     }
     default: {
@@ -179,11 +190,17 @@ Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
   }
 }
 
+Value* BodyEmitter::position(const Tile& tile, std::int64_t step, bool is_row) {
+  Value* index = b_.getInt64(tile.offset + step);
+  if (tile.base != nullptr) index = b_.CreateNSWAdd(tile.base, index);
+  if (!is_row || tile.end == nullptr || step == 0) return index;
+  return b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, index, b_.CreateNSWSub(tile.end, b_.getInt64(1)));
+}
+
 Value* BodyEmitter::counter(const Instr& instr, Slot slot) {
   const Tile& tile = tiles_[instr.number];
   const std::int64_t lanes = width(instr.loops);
-  Value* first = b_.getInt64(tile.offset + slot.row + slot.vector * lanes);
-  if (tile.base != nullptr) first = b_.CreateNSWAdd(tile.base, first);
+  Value* first = position(tile, slot.row + slot.vector * lanes, (instr.loops & row_loops_) != 0);
   if (lanes == 1) return first;
   return b_.CreateAdd(widen(b_, first, lanes), b_.CreateStepVector(type_of(b_, ir::DType::Int64, lanes)));
 }
@@ -191,22 +208,24 @@ Value* BodyEmitter::counter(const Instr& instr, Slot slot) {
 Value* BodyEmitter::divide(const Instr& instr, Value* dividend) {
   // x86 has no vector multiplication that divides 64-bit lanes.
   llvm::Type* type = dividend->getType();
-  if (type->isVectorTy() && kernel_.highest(instr.index) <= std::numeric_limits<std::int32_t>::max()) {
+  if (type->isVectorTy() && !parameters_.sizes_vary() &&
+      kernel_.highest(instr.index) <= std::numeric_limits<std::int32_t>::max()) {
     dividend = b_.CreateTrunc(dividend, type->getWithNewBitWidth(32));
   }
-  Value* divisor = llvm::ConstantInt::get(dividend->getType(), instr.number);
+  Value* divisor =
+      b_.CreateTrunc(widen(b_, parameters_.value_of(instr.divisor), width_of(dividend)), dividend->getType());
   return b_.CreateZExt(
       instr.kind == Kind::Quotient ? b_.CreateUDiv(dividend, divisor) : b_.CreateURem(dividend, divisor), type);
 }
 
 Value* BodyEmitter::index_value(const Affine& index, Slot slot) {
   const std::int64_t lanes = width(kernel_.loops_of(index));
-  llvm::Type* type = type_of(b_, ir::DType::Int64, lanes);
-  Value* sum = llvm::ConstantInt::getSigned(type, index.constant);
+  Value* sum = widen(b_, parameters_.value_of(index.constant), lanes);
   for (const auto& term : index.terms) {
     Value* factor = value(term.instr, slot);
     sum = b_.CreateAdd(
-        sum, widen(b_, b_.CreateMul(factor, llvm::ConstantInt::getSigned(factor->getType(), term.coefficient)), lanes));
+        sum,
+        widen(b_, b_.CreateMul(factor, widen(b_, parameters_.value_of(term.coefficient), width_of(factor))), lanes));
   }
   return sum;
 }
@@ -215,13 +234,22 @@ Value* BodyEmitter::index_value(const Affine& index, Slot slot) {
 /// pointer and differ in their displacements.
 Value* BodyEmitter::first_lane(const Affine& index, std::int64_t row, std::int64_t& constant) {
   Value* sum = nullptr;
-  constant += index.constant;
+  const auto add = [&](Value* term) { sum = sum == nullptr ? term : b_.CreateNSWAdd(sum, term); };
+  const auto add_multiple = [&](ir::Size size, std::int64_t times) {
+    if (size.is_constant()) {
+      constant += size.fixed() * times;
+    } else if (times != 0) {
+      add(b_.CreateNSWMul(parameters_.value_of(size), b_.getInt64(times)));
+    }
+  };
+  add_multiple(index.constant, 1);
   for (const auto& term : index.terms) {
     const Instr& instr = kernel_.body[term.instr];
     Value* factor = nullptr;
-    if (instr.kind == Kind::Counter) {
+    const bool is_row = (instr.loops & row_loops_) != 0;
+    if (instr.kind == Kind::Counter && !(is_row && tiles_[instr.number].end != nullptr)) {
       factor = tiles_[instr.number].base;
-      constant += (tiles_[instr.number].offset + ((instr.loops & row_loops_) != 0 ? row : 0)) * term.coefficient;
+      add_multiple(term.coefficient, tiles_[instr.number].offset + (is_row ? row : 0));
     } else if ((instr.loops & lane_loops_) != 0) {
       std::int64_t known = 0;
       Value* dividend = first_lane(instr.index, row, known);
@@ -229,16 +257,15 @@ Value* BodyEmitter::first_lane(const Affine& index, std::int64_t row, std::int64
     } else {
       factor = value(term.instr, {row, 0});
     }
-    if (factor == nullptr) continue;
-    factor = b_.CreateNSWMul(factor, b_.getInt64(term.coefficient));
-    sum = sum == nullptr ? factor : b_.CreateNSWAdd(sum, factor);
+    if (factor != nullptr) add(b_.CreateNSWMul(factor, parameters_.value_of(term.coefficient)));
   }
   return sum == nullptr ? b_.getInt64(0) : sum;
 }
 
 Access BodyEmitter::access(std::int64_t parameter, ir::DType dtype, const Affine& index, Slot slot) {
   const LoopSet loops = kernel_.loops_of(index);
-  Access result{dtype, parameters_[parameter], width(loops), active_lanes(loops, slot)};
+  Access result{dtype, parameters_.buffer(parameter), width(loops), active_lanes(loops, slot)};
+  result.mask = lane_mask(loops, slot);
   const auto stride = kernel_.stride(index, lane_loop(loops));
   if (!stride) {
     result.offsets = index_value(index, slot);

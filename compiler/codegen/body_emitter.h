@@ -8,6 +8,7 @@
 
 #include "compiler/codegen/control_flow.h"
 #include "compiler/codegen/memory.h"
+#include "compiler/codegen/parameters.h"
 #include "compiler/lower/kernel.h"
 
 namespace kiln::codegen {
@@ -17,6 +18,9 @@ struct Tile {
   llvm::Value* base = nullptr;
   std::int64_t offset = 0;
   std::int64_t count = 1;
+  /// The loop's extent, where the tile may reach past it and only the running kernel can tell. Lanes past it are
+  /// masked, and rows past it repeat the last one.
+  llvm::Value* end = nullptr;
 };
 
 /// Emits a kernel's instructions on demand, once for each register of the current tile that they differ in. An
@@ -24,8 +28,7 @@ struct Tile {
 /// on. A sum of products over a tile is thus a register-tiled contraction, and whatever uses it is the epilogue.
 class BodyEmitter {
  public:
-  BodyEmitter(Builder& builder, const lower::Kernel& kernel, const ir::Target& target,
-              std::vector<llvm::Value*> parameters);
+  BodyEmitter(Builder& builder, const lower::Kernel& kernel, const ir::Target& target, const Parameters& parameters);
 
   /// Runs `inside` with `loop` bound to `tile`. What it emits is forgotten afterwards.
   void bind(lower::LoopId loop, const Tile& tile, llvm::function_ref<void()> inside);
@@ -39,8 +42,8 @@ class BodyEmitter {
   /// Computes and stores the kernel's value. Every loop of the nest must be bound.
   void store();
 
-  /// Of the `tiles` tiles that use one panel of weights, this is number `index`: each prefetches its share of the next.
-  void set_panel_share(llvm::Value* index, std::int64_t tiles);
+  /// Of the tiles that use one panel of weights, this is number `index`: each prefetches its share of the next.
+  void set_panel_share(llvm::Value* index, llvm::Value* bytes_per_turn);
 
  private:
   /// One register of a tile.
@@ -56,9 +59,13 @@ class BodyEmitter {
   [[nodiscard]] std::vector<Slot> slots(lower::LoopSet loops) const;
   [[nodiscard]] std::int64_t active_lanes(lower::LoopSet loops, Slot slot) const;
 
+  /// Null where all lanes are known.
+  llvm::Value* lane_mask(lower::LoopSet loops, Slot slot);
+
   llvm::Value* value(lower::InstrId id, Slot slot);
   llvm::Value* wide_value(lower::InstrId id, Slot slot, std::int64_t lanes);
   llvm::Value* compute(const lower::Instr& instr, Slot slot);
+  llvm::Value* position(const Tile& tile, std::int64_t step, bool is_row);
   llvm::Value* counter(const lower::Instr& instr, Slot slot);
   llvm::Value* divide(const lower::Instr& instr, llvm::Value* dividend);
   llvm::Value* index_value(const lower::Affine& index, Slot slot);
@@ -67,7 +74,7 @@ class BodyEmitter {
 
   void reduce(lower::InstrId id);
   void reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums);
-  void accumulate(const lower::Instr& instr, Carried& sums);
+  void accumulate(const lower::Instr& instr, std::span<llvm::Value*> sums);
   llvm::Value* combine(const lower::Instr& instr, llvm::Value* left, llvm::Value* right);
   void prefetch_weights(const lower::Instr& reduce);
   void prefetch_epilogue();
@@ -75,7 +82,7 @@ class BodyEmitter {
   Builder& b_;
   const lower::Kernel& kernel_;
   const ir::Target& target_;
-  std::vector<llvm::Value*> parameters_;
+  const Parameters& parameters_;
   lower::LoopSet lane_loops_ = 0;
   lower::LoopSet row_loops_ = 0;
   lower::LoopSet bound_ = 0;
@@ -85,7 +92,7 @@ class BodyEmitter {
   /// What has been emitted and dominates the insertion point, with the innermost binding's last.
   std::vector<std::map<Key, llvm::Value*>> scopes_{1};
   llvm::Value* panel_share_ = nullptr;
-  std::int64_t panel_tiles_ = 1;
+  llvm::Value* prefetched_per_turn_ = nullptr;
 };
 
 }  // namespace kiln::codegen

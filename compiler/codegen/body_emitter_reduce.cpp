@@ -11,8 +11,6 @@
 namespace kiln::codegen {
 namespace {
 
-constexpr std::int64_t kCacheLineBytes = 64;
-
 lower::LoopSet own_loops(const lower::Instr& reduce) {
   lower::LoopSet loops = 0;
   for (const lower::LoopId loop : reduce.over) loops |= lower::loop_bit(loop);
@@ -32,8 +30,11 @@ void BodyEmitter::reduce(lower::InstrId id) {
   const std::int64_t lanes = width(instr.loops | own_loops(instr));
   const std::vector<Slot> results = slots(instr.loops);
   const std::size_t count = own_lanes < 0 ? results.size() : kernel_.loops[own_lanes].lanes / lanes;
-  Carried sums(count, widen(b_, identity_of(b_, instr.op, instr.dtype), lanes));
+  const std::int64_t chains = instr.over.empty() ? 1 : kernel_.loops[instr.over.back()].chains;
+  Carried sums(count * chains, widen(b_, identity_of(b_, instr.op, instr.dtype), lanes));
   reduce_over(instr, 0, sums);
+  for (std::size_t i = sums.size(); i-- > count;) sums[i - count] = combine(instr, sums[i - count], sums[i]);
+  sums.resize(count);
 
   if (own_lanes >= 0) {
     llvm::Value* all = sums.front();
@@ -49,32 +50,43 @@ void BodyEmitter::reduce(lower::InstrId id) {
 }
 
 void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums) {
-  if (depth == instr.over.size()) {
-    accumulate(instr, sums);
-    return;
-  }
+  if (instr.over.empty()) return accumulate(instr, sums);
   hoist(instr.operands[0]);
   const lower::LoopId id = instr.over[depth];
   const lower::Loop& loop = kernel_.loops[id];
-  const auto turn = [&](llvm::Value* base, std::int64_t offset) {
-    bind(id, {base, offset, std::min(loop.lanes, loop.extent - offset)}, [&] {
-      if (depth + 1 == instr.over.size()) prefetch_weights(instr);
-      reduce_over(instr, depth + 1, sums);
+  const auto turn = [&](const Tile& tile) {
+    bind(id, tile, [&] {
+      if (depth + 1 < instr.over.size()) return reduce_over(instr, depth + 1, sums);
+      prefetch_weights(instr);
+      const std::size_t count = sums.size() / loop.chains;
+      accumulate(instr, std::span(sums).subspan(tile.offset % loop.chains * count, count));
     });
   };
-
   const std::int64_t step = loop.lanes * loop.unroll;
-  const std::int64_t rounds = loop.extent / step > 1 ? loop.extent / step : 0;
-  if (rounds > 0) {
-    emit_loop(b_, b_.getInt64(0), b_.getInt64(rounds), sums, [&](llvm::Value* round) {
-      llvm::Value* base = b_.CreateNSWMul(round, b_.getInt64(step));
-      for (std::int64_t offset = 0; offset < step; offset += loop.lanes) turn(base, offset);
-    });
+  const auto round = [&](llvm::Value* number) {
+    llvm::Value* base = b_.CreateNSWMul(number, b_.getInt64(step));
+    for (std::int64_t offset = 0; offset < step; offset += loop.lanes) turn({base, offset, loop.lanes});
+  };
+
+  if (loop.extent.is_constant()) {
+    const std::int64_t extent = loop.extent.fixed();
+    const std::int64_t rounds = extent / step > 1 ? extent / step : 0;
+    if (rounds > 0) emit_loop(b_, b_.getInt64(0), b_.getInt64(rounds), sums, round);
+    for (std::int64_t offset = rounds * step; offset < extent; offset += loop.lanes)
+      turn({nullptr, offset, std::min(loop.lanes, extent - offset)});
+    return;
   }
-  for (std::int64_t offset = rounds * step; offset < loop.extent; offset += loop.lanes) turn(nullptr, offset);
+  llvm::Value* extent = parameters_.value_of(loop.extent);
+  if (step == 1) return emit_loop(b_, b_.getInt64(0), extent, sums, round);
+  llvm::Value* rounds = b_.CreateUDiv(extent, b_.getInt64(step));
+  emit_loop_or_skip(b_, b_.getInt64(0), rounds, sums, round);
+  llvm::Value* turns = b_.CreateUDiv(b_.CreateNSWAdd(extent, b_.getInt64(loop.lanes - 1)), b_.getInt64(loop.lanes));
+  emit_loop_or_skip(b_, b_.CreateNSWMul(rounds, b_.getInt64(loop.unroll)), turns, sums, [&](llvm::Value* number) {
+    turn({b_.CreateNSWMul(number, b_.getInt64(loop.lanes)), 0, loop.lanes, loop.lanes > 1 ? extent : nullptr});
+  });
 }
 
-void BodyEmitter::accumulate(const lower::Instr& instr, Carried& sums) {
+void BodyEmitter::accumulate(const lower::Instr& instr, std::span<llvm::Value*> sums) {
   const lower::LoopSet loops = instr.loops | own_loops(instr);
   const std::int64_t lanes = width(loops);
   const lower::Instr& term = kernel_.body[instr.operands[0]];
@@ -92,7 +104,9 @@ void BodyEmitter::accumulate(const lower::Instr& instr, Carried& sums) {
     }
     // Lanes past the end of a reduced loop must not count.
     const std::int64_t active = active_lanes(loops, all[i]);
-    if (lane_loop(own_loops(instr)) >= 0 && active < lanes) {
+    if (llvm::Value* mask = lane_mask(own_loops(instr), all[i])) {
+      sum = b_.CreateSelect(mask, sum, sums[i]);
+    } else if (lane_loop(own_loops(instr)) >= 0 && active < lanes) {
       llvm::SmallVector<int, 16> blend;
       for (std::int64_t lane = 0; lane < lanes; ++lane)
         blend.push_back(static_cast<int>(lane < active ? lane : lanes + lane));
@@ -113,31 +127,37 @@ void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
   if (!kernel_.prefetch || tiles_[reduce.over.back()].offset % turns != 0) return;
   const lower::Instr& load = kernel_.body[kernel_.prefetch->load];
   const std::int64_t size = ir::size_of(load.dtype);
-  const std::int64_t run_bytes = kernel_.prefetch->elements * size;
   const auto depth = static_cast<std::int64_t>(kernel_.iterations(own_loops(reduce)));
-  const std::int64_t bytes_per_turn = ir::ceil_div(run_bytes, panel_tiles_ * depth);
 
   lower::LoopSet within_run = 0;
   for (std::size_t level = kernel_.prefetch->level; level < kernel_.nest.size(); ++level)
     within_run |= lower::loop_bit(kernel_.nest[level].loop);
-  lower::Affine bytes{load.index.constant * size + run_bytes, {}};
+  lower::Affine next_run{(load.index.constant + kernel_.prefetch->elements) * size, {}};
   for (const auto& term : load.index.terms) {
     const lower::LoopSet loops = kernel_.body[term.instr].loops;
-    if ((loops & (within_run | own_loops(reduce))) == 0) bytes.terms.push_back({term.instr, term.coefficient * size});
+    if ((loops & (within_run | own_loops(reduce))) == 0)
+      next_run.terms.push_back({term.instr, term.coefficient * size});
   }
-  std::int64_t stride = bytes_per_turn;
+  lower::Affine turn;
+  ir::Size stride = 1;
   for (const lower::LoopId loop : std::views::reverse(reduce.over)) {
     const auto counter = std::ranges::find(kernel_.body, lower::loop_bit(loop), &lower::Instr::loops);
-    bytes.terms.push_back({static_cast<lower::InstrId>(counter - kernel_.body.begin()), stride});
+    turn.terms.push_back({static_cast<lower::InstrId>(counter - kernel_.body.begin()), stride});
     stride *= kernel_.loops[loop].extent;
   }
 
-  std::int64_t constant = 0;
-  llvm::Value* share = b_.CreateNSWMul(panel_share_, b_.getInt64(run_bytes / panel_tiles_));
-  llvm::Value* pointer =
-      b_.CreatePtrAdd(parameters_[load.number], b_.CreateNSWAdd(share, first_lane(bytes, 0, constant)));
-  for (std::int64_t line = 0; line < bytes_per_turn * turns; line += kCacheLineBytes) {
-    emit_prefetch(b_, b_.CreatePtrAdd(pointer, b_.getInt64(constant + line)));
+  const auto bytes_of = [&](llvm::Value* count) { return b_.CreateNSWMul(count, prefetched_per_turn_); };
+  std::int64_t known_bytes = 0;
+  std::int64_t known_turns = 0;
+  llvm::Value* pointer = b_.CreatePtrAdd(parameters_.buffer(load.number), first_lane(next_run, 0, known_bytes));
+  pointer = b_.CreatePtrAdd(pointer, bytes_of(b_.CreateNSWMul(panel_share_, b_.getInt64(depth))));
+  pointer = b_.CreatePtrAdd(pointer, bytes_of(first_lane(turn, 0, known_turns)));
+  pointer = b_.CreatePtrAdd(pointer, b_.CreateNSWAdd(bytes_of(b_.getInt64(known_turns)), b_.getInt64(known_bytes)));
+  if (const auto* bytes = llvm::dyn_cast<llvm::ConstantInt>(prefetched_per_turn_)) {
+    for (std::int64_t line = 0; line < bytes->getSExtValue() * turns; line += kCacheLineBytes)
+      emit_prefetch(b_, b_.CreatePtrAdd(pointer, b_.getInt64(line)));
+  } else {
+    for (std::int64_t i = 0; i < turns; ++i) emit_prefetch(b_, b_.CreatePtrAdd(pointer, bytes_of(b_.getInt64(i))));
   }
 }
 

@@ -35,6 +35,26 @@ void emit_loop(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& 
   builder.SetInsertPoint(after);
 }
 
+void emit_loop_or_skip(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& carried,
+                       llvm::function_ref<void(llvm::Value*)> body) {
+  const Carried unchanged = carried;
+  llvm::BasicBlock* before = builder.GetInsertBlock();
+  llvm::BasicBlock* inside = new_block(builder);
+  llvm::BasicBlock* after = new_block(builder);
+  builder.CreateCondBr(builder.CreateICmpNE(begin, end), inside, after);
+  builder.SetInsertPoint(inside);
+  emit_loop(builder, begin, end, carried, body);
+  llvm::BasicBlock* last = builder.GetInsertBlock();
+  builder.CreateBr(after);
+  builder.SetInsertPoint(after);
+  for (std::size_t i = 0; i < carried.size(); ++i) {
+    llvm::PHINode* phi = builder.CreatePHI(carried[i]->getType(), 2);
+    phi->addIncoming(unchanged[i], before);
+    phi->addIncoming(carried[i], last);
+    carried[i] = phi;
+  }
+}
+
 void emit_branch(Builder& builder, llvm::Value* condition, llvm::function_ref<void()> then,
                  llvm::function_ref<void()> otherwise) {
   llvm::BasicBlock* if_true = new_block(builder);

@@ -14,6 +14,10 @@ using Carried = std::vector<llvm::Value*>;
 void emit_loop(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& carried,
                llvm::function_ref<void(llvm::Value*)> body);
 
+/// The same, where `end` may be `begin`.
+void emit_loop_or_skip(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& carried,
+                       llvm::function_ref<void(llvm::Value*)> body);
+
 /// `otherwise` may be empty.
 void emit_branch(Builder& builder, llvm::Value* condition, llvm::function_ref<void()> then,
                  llvm::function_ref<void()> otherwise);

@@ -12,8 +12,16 @@ namespace {
 /// Emits the loops around a kernel's store.
 class NestEmitter {
  public:
-  NestEmitter(Builder& builder, const lower::Kernel& kernel, BodyEmitter& body)
-      : b_(builder), kernel_(kernel), body_(body), counters_(kernel.nest.size()) {}
+  NestEmitter(Builder& builder, const lower::Kernel& kernel, const Parameters& parameters, BodyEmitter& body)
+      : b_(builder),
+        kernel_(kernel),
+        parameters_(parameters),
+        body_(body),
+        counters_(kernel.nest.size()),
+        tilings_(kernel.loops.size()) {
+    for (const lower::Level& level : kernel.nest) tilings_[level.loop] = tiling_of(kernel.loops[level.loop]);
+    if (kernel.prefetch) prefetched_per_turn_ = bytes_to_prefetch(*kernel.prefetch);
+  }
 
   void emit(llvm::Value* first_task, llvm::Value* end_task) {
     if (kernel_.task_levels == 0) {
@@ -24,7 +32,7 @@ class NestEmitter {
     Carried none;
     emit_loop(b_, first_task, end_task, none, [&](llvm::Value* task) {
       for (std::size_t depth = kernel_.task_levels - 1; depth > 0; --depth) {
-        llvm::Value* count = b_.getInt64(kernel_.nest[depth].count);
+        llvm::Value* count = count_at(depth);
         counters_[depth] = b_.CreateURem(task, count);
         task = b_.CreateUDiv(task, count);
       }
@@ -34,6 +42,42 @@ class NestEmitter {
   }
 
  private:
+  /// Tiles come in at most two sizes, the large ones first. Lanes end in one short tile. Rows are shared out evenly
+  /// instead, since a tile of few rows would wait on its own sums.
+  struct Tiling {
+    llvm::Value* tiles = nullptr;
+    llvm::Value* large_tiles = nullptr;
+    std::int64_t large = 1;
+    std::int64_t small = 1;
+  };
+
+  llvm::Value* number(std::int64_t value) { return b_.getInt64(value); }
+  llvm::Value* count_at(std::size_t depth) { return parameters_.value_of(kernel_.nest[depth].count); }
+  llvm::Value* divided_up(llvm::Value* a, llvm::Value* b) {
+    return b_.CreateSDiv(b_.CreateNSWAdd(a, b_.CreateNSWSub(b, number(1))), b);
+  }
+  llvm::Value* smaller(llvm::Value* a, llvm::Value* b) { return b_.CreateSelect(b_.CreateICmpSLT(a, b), a, b); }
+
+  llvm::Value* larger(llvm::Value* a, llvm::Value* b) { return b_.CreateSelect(b_.CreateICmpSLT(a, b), b, a); }
+
+  Tiling tiling_of(const lower::Loop& loop) {
+    llvm::Value* extent = parameters_.value_of(loop.extent);
+    llvm::Value* tiles = divided_up(extent, number(loop.lanes * loop.rows));
+    if (loop.rows == 1) {
+      const std::int64_t small = loop.extent.is_constant() ? loop.extent.fixed() % loop.lanes : loop.lanes;
+      return {tiles, loop.lanes == 1 ? tiles : b_.CreateUDiv(extent, number(loop.lanes)), loop.lanes, small};
+    }
+    if (loop.extent.is_constant()) {
+      const std::int64_t large = ceil_div(loop.extent, loop.tiles()).fixed();
+      return {tiles, number((loop.extent - (large - 1) * loop.tiles()).fixed()), large, large - 1};
+    }
+    // As in `Loop::tiles`.
+    const std::int64_t small = loop.fewer_rows();
+    tiles = larger(tiles, smaller(number(2), divided_up(extent, number(small))));
+    llvm::Value* uncovered = larger(b_.CreateNSWSub(extent, b_.CreateNSWMul(tiles, number(small))), number(0));
+    return {tiles, small == loop.rows ? number(0) : divided_up(uncovered, number(loop.rows - small)), loop.rows, small};
+  }
+
   void open_level(std::int32_t depth) {
     if (depth == std::ssize(kernel_.nest)) {
       share_prefetching();
@@ -41,7 +85,7 @@ class NestEmitter {
     } else if (depth < kernel_.task_levels) {
       enter_level(depth);
     } else if (const lower::LoopId loop = kernel_.nest[depth].loop; kernel_.loops[loop].unroll > 1) {
-      for (std::int64_t turn = 0; turn < kernel_.loops[loop].extent; ++turn)
+      for (std::int64_t turn = 0; turn < kernel_.loops[loop].unroll; ++turn)
         body_.bind_turn(loop, turn, [&] { open_level(depth + 1); });
     } else if (kernel_.nest[depth].count == 1) {
       counters_[depth] = b_.getInt64(0);
@@ -49,7 +93,7 @@ class NestEmitter {
     } else {
       body_.hoist(kernel_.value);
       Carried none;
-      emit_loop(b_, b_.getInt64(0), b_.getInt64(kernel_.nest[depth].count), none, [&](llvm::Value* counter) {
+      emit_loop(b_, b_.getInt64(0), count_at(depth), none, [&](llvm::Value* counter) {
         counters_[depth] = counter;
         enter_level(depth);
       });
@@ -58,73 +102,87 @@ class NestEmitter {
 
   void enter_level(std::int32_t depth) {
     const lower::Level& level = kernel_.nest[depth];
-    if (level.step > 1) {
+    if (level.step != 1) {
       open_level(depth + 1);
       return;
     }
     llvm::Value* tile = counters_[depth];
-    std::int64_t reach = level.count;
+    bool may_overshoot = false;
     for (std::int32_t outer = 0; outer < depth; ++outer) {
       const lower::Level& block = kernel_.nest[outer];
       if (block.loop != level.loop) continue;
-      tile = b_.CreateNSWAdd(b_.CreateNSWMul(counters_[outer], b_.getInt64(block.step)), tile);
-      reach = block.count * block.step;
+      tile = b_.CreateNSWAdd(b_.CreateNSWMul(counters_[outer], parameters_.value_of(block.step)), tile);
+      may_overshoot = parameters_.sizes_vary() || block.count * block.step != kernel_.loops[level.loop].tiles();
     }
-    const std::int64_t tiles = kernel_.loops[level.loop].tiles();
-    if (reach == tiles) {
-      enter_tile(depth, tile);
+    if (may_overshoot) {
+      emit_branch(b_, b_.CreateICmpULT(tile, tilings_[level.loop].tiles), [&] { enter_tile(depth, tile); }, {});
     } else {
-      emit_branch(b_, b_.CreateICmpULT(tile, b_.getInt64(tiles)), [&] { enter_tile(depth, tile); }, {});
+      enter_tile(depth, tile);
     }
   }
 
-  /// Tiles come in at most two sizes. Lanes end in one short tile. Rows are shared out evenly instead, since a tile of
-  /// few rows would wait on its own sums.
   void enter_tile(std::int32_t depth, llvm::Value* tile) {
     const lower::LoopId id = kernel_.nest[depth].loop;
     const lower::Loop& loop = kernel_.loops[id];
-    const std::int64_t tiles = loop.tiles();
-    const bool has_lanes = loop.lanes > 1;
-    const std::int64_t large = has_lanes ? loop.lanes : ir::ceil_div(loop.extent, tiles);
-    const std::int64_t small = has_lanes ? loop.extent % large : large - 1;
-    const std::int64_t large_tiles = has_lanes ? loop.extent / large : loop.extent - small * tiles;
-
-    const auto inside = [&](llvm::Value* base, std::int64_t offset, std::int64_t count) {
-      body_.bind(id, {base, offset, count}, [&] { open_level(depth + 1); });
+    const Tiling& tiling = tilings_[id];
+    llvm::Value* end = loop.extent.is_constant() ? nullptr : parameters_.value_of(loop.extent);
+    const auto inside = [&](const Tile& part) { body_.bind(id, part, [&] { open_level(depth + 1); }); };
+    const auto emit_large = [&] {
+      llvm::Value* base = b_.CreateNSWMul(tile, number(tiling.large));
+      // The last one is drawn back to end with the loop, and stores some rows a second time.
+      if (end != nullptr && loop.rows > 1) base = smaller(base, b_.CreateNSWSub(end, number(tiling.large)));
+      inside({base, 0, tiling.large});
     };
-    const auto emit_large = [&] { inside(b_.CreateNSWMul(tile, b_.getInt64(large)), 0, large); };
     const auto emit_small = [&] {
-      if (has_lanes) {
-        inside(nullptr, large_tiles * large, small);
-      } else {
-        inside(b_.CreateNSWMul(tile, b_.getInt64(small)), large_tiles, small);
+      const std::int64_t spare = tiling.large - tiling.small;
+      if (end != nullptr) {
+        llvm::Value* base = b_.CreateNSWMul(tile, number(tiling.small));
+        inside({b_.CreateNSWAdd(base, b_.CreateNSWMul(tiling.large_tiles, number(spare))), 0, tiling.small, end});
+        return;
       }
+      const std::int64_t large_tiles = llvm::cast<llvm::ConstantInt>(tiling.large_tiles)->getSExtValue();
+      inside(loop.lanes > 1 ? Tile{nullptr, large_tiles * tiling.large, tiling.small}
+                            : Tile{b_.CreateNSWMul(tile, number(tiling.small)), large_tiles * spare, tiling.small});
     };
-    if (large_tiles == tiles) {
+    if (tiling.large_tiles == tiling.tiles) {
       emit_large();
-    } else if (large_tiles == 0) {
+    } else if (tiling.large_tiles == number(0)) {
       emit_small();
     } else {
-      emit_branch(b_, b_.CreateICmpULT(tile, b_.getInt64(large_tiles)), emit_large, emit_small);
+      emit_branch(b_, b_.CreateICmpULT(tile, tiling.large_tiles), emit_large, emit_small);
     }
+  }
+
+  /// What one turn of one tile prefetches, so that the tiles of a run fetch the next between them.
+  llvm::Value* bytes_to_prefetch(const lower::Prefetch& prefetch) {
+    const auto reduce = std::ranges::find_if(
+        kernel_.body, [](const lower::Instr& instr) { return instr.kind == lower::Instr::Kind::Reduce; });
+    llvm::Value* turns = number(1);
+    for (const lower::LoopId loop : reduce->over)
+      turns = b_.CreateNSWMul(turns, parameters_.value_of(kernel_.loops[loop].extent));
+    for (std::size_t depth = prefetch.level; depth < kernel_.nest.size(); ++depth)
+      turns = b_.CreateNSWMul(turns, count_at(depth));
+    llvm::Value* bytes = divided_up(number(prefetch.elements * ir::size_of(reduce->dtype)), turns);
+    // Where the count of tiles varies, a turn has room for one prefetch.
+    return llvm::isa<llvm::Constant>(bytes) ? bytes : smaller(bytes, number(kCacheLineBytes));
   }
 
   /// Numbers the tiles that share the prefetching of one run of weights.
   void share_prefetching() {
     if (!kernel_.prefetch) return;
-    llvm::Value* index = b_.getInt64(0);
-    std::int64_t tiles = 1;
-    for (auto depth = std::ssize(kernel_.nest); depth-- > kernel_.prefetch->level;) {
-      index = b_.CreateNSWAdd(index, b_.CreateNSWMul(counters_[depth], b_.getInt64(tiles)));
-      tiles *= kernel_.nest[depth].count;
-    }
-    body_.set_panel_share(index, tiles);
+    llvm::Value* index = number(0);
+    for (std::size_t depth = kernel_.prefetch->level; depth < kernel_.nest.size(); ++depth)
+      index = b_.CreateNSWAdd(b_.CreateNSWMul(index, count_at(depth)), counters_[depth]);
+    body_.set_panel_share(index, prefetched_per_turn_);
   }
 
   Builder& b_;
   const lower::Kernel& kernel_;
+  const Parameters& parameters_;
   BodyEmitter& body_;
   std::vector<llvm::Value*> counters_;
+  std::vector<Tiling> tilings_;
+  llvm::Value* prefetched_per_turn_ = nullptr;
 };
 
 }  // namespace
@@ -141,18 +199,9 @@ void emit_kernel(llvm::Module& module, const std::string& name, const lower::Ker
   function->addFnAttr("min-legal-vector-width", "512");
   b.SetInsertPoint(llvm::BasicBlock::Create(module.getContext(), "", function));
 
-  std::int64_t count = 1;
-  for (const lower::Instr& instr : kernel.body) {
-    if (instr.kind == lower::Instr::Kind::Load) count = std::max(count, instr.number + 1);
-  }
-  std::vector<llvm::Value*> parameters;
-  parameters.reserve(count);
-  for (std::int64_t i = 0; i < count; ++i) {
-    parameters.push_back(b.CreateLoad(b.getPtrTy(), b.CreateConstGEP1_64(b.getPtrTy(), function->getArg(0), i)));
-  }
-
-  BodyEmitter body(b, kernel, target, std::move(parameters));
-  NestEmitter(b, kernel, body).emit(function->getArg(1), function->getArg(2));
+  const Parameters parameters(b, kernel, function->getArg(0));
+  BodyEmitter body(b, kernel, target, parameters);
+  NestEmitter(b, kernel, parameters, body).emit(function->getArg(1), function->getArg(2));
   b.CreateRetVoid();
 }
 

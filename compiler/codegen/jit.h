@@ -10,8 +10,13 @@
 
 namespace kiln::codegen {
 
+union Parameter {
+  void* buffer;
+  std::int64_t size;
+};
+
 /// Runs the tasks from `begin` up to `end`, of which there is at least one.
-using KernelFunction = void (*)(void* const* parameters, std::int64_t begin, std::int64_t end);
+using KernelFunction = void (*)(const Parameter* parameters, std::int64_t begin, std::int64_t end);
 
 /// Machine code, which is freed with the last pointer to it.
 using MachineCode = std::shared_ptr<const KernelFunction>;

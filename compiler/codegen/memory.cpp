@@ -62,8 +62,26 @@ Value* load_shuffled(Builder& b, const Access& access) {
   return result;
 }
 
+bool is_run(const Access& access) { return access.offsets == nullptr && access.stride == 1; }
+
+Value* lane_pointers(Builder& b, const Access& access) {
+  llvm::Type* type = type_of(b, ir::DType::Int64, access.width);
+  Value* offsets = access.offsets != nullptr
+                       ? access.offsets
+                       : b.CreateMul(b.CreateStepVector(type), llvm::ConstantInt::getSigned(type, access.stride));
+  return element_pointer(b, access.dtype, access.pointer, offsets);
+}
+
+Value* load_masked(Builder& b, const Access& access) {
+  llvm::Type* type = type_of(b, in_memory(access.dtype), access.width);
+  Value* zero = llvm::Constant::getNullValue(type);
+  return is_run(access) ? b.CreateMaskedLoad(type, access.pointer, llvm::Align(1), access.mask, zero)
+                        : b.CreateMaskedGather(type, lane_pointers(b, access), llvm::Align(1), access.mask, zero);
+}
+
 Value* load_raw(Builder& b, const Access& access) {
   if (access.width == 1) return load_run(b, access, 0, 1);
+  if (access.mask != nullptr) return load_masked(b, access);
   const bool is_near =
       access.offsets == nullptr && access.stride != 0 && std::abs(access.stride) <= kWidestShuffledStride;
   if (!is_near || access.active == 1) return load_lanes(b, access);
@@ -85,7 +103,15 @@ Value* emit_load(Builder& builder, const Access& access) {
 void emit_store(Builder& builder, const Access& access, Value* value) {
   if (access.dtype == ir::DType::Bool)
     value = builder.CreateZExt(value, type_of(builder, ir::DType::UInt8, access.width));
-  if (access.width > 1 && (access.offsets != nullptr || access.stride != 1)) {
+  if (access.mask != nullptr) {
+    if (is_run(access)) {
+      builder.CreateMaskedStore(value, access.pointer, llvm::Align(1), access.mask);
+    } else {
+      builder.CreateMaskedScatter(value, lane_pointers(builder, access), llvm::Align(1), access.mask);
+    }
+    return;
+  }
+  if (access.width > 1 && !is_run(access)) {
     for (std::int64_t lane = 0; lane < access.active; ++lane) {
       builder.CreateAlignedStore(builder.CreateExtractElement(value, lane), lane_pointer(builder, access, lane),
                                  llvm::Align(1));

@@ -4,6 +4,8 @@
 
 namespace kiln::codegen {
 
+constexpr std::int64_t kCacheLineBytes = 64;
+
 /// The elements that one register is loaded from or stored to. No other memory is written, or read past the last.
 struct Access {
   ir::DType dtype = ir::DType::Float32;
@@ -14,6 +16,8 @@ struct Access {
   /// Lane `i` is at `pointer + i * stride`, or at `pointer + offsets[i]` where there are offsets.
   std::int64_t stride = 1;
   llvm::Value* offsets = nullptr;
+  /// Where only the running kernel knows which lanes lie past the end: true for the others.
+  llvm::Value* mask = nullptr;
 };
 
 llvm::Value* element_pointer(Builder& builder, ir::DType dtype, llvm::Value* base, llvm::Value* index);

@@ -31,14 +31,14 @@ Value soft_shrink(Value x, const OpCall& call) {
 }
 
 Value prelu(Value x, const OpCall& call) {
-  Shape by_channel(x.shape().size(), 1);
+  Sizes by_channel(x.shape().size(), 1);
   if (x.rank() > 1) by_channel[1] = call.tensor("weight").count();
   return where(less(0, x), x, x * reshape(call.operand("weight", x.dtype()), by_channel));
 }
 
 Value gated(Value x, const OpCall& call) {
   const std::int64_t dim = call.integer("dim");
-  const std::int64_t half = x.size(dim) / 2;
+  const Size half = x.size(dim) / 2;
   return slice(x, dim, 0, half) * sigmoid(slice(x, dim, half, half));
 }
 

@@ -10,8 +10,9 @@
 namespace kiln::decompose {
 namespace {
 
-/// Causal blocks skip the keys that they cannot see, in this many lengths at most: each length is another kernel.
+/// Causal attention skips the keys that its queries cannot see, in this many lengths at most: each is more kernels.
 constexpr std::int64_t kCausalLengths = 4;
+constexpr std::int64_t kShortestCausalPart = 96;
 
 /// The tensors are [..., heads, length, depth].
 struct Attention {
@@ -24,50 +25,95 @@ struct Attention {
   bool causal = false;
 };
 
-Value attend_block(const Attention& in, std::int64_t first, std::int64_t queries, std::int64_t keys) {
-  Value scores =
-      matrix_product(slice(in.query, -2, first, queries), slice(transpose(in.key, -1, -2), -1, 0, keys)) * in.scale;
-  if (in.mask) {
-    Shape whole = scores.shape();
-    whole.rbegin()[1] = in.query.size(-2);
-    whole.back() = in.key.size(-2);
-    const Value bias = in.mask->dtype() == DType::Bool
-                           ? where(*in.mask, 0, constant(scores.graph(), -kInfinity, scores.dtype()))
-                           : *in.mask;
-    support_only(bias.dtype() == scores.dtype() && ir::broadcast_shapes(bias.shape(), whole) == whole);
-    scores = scores + slice(slice(broadcast_to(bias, whole), -2, first, queries), -1, 0, keys);
-  }
-  if (in.causal) {
-    const auto positions = [&](std::int64_t length) { return cast(iota(scores.graph(), {length}), DType::Int32); };
-    const Value row = unsqueeze(slice(positions(in.query.size(-2)), 0, first, queries), 1);
-    scores = where(less(broadcast_to(row, scores.shape()), positions(keys)), -kInfinity, scores);
-  }
+/// The same with one dimension for the batch and the heads, and with what is added to the scores at their full size.
+struct FlatAttention {
+  Value query;
+  /// [batch, depth, keys].
+  Value key;
+  Value value;
+  double scale = 1;
+  std::optional<Value> bias;
+  /// For a causal one: [batch, queries, 1], the last key that each query may see.
+  std::optional<Value> horizon;
+};
+
+Value key_positions(Value x, Size count) { return cast(iota(x.graph(), {count}), DType::Int32); }
+
+Value weighted_values(const FlatAttention& in, Value positions) {
+  Value scores = matmul(in.query, in.key) * in.scale;
+  if (in.bias) scores = scores + *in.bias;
+  if (in.horizon) scores = where(less(*in.horizon, positions), -kInfinity, scores);
   // Dividing after the product is less work. A row that may see no key gives zeros, as eager's does.
   const Value weights = exp(scores - finite_peak(scores, {-1}));
   const Value total = sum(weights, {-1});
-  return matrix_product(weights, slice(in.value, -2, 0, keys)) * where(equal(total, 0), 0, 1 / total);
+  return matmul(weights, in.value) * where(equal(total, 0), 0, 1 / total);
+}
+
+/// For `queries` queries from `first` on, and the leading `keys` keys.
+Value attend_part(FlatAttention in, Size first, Size queries, Size keys) {
+  in.query = slice(in.query, 1, first, queries);
+  in.key = slice(in.key, 2, 0, keys);
+  in.value = slice(in.value, 1, 0, keys);
+  if (in.bias) in.bias = slice(slice(*in.bias, 1, first, queries), 2, 0, keys);
+  if (in.horizon) in.horizon = slice(*in.horizon, 1, first, queries);
+  const Value positions = key_positions(in.key, keys);
+  if (!ir::AttentionBlocks::are_worthwhile(queries)) return weighted_values(in, positions);
+
+  const ir::AttentionBlocks blocks(in.query.graph(), in.query.size(0), queries);
+  in.query = blocks.by_query(in.query, in.query.size(2));
+  in.key = blocks.for_each_block(in.key);
+  in.value = blocks.for_each_block(in.value);
+  if (in.bias) in.bias = blocks.by_query(*in.bias, keys);
+  if (in.horizon) in.horizon = blocks.by_query(*in.horizon, 1);
+  return blocks.join(weighted_values(in, positions));
 }
 
 Value attend(const Attention& in) {
-  const std::int64_t queries = in.query.size(-2);
-  const std::int64_t keys = in.key.size(-2);
-  const std::int64_t bytes_per_query =
-      in.query.count() / queries / in.query.size(-1) * keys * size_of(in.query.dtype());
-  const std::int64_t block = ir::queries_per_block(queries, bytes_per_query);
-  std::vector<Value> blocks;
-  for (std::int64_t first = 0; first < queries; first += block) {
-    const std::int64_t count = std::min(block, queries - first);
-    const std::int64_t visible = in.causal ? ir::round_up(first + count, ir::ceil_div(keys, kCausalLengths)) : keys;
-    blocks.push_back(attend_block(in, first, count, std::min(visible, keys)));
+  const DType dtype = floating(in.query).dtype();
+  support_only(in.key.dtype() == dtype && in.value.dtype() == dtype);
+  const Size queries = in.query.size(-2);
+  const Size keys = in.key.size(-2);
+  Sizes batch;
+  for (const Value& x : {in.query, in.key, in.value})
+    batch = ir::broadcast_shapes(batch, {x.shape().begin(), x.shape().end() - 2});
+  const auto batch_of = [&](Size rows, Size columns) {
+    Sizes shape = batch;
+    shape.insert(shape.end(), {rows, columns});
+    return shape;
+  };
+  const auto flattened = [&](Value x, Size rows, Size columns) {
+    return reshape(broadcast_to(x, batch_of(rows, columns)), {count_of(batch), rows, columns});
+  };
+
+  FlatAttention flat{flattened(in.query, queries, in.query.size(-1)),
+                     transpose(flattened(in.key, keys, in.key.size(-1)), 1, 2),
+                     flattened(in.value, keys, in.value.size(-1)), in.scale};
+  if (ir::AttentionBlocks::are_worthwhile(queries)) flat.key = ir::AttentionBlocks::lay_out_keys(flat.key);
+  if (in.mask) {
+    const Value bias =
+        in.mask->dtype() == DType::Bool ? where(*in.mask, 0, constant(in.query.graph(), -kInfinity, dtype)) : *in.mask;
+    const Sizes whole = batch_of(queries, keys);
+    support_only(bias.dtype() == dtype && agree(ir::broadcast_shapes(bias.shape(), whole), whole));
+    flat.bias = flattened(bias, queries, keys);
   }
-  return concat(blocks, -2);
+  if (in.causal) flat.horizon = flattened(unsqueeze(key_positions(in.query, queries), 1), queries, 1);
+
+  const bool has_parts = in.causal && queries.is_constant();
+  const Size part = has_parts ? max(ceil_div(queries, kCausalLengths), kShortestCausalPart) : queries;
+  std::vector<Value> parts;
+  for (Size first = 0; first != queries;) {
+    const Size count = min(part, queries - first);
+    parts.push_back(attend_part(flat, first, count, has_parts ? min(first + count, keys) : keys));
+    first += count;
+  }
+  return reshape(concat(parts, 1), batch_of(queries, in.value.size(-1)));
 }
 
 /// Gives each of the query's heads its group's key or value, as a view.
-Value share_heads(Value x, std::int64_t heads) {
-  Shape repeated = unsqueeze(x, -3).shape();
+Value share_heads(Value x, Size heads) {
+  Sizes repeated = unsqueeze(x, -3).shape();
   repeated.rbegin()[2] = heads / x.size(-3);
-  Shape shape = x.shape();
+  Sizes shape = x.shape();
   shape.rbegin()[2] = heads;
   return reshape(broadcast_to(unsqueeze(x, -3), repeated), shape);
 }
@@ -75,7 +121,7 @@ Value share_heads(Value x, std::int64_t heads) {
 Results scaled_dot_product_attention(OpCall& call) {
   support_only(call.real("dropout_p") == 0);
   Attention in{call.tensor("query"), call.tensor("key"), call.tensor("value")};
-  in.scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(static_cast<double>(in.query.size(-1)));
+  in.scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(static_cast<double>(in.query.size(-1).fixed()));
   in.mask = call.optional_tensor("attn_mask");
   in.causal = call.flag("is_causal");
   if (call.flag("enable_gqa")) {
@@ -97,8 +143,8 @@ Value hidden_keys(const OpCall& call) {
 /// What the fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` share. Gives the output, and the
 /// weights where they are asked for.
 std::vector<Value> multi_head(const OpCall& call, const std::array<Value, 3>& inputs, std::int64_t heads) {
-  const Shape& shape = inputs[0].shape();
-  const std::int64_t width = shape.back();
+  const Sizes& shape = inputs[0].shape();
+  const std::int64_t width = shape.back().fixed();
   const std::int64_t depth = width / heads;
   const auto projected = [&](std::int64_t i) {
     const auto part = [&](std::string_view name) { return slice(call.tensor(name), 0, i * width, width); };

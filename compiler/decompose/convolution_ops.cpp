@@ -11,14 +11,14 @@ namespace {
 constexpr std::int64_t kFewChannels = 4;
 
 Value move_dim(Value x, std::int64_t from, std::int64_t to) {
-  Shape order = dims_from(0, x.rank());
+  Dims order = dims_from(0, x.rank());
   order.erase(order.begin() + x.dim(from));
   order.insert(order.begin() + x.dim(to), x.dim(from));
   return permute(x, order);
 }
 
-Value split_dim(Value x, std::int64_t dim, std::int64_t outer) {
-  Shape shape = x.shape();
+Value split_dim(Value x, std::int64_t dim, Size outer) {
+  Sizes shape = x.shape();
   shape[dim] /= outer;
   shape.insert(shape.begin() + dim, outer);
   return reshape(x, shape);
@@ -27,20 +27,20 @@ Value split_dim(Value x, std::int64_t dim, std::int64_t outer) {
 /// `image` is [batch, spatial..., channels]. Returns it with the zeros around it that the windows reach.
 Value padded_image(const OpCall& call, Value image, const Windows& windows) {
   const auto rank = std::ssize(windows.kernel);
-  Shape before(rank + 2, 0);
-  Shape after(rank + 2, 0);
+  Sizes before(rank + 2, 0);
+  Sizes after(rank + 2, 0);
   for (std::int64_t d = 0; d < rank; ++d) {
-    const std::int64_t reach = windows.dilation[d] * (windows.kernel[d] - 1);
+    const Size reach = windows.dilation[d] * (windows.kernel[d] - 1);
     if (!call.is_text("padding")) {
-      before[d + 1] = call.integers("padding", rank)[d];
+      before[d + 1] = call.sizes("padding", rank)[d];
     } else if (call.text("padding") == "same") {
       before[d + 1] = reach / 2;
     }
-    const std::int64_t needed = (windows.positions[d] - 1) * windows.stride[d] + reach + 1;
-    after[d + 1] = std::max<std::int64_t>(needed - before[d + 1] - image.size(d + 1), 0);
+    const Size needed = (windows.positions[d] - 1) * windows.stride[d] + reach + 1;
+    after[d + 1] = max(needed - before[d + 1] - image.size(d + 1), 0);
   }
-  const bool pads = before != Shape(rank + 2, 0) || after != before;
-  if (image.size(-1) <= kFewChannels) return pad(image, before, after, 0.0);
+  const bool pads = before != Sizes(rank + 2, 0) || after != before;
+  if (image.size(-1).typical() <= kFewChannels) return pad(image, before, after, 0.0);
   return pads || image.layout().strides.back() != 1 ? pad_row_major(image, before, after, 0.0) : image;
 }
 
@@ -49,21 +49,22 @@ Value depthwise(Value patches, Value weight, const ir::Target& target) {
   const std::int64_t spatial = weight.rank() - 2;
   const Value by_channel = move_dim(stored(move_dim(select(weight, 1, 0), 0, -1)), -1, 0);
   const std::int64_t lanes = target.lanes(weight.dtype());
+  const std::int64_t channels = weight.size(0).typical();
   return contract(patches, by_channel, spatial,
-                  weight.size(0) < lanes ? 0 : std::min(2 * lanes, ir::round_up(weight.size(0), lanes)));
+                  channels < lanes ? 0 : std::min(2 * lanes, ir::round_up(channels, lanes)));
 }
 
 /// A product of matrices, whose left one is a view of the image: no patch is ever copied.
 Value dense(Value patches, Value weight, std::int64_t groups) {
   const std::int64_t channel_dim = weight.rank() - 1;
-  const std::int64_t depth = weight.count() / weight.size(0);
+  const Size depth = weight.count() / weight.size(0);
   const Value grouped =
       move_dim(move_dim(split_dim(patches, channel_dim, groups), channel_dim + 1, -1), channel_dim, 0);
   const Value rows = reshape(grouped, {groups, grouped.count() / groups / depth, depth});
   const Value columns = reshape(move_dim(weight, 1, -1), {groups, weight.size(0) / groups, depth});
   const Value product = transpose(matmul(rows, transpose(columns, 1, 2)), 0, 1);
 
-  Shape shape(patches.shape().begin(), patches.shape().begin() + channel_dim);
+  Sizes shape(patches.shape().begin(), patches.shape().begin() + channel_dim);
   shape.push_back(weight.size(0));
   return reshape(storable(product), shape);
 }
@@ -73,12 +74,14 @@ std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, 
   const auto* source = weight.graph()[weight.graph().under_views(weight.id())].as<ir::Source>();
   const bool applies = call.allows_winograd() && source != nullptr && source->foldable &&
                        weight.dtype() == DType::Float32 && call.integer("groups") == 1 &&
-                       windows.kernel == Shape{3, 3} && windows.stride == Shape{1, 1} &&
-                       windows.dilation == Shape{1, 1};
+                       windows.kernel == Sizes{3, 3} && windows.stride == Sizes{1, 1} &&
+                       windows.dilation == Sizes{1, 1};
   if (!applies) return std::nullopt;
-  const std::int64_t height = windows.positions[0];
-  const std::int64_t width = windows.positions[1];
-  const std::int64_t tile = winograd_tile({image.size(0), height, width, weight.size(0)}, image.size(3), call.target());
+  const Size height = windows.positions[0];
+  const Size width = windows.positions[1];
+  const ir::Shape output{call.batch_varies() ? 1 : image.size(0).typical(), height.typical(), width.typical(),
+                         weight.size(0).typical()};
+  const std::int64_t tile = winograd_tile(output, image.size(3).typical(), call.target());
   if (tile == 0) return std::nullopt;
   Windows whole_tiles = windows;
   whole_tiles.positions = {ir::round_up(height, tile), ir::round_up(width, tile)};
@@ -89,7 +92,7 @@ std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, 
 Value directly(const OpCall& call, Value image, Value weight, const Windows& windows) {
   const Value patches = windows_of(padded_image(call, image, windows), 1, windows);
   const std::int64_t groups = call.integer("groups");
-  const bool is_depthwise = groups == image.size(-1) && groups == weight.size(0);
+  const bool is_depthwise = image.size(-1) == groups && weight.size(0) == groups;
   return is_depthwise ? depthwise(patches, weight, call.target()) : dense(patches, weight, groups);
 }
 
@@ -103,8 +106,8 @@ Results convolution(OpCall& call) {
 
   const std::int64_t rank = weight.rank() - 2;
   const Windows windows{{weight.shape().begin() + 2, weight.shape().end()},
-                        call.integers("stride", rank),
-                        call.integers("dilation", rank),
+                        call.sizes("stride", rank),
+                        call.sizes("dilation", rank),
                         {call.result_shape().end() - rank, call.result_shape().end()}};
   const Value image = move_dim(input, 1, -1);
   const std::optional<Value> transformed = by_winograd(call, image, weight, windows);

@@ -39,8 +39,8 @@ Labels with_ellipsis_spelled(Labels labels, std::int64_t rank) {
 
 /// A dimension of size 1 broadcasts, so it is dropped. A label that comes twice takes a diagonal.
 Term term_of(Value x, const Labels& labels) {
-  const Shape strides = ir::row_major_strides(x.shape());
-  ir::Layout layout;
+  const Sizes strides = ir::strides_in_order(x.shape());
+  ir::Placement layout;
   Labels kept;
   for (std::size_t d = 0; d < labels.size(); ++d) {
     if (x.shape()[d] == 1) continue;
@@ -56,8 +56,8 @@ Term term_of(Value x, const Labels& labels) {
 
 /// With one dimension for each of `labels`, of size 1 where the term lacks it.
 Value arranged(const Term& term, const Labels& labels) {
-  const Shape strides = ir::row_major_strides(term.value.shape());
-  ir::Layout layout;
+  const Sizes strides = ir::strides_in_order(term.value.shape());
+  ir::Placement layout;
   for (const char label : labels) {
     const std::size_t d = term.labels.find(label);
     layout.sizes.push_back(d == Labels::npos ? 1 : term.value.shape()[d]);
@@ -67,7 +67,7 @@ Value arranged(const Term& term, const Labels& labels) {
 }
 
 Term summed_down_to(const Term& term, const Labels& needed) {
-  Shape dims;
+  Dims dims;
   for (const char label : filtered(term.labels, needed, false)) {
     dims.push_back(static_cast<std::int64_t>(term.labels.find(label)));
   }
@@ -89,7 +89,7 @@ Term multiplied(Term a, Term b, const Labels& needed) {
     return reshape(arranged(term, batch + down + across),
                    {arranged(term, batch).count(), arranged(term, down).count(), arranged(term, across).count()});
   };
-  const Shape shape = ir::broadcast_shapes(arranged(a, all).shape(), arranged(b, all).shape());
+  const Sizes shape = ir::broadcast_shapes(arranged(a, all).shape(), arranged(b, all).shape());
   return {reshape(matrix_product(matrices(a, rows, depth), matrices(b, depth, columns)), shape), all};
 }
 
@@ -134,7 +134,7 @@ Results einsum(OpCall& call) {
   return sum_of_products(terms, with_ellipsis_spelled(output, std::ssize(call.result_shape())));
 }
 
-Value contracted(Value a, Value b, const Shape& a_dims, const Shape& b_dims) {
+Value contracted(Value a, Value b, const Dims& a_dims, const Dims& b_dims) {
   const Labels all = unnamed_labels(a.rank() + b.rank());
   const Labels left = all.substr(0, a.rank());
   Labels right = all.substr(a.rank());
@@ -150,7 +150,7 @@ Results tensordot(OpCall& call) {
 }
 
 Results inner_product(OpCall& call) {
-  const Shape last = call.self().rank() > 0 && call.tensor("other").rank() > 0 ? Shape{-1} : Shape{};
+  const Dims last = call.self().rank() > 0 && call.tensor("other").rank() > 0 ? Dims{-1} : Dims{};
   return contracted(call.self(), call.tensor("other"), last, last);
 }
 

@@ -10,14 +10,14 @@ namespace {
 /// A longer sum of float32 accumulates in float64, so that its error does not grow with its length.
 constexpr std::int64_t kLongestFloat32Sum = 32;
 
-std::int64_t extent_of(Value x, const Shape& dims) {
-  std::int64_t extent = 1;
+Size extent_of(Value x, const Dims& dims) {
+  Size extent = 1;
   for (const std::int64_t d : dims) extent *= x.size(d);
   return extent;
 }
 
-Value wide_sum(Value x, const Shape& dims) {
-  const bool widens = x.dtype() == DType::Float32 && extent_of(x, dims) > kLongestFloat32Sum;
+Value wide_sum(Value x, const Dims& dims) {
+  const bool widens = x.dtype() == DType::Float32 && !generally_at_most(extent_of(x, dims), kLongestFloat32Sum);
   return reduce(ScalarOp::Add, widens ? cast(x, DType::Float64) : x, dims);
 }
 
@@ -33,17 +33,17 @@ Value floating(Value x) {
   return x;
 }
 
-Shape dims_from(std::int64_t first, std::int64_t end) {
-  Shape dims(std::max<std::int64_t>(end - first, 0));
+Dims dims_from(std::int64_t first, std::int64_t end) {
+  Dims dims(std::max<std::int64_t>(end - first, 0));
   std::iota(dims.begin(), dims.end(), first);
   return dims;
 }
 
-Value sum(Value x, const Shape& dims) { return cast(wide_sum(x, dims), x.dtype()); }
+Value sum(Value x, const Dims& dims) { return cast(wide_sum(x, dims), x.dtype()); }
 
-Value mean(Value x, const Shape& dims) { return cast(wide_sum(floating(x), dims) / extent_of(x, dims), x.dtype()); }
+Value mean(Value x, const Dims& dims) { return cast(wide_sum(floating(x), dims) / extent_of(x, dims), x.dtype()); }
 
-Value vector_norm(Value x, const Shape& dims, double order) {
+Value vector_norm(Value x, const Dims& dims, double order) {
   if (order == 0) return sum(cast(not_equal(x, 0), x.dtype()), dims);
   if (extent_of(x, dims) == 1) return abs(x);
   if (order == 1) return sum(abs(x), dims);
@@ -52,18 +52,18 @@ Value vector_norm(Value x, const Shape& dims, double order) {
   return pointwise(ScalarOp::Pow, {sum(pointwise(ScalarOp::Pow, {abs(x), order}), dims), 1 / order});
 }
 
-Value finite_peak(Value x, const Shape& dims) {
+Value finite_peak(Value x, const Dims& dims) {
   const Value peak = reduce(ScalarOp::Larger, x, dims);
   return where(is_inf(peak), 0, peak);
 }
 
 // The peak passes over a NaN, which reaches the whole row through the sum all the same.
-Value softmax(Value x, const Shape& dims) {
+Value softmax(Value x, const Dims& dims) {
   const Value weights = exp(floating(x) - reduce(ScalarOp::Larger, x, dims));
   return weights * (1 / sum(weights, dims));
 }
 
-Normalized normalize(Value x, const Shape& dims, double epsilon) {
+Normalized normalize(Value x, const Dims& dims, double epsilon) {
   const Value centre = mean(x, dims);
   const Value centred = x - centre;
   const Value inverse_deviation = 1 / sqrt(mean(centred * centred, dims) + epsilon);
@@ -82,22 +82,21 @@ Value matrix_product(Value a, Value b) {
   if (a.rank() == 1) return select(matrix_product(unsqueeze(a, 0), b), b.rank() == 1 ? -1 : -2, 0);
   if (b.rank() == 1) return select(matrix_product(a, unsqueeze(b, 1)), -1, 0);
 
-  const std::int64_t depth = a.size(-1);
-  const Shape batch =
+  const Size depth = a.size(-1);
+  const Sizes batch =
       ir::broadcast_shapes({a.shape().begin(), a.shape().end() - 2}, {b.shape().begin(), b.shape().end() - 2});
-  const auto batch_of = [&](std::int64_t rows, std::int64_t columns) {
-    Shape shape = batch;
+  const auto batch_of = [&](Size rows, Size columns) {
+    Sizes shape = batch;
     shape.insert(shape.end(), {rows, columns});
     return shape;
   };
-  const Shape result = batch_of(a.size(-2), b.size(-1));
+  const Sizes result = batch_of(a.size(-2), b.size(-1));
   // Where all of a's matrices meet the same b, they are one tall matrix.
   if (b.count() == depth * b.size(-1)) {
     return reshape(matmul(reshape(a, {1, a.count() / depth, depth}), reshape(b, {1, depth, b.size(-1)})), result);
   }
   const auto stack = [&](Value x) {
-    return reshape(broadcast_to(x, batch_of(x.size(-2), x.size(-1))),
-                   {ir::element_count(batch), x.size(-2), x.size(-1)});
+    return reshape(broadcast_to(x, batch_of(x.size(-2), x.size(-1))), {ir::count_of(batch), x.size(-2), x.size(-1)});
   };
   return reshape(matmul(stack(a), stack(b)), result);
 }
@@ -107,9 +106,9 @@ Value linear(Value x, Value weight, std::optional<Value> bias) {
 }
 
 Value windows_of(Value x, std::int64_t first, const Windows& windows) {
-  ir::Layout layout = ir::Layout::row_major(x.shape());
+  ir::Placement layout = ir::Placement::row_major(x.shape());
   for (std::size_t i = 0; i < windows.kernel.size(); ++i) {
-    const std::int64_t stride = layout.strides[first + i];
+    const Size stride = layout.strides[first + i];
     layout.sizes[first + i] = windows.positions[i];
     layout.strides[first + i] = stride * windows.stride[i];
     layout.sizes.push_back(windows.kernel[i]);

@@ -8,9 +8,11 @@
 // What several decompositions have in common.
 namespace kiln::decompose {
 
+using ir::Dims;
 using ir::DType;
 using ir::ScalarOp;
-using ir::Shape;
+using ir::Size;
+using ir::Sizes;
 using ir::Value;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -35,23 +37,23 @@ Value gelu(Value x);
 Value floating(Value x);
 
 /// The dimensions from `first` up to `end`.
-Shape dims_from(std::int64_t first, std::int64_t end);
+Dims dims_from(std::int64_t first, std::int64_t end);
 
 // These keep the reduced dimensions, with size 1.
-Value sum(Value x, const Shape& dims);
-Value mean(Value x, const Shape& dims);
-Value vector_norm(Value x, const Shape& dims, double order);
+Value sum(Value x, const Dims& dims);
+Value mean(Value x, const Dims& dims);
+Value vector_norm(Value x, const Dims& dims, double order);
 /// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
-Value finite_peak(Value x, const Shape& dims);
+Value finite_peak(Value x, const Dims& dims);
 
-Value softmax(Value x, const Shape& dims);
+Value softmax(Value x, const Dims& dims);
 
 struct Normalized {
   Value output;
   Value mean;
   Value inverse_deviation;
 };
-Normalized normalize(Value x, const Shape& dims, double epsilon);
+Normalized normalize(Value x, const Dims& dims, double epsilon);
 Value scale_and_shift(Value x, std::optional<Value> weight, std::optional<Value> bias);
 
 /// `torch.matmul`.
@@ -61,10 +63,10 @@ Value linear(Value x, Value weight, std::optional<Value> bias);
 /// Views `x`'s dimensions from `first` on as `positions` windows of `kernel` elements each. The positions take those
 /// dimensions' places, and the windows' own dimensions come last.
 struct Windows {
-  Shape kernel;
-  Shape stride;
-  Shape dilation;
-  Shape positions;
+  Sizes kernel;
+  Sizes stride;
+  Sizes dilation;
+  Sizes positions;
 };
 Value windows_of(Value x, std::int64_t first, const Windows& windows);
 

@@ -18,18 +18,19 @@ constexpr auto kViewsByMetadata =
     std::to_array<std::string_view>({"view_as", "expand_as", "reshape_as", "type_as", "to", "broadcast_tensors",
                                      "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"});
 
-ir::Shape without_ones(ir::Shape shape) {
-  std::erase(shape, 1);
+ir::Sizes without_ones(ir::Sizes shape) {
+  std::erase(shape, ir::Size(1));
   return shape;
 }
 
 class Functionalizer {
  public:
-  Functionalizer(const ir::Recording& recording, const Settings& settings)
+  Functionalizer(const ir::Recording& recording, const Geometry& geometry, const Settings& settings)
       : recording_(recording),
+        geometry_(geometry),
         settings_(settings),
         written_(written_storages()),
-        storages_(result_.graph, recording, unwritten_weights()) {}
+        storages_(result_.graph, recording, geometry, unwritten_weights()) {}
 
   Functional run() {
     for (index_ = 0; index_ < std::ssize(recording_.nodes); ++index_) {
@@ -97,7 +98,7 @@ class Functionalizer {
   [[nodiscard]] bool has_plain_effects() const {
     if (observed().random || !std::ranges::all_of(results_, [&](ValueId id) { return storages_.is_plain(id); }))
       return false;
-    if (std::ranges::any_of(results_, [&](ValueId id) { return recording_.values[id].layout.may_overlap_itself(); }))
+    if (std::ranges::any_of(results_, [&](ValueId id) { return geometry_.values[id].may_overlap_itself(); }))
       return false;
     if (observed().writes.empty()) {
       return std::ranges::none_of(results_, [&](ValueId id) { return storages_.exists(storage_of(id)); });
@@ -112,9 +113,10 @@ class Functionalizer {
            std::ranges::all_of(arguments_, [&](ValueId id) {
              const ir::ObservedValue& other = recording_.values[id];
              if (other.storage != target.storage) return true;
-             const bool apart =
-                 other.layout.end() <= target.layout.offset || target.layout.end() <= other.layout.offset;
-             return other.dtype == target.dtype && (apart || other.layout == target.layout);
+             const ir::Placement& read = geometry_.values[id];
+             const ir::Placement& written = geometry_.values[results_[0]];
+             return other.dtype == target.dtype && (read == written || generally_at_most(read.end(), written.offset) ||
+                                                    generally_at_most(written.end(), read.offset));
            });
   }
 
@@ -126,7 +128,7 @@ class Functionalizer {
 
   /// Whether the op gives no elements, whatever values it is given. An index or a mask could change that, or be wrong.
   [[nodiscard]] bool gives_nothing() const {
-    const auto is_empty = [&](ValueId id) { return ir::element_count(recording_.values[id].layout.sizes) == 0; };
+    const auto is_empty = [&](ValueId id) { return count_of(geometry_.values[id].sizes) == 0; };
     const auto is_inert = [&](ValueId id) { return is_empty(id) || is_float(recording_.values[id].dtype); };
     return !results_.empty() && !observed().random && observed().writes.empty() &&
            std::ranges::all_of(results_, is_empty) && std::ranges::all_of(arguments_, is_inert);
@@ -137,7 +139,7 @@ class Functionalizer {
     if (decomposition != nullptr && gives_nothing()) {
       for (const ValueId id : results_) {
         if (storages_.exists(storage_of(id))) continue;
-        const ir::Shape bytes = storages_.flat_shape(storage_of(id), ir::DType::UInt8);
+        const ir::Sizes bytes = storages_.flat_shape(storage_of(id), ir::DType::UInt8);
         storages_.set_contents(storage_of(id), constant(result_.graph, 0.0, ir::DType::UInt8, bytes));
       }
       return true;
@@ -149,9 +151,9 @@ class Functionalizer {
       values = (*decomposition)(call).values;
       support_only(values.size() == results_.size());
       for (std::size_t i = 0; i < values.size(); ++i) {
-        const ir::ObservedValue& expected = recording_.values[results_[i]];
-        support_only(without_ones(values[i].shape()) == without_ones(expected.layout.sizes));
-        values[i] = cast(reshape(values[i], expected.layout.sizes), expected.dtype);
+        const ir::Sizes& expected = geometry_.values[results_[i]].sizes;
+        support_only(agree(without_ones(values[i].shape()), without_ones(expected)));
+        values[i] = cast(reshape(values[i], expected), recording_.values[results_[i]].dtype);
       }
     } catch (const Unsupported&) {
       return false;
@@ -161,11 +163,21 @@ class Functionalizer {
     return true;
   }
 
+  [[nodiscard]] bool is_same_at_all_sizes() const {
+    const auto is_fixed = [&](const ir::NamedArgument& argument) {
+      const auto sizes = sizes_in(argument.value, geometry_.symbols);
+      return !sizes || std::ranges::all_of(*sizes, &ir::Size::is_constant);
+    };
+    const auto lies_still = [&](ValueId id) { return geometry_.values[id].is_constant(); };
+    return std::ranges::all_of(node().arguments, is_fixed) && std::ranges::all_of(arguments_, lies_still) &&
+           std::ranges::all_of(results_, lies_still);
+  }
+
   void add_aten_node() {
     std::set<ir::StorageId> written;
     for (const ValueId id : observed().writes) written.insert(storage_of(id));
     const bool pure = !table_name(node().op).empty() && written.empty() && !observed().random && !results_.empty() &&
-                      returns_only_tensors();
+                      returns_only_tensors() && is_same_at_all_sizes();
 
     ir::Graph& graph = result_.graph;
     ir::Aten op{index_, {}, pure};
@@ -184,7 +196,7 @@ class Functionalizer {
     const auto define = [&](ValueId id) {
       const ir::StorageId storage = storage_of(id);
       const ir::DType given = recording_.values[id].dtype;
-      const ir::DType dtype = recording_.storages[storage].bytes % size_of(given) == 0 ? given : ir::DType::UInt8;
+      const ir::DType dtype = geometry_.storage_bytes[storage] % size_of(given) == 0 ? given : ir::DType::UInt8;
       storages_.set_contents(
           storage, make(graph, {ir::AtenResult{storage}, dtype, storages_.flat_shape(storage, dtype), {aten}}));
     };
@@ -195,6 +207,7 @@ class Functionalizer {
   }
 
   const ir::Recording& recording_;
+  const Geometry& geometry_;
   const Settings& settings_;
   Functional result_;
   std::set<ir::StorageId> written_;
@@ -207,8 +220,8 @@ class Functionalizer {
 
 }  // namespace
 
-Functional functionalize(const ir::Recording& recording, const Settings& settings) {
-  return Functionalizer(recording, settings).run();
+Functional functionalize(const ir::Recording& recording, const Geometry& geometry, const Settings& settings) {
+  return Functionalizer(recording, geometry, settings).run();
 }
 
 }  // namespace kiln::decompose

@@ -7,7 +7,7 @@ namespace kiln::decompose {
 namespace {
 
 /// Indices that eager would reject stop the plan. With `wraps`, a negative one counts from the end.
-Value checked(OpCall& call, Value indices, std::int64_t extent, bool wraps = false) {
+Value checked(OpCall& call, Value indices, Size extent, bool wraps = false) {
   support_only(indices.dtype() == DType::Int64 || indices.dtype() == DType::Int32);
   indices = cast(indices, DType::Int64);
   if (wraps) indices = where(less(indices, 0), indices + extent, indices);
@@ -31,7 +31,7 @@ Results gather_along(OpCall& call) {
   const Value x = call.self();
   support_only(x.rank() > 0 && call.tensor("index").rank() == x.rank());
   const std::int64_t dim = x.dim(call.integer("dim"));
-  Shape kept = dims_from(0, x.rank());
+  Dims kept = dims_from(0, x.rank());
   kept[dim] = -1;
   return gather(x, {dim}, {checked(call, call.tensor("index"), x.size(dim))}, call.result_shape(), kept);
 }
@@ -45,8 +45,8 @@ Results take(OpCall& call) {
 Results advanced_index(OpCall& call) {
   const Value x = call.self();
   const std::vector<std::optional<Value>> given = call.optional_tensors("indices");
-  Shape dims;
-  Shape kept;
+  Dims dims;
+  Dims kept;
   std::vector<Value> indices;
   for (std::int64_t d = 0; d < x.rank(); ++d) {
     const std::optional<Value> index = d < std::ssize(given) ? given[d] : std::nullopt;
@@ -56,7 +56,7 @@ Results advanced_index(OpCall& call) {
   support_only(!dims.empty());
   const std::int64_t place = dims.back() - dims.front() + 1 == std::ssize(dims) ? dims.front() : 0;
   for (Value& index : indices) {
-    Shape shape = index.shape();
+    Sizes shape = index.shape();
     shape.insert(shape.end(), kept.size() - place, 1);
     index = reshape(index, shape);
   }
@@ -69,7 +69,7 @@ Results take_along(OpCall& call) {
   const Value x = call.has("dim") ? call.self() : reshape(call.self(), {call.self().count()});
   support_only(x.rank() > 0);
   const std::int64_t dim = call.has("dim") ? x.dim(call.integer("dim")) : 0;
-  Shape kept = dims_from(0, x.rank());
+  Dims kept = dims_from(0, x.rank());
   for (std::int64_t& d : kept) {
     if (d == dim || x.size(d) == 1) d = -1;
   }
@@ -85,14 +85,14 @@ Results put_under_mask(OpCall& call) {
   const std::optional<Value> mask = given.size() == 1 ? given.front() : std::nullopt;
   if (!mask || mask->dtype() != DType::Bool) throw Unsupported();
   support_only(!call.flag("accumulate") && value.rank() == 0 && value.dtype() == x.dtype());
-  Shape leading = mask->shape();
+  Sizes leading = mask->shape();
   leading.resize(x.shape().size(), 1);
   return where(reshape(*mask, leading), value, x);
 }
 
 Results one_hot(OpCall& call) {
   // Without a number of classes, the result's size depends on the values.
-  const std::int64_t classes = call.integer("num_classes");
+  const Size classes = call.size("num_classes");
   support_only(classes > 0);
   return equal(unsqueeze(checked(call, call.self(), classes), -1), iota(call.graph(), {classes}));
 }
@@ -102,7 +102,7 @@ Decomposition triangle(bool upper) {
     const Value x = c.self();
     const Value offset =
         index_along(c.graph(), x.shape(), x.rank() - 1) - index_along(c.graph(), x.shape(), x.rank() - 2);
-    return where(upper ? less_equal(c.integer("diagonal"), offset) : less_equal(offset, c.integer("diagonal")), x, 0);
+    return where(upper ? less_equal(c.size("diagonal"), offset) : less_equal(offset, c.size("diagonal")), x, 0);
   };
 }
 

@@ -38,9 +38,9 @@ Value cross_entropy_of_logits(Value x, Value target, const OpCall& call) {
 Results cosine_similarity(OpCall& call) {
   const Value a = floating(call.operand("x1", call.result_dtype()));
   const Value b = call.operand("x2", a.dtype());
-  const Shape shape = ir::broadcast_shapes(a.shape(), b.shape());
+  const Sizes shape = ir::broadcast_shapes(a.shape(), b.shape());
   support_only(!shape.empty());
-  const Shape dims{call.integer("dim")};
+  const Dims dims{call.integer("dim")};
   const auto unit = [&](Value x) { return x / maximum(sqrt(sum(x * x, dims)), call.real("eps")); };
   return sum(unit(broadcast_to(a, shape)) * unit(broadcast_to(b, shape)), dims);
 }

@@ -34,9 +34,9 @@ Decomposition joining_along(std::int64_t dim) {
   };
 }
 
-Value flipped(Value x, const Shape& dims) {
+Value flipped(Value x, const Dims& dims) {
   if (x.rank() == 0) return x;
-  ir::Layout layout = ir::Layout::row_major(x.shape());
+  ir::Placement layout = ir::Placement::row_major(x.shape());
   for (const std::int64_t d : dims) {
     layout.offset += layout.strides[x.dim(d)] * (x.size(d) - 1);
     layout.strides[x.dim(d)] *= -1;
@@ -45,7 +45,7 @@ Value flipped(Value x, const Shape& dims) {
 }
 
 Results quarter_turns(OpCall& call) {
-  const Shape plane = call.integers("dims");
+  const Dims plane = call.integers("dims");
   Value x = call.self();
   for (std::int64_t turns = call.integer("k") & 3; turns > 0; --turns) {
     x = transpose(flipped(x, {plane.at(1)}), plane.at(0), plane.at(1));
@@ -54,27 +54,28 @@ Results quarter_turns(OpCall& call) {
 }
 
 Results roll(OpCall& call) {
-  const Shape dims = call.integers("dims");
-  const Shape shifts = call.integers("shifts");
+  const Dims dims = call.integers("dims");
+  const Sizes shifts = call.sizes("shifts");
   Value x = dims.empty() ? reshape(call.self(), {call.self().count()}) : call.self();
   for (std::size_t i = 0; i < shifts.size(); ++i) {
     const std::int64_t dim = dims.empty() ? 0 : dims.at(i);
-    const std::int64_t size = x.size(dim);
-    const std::int64_t moved = (shifts[i] % size + size) % size;
+    const Size size = x.size(dim);
+    const Size moved = shifts[i] % size;
     if (moved > 0) x = ir::concat({slice(x, dim, size - moved, moved), slice(x, dim, 0, size - moved)}, dim);
   }
   return reshape(x, call.result_shape());
 }
 
 /// Repeats `x` up to the result's size: as a whole, or each element where it stands.
-Value repeated(Value x, const Shape& shape, bool elementwise) {
+Value repeated(Value x, const Sizes& shape, bool elementwise) {
   while (x.rank() < std::ssize(shape)) x = unsqueeze(x, 0);
-  const Shape strides = ir::row_major_strides(x.shape());
-  ir::Layout layout;
+  const Sizes strides = ir::strides_in_order(x.shape());
+  ir::Placement layout;
   for (std::int64_t d = 0; d < x.rank(); ++d) {
-    const std::int64_t times = shape[d] / x.size(d);
+    const Size times = shape[d] / x.size(d);
     layout.sizes.insert(layout.sizes.end(), {elementwise ? x.size(d) : times, elementwise ? times : x.size(d)});
-    layout.strides.insert(layout.strides.end(), {elementwise ? strides[d] : 0, elementwise ? 0 : strides[d]});
+    layout.strides.insert(layout.strides.end(),
+                          {elementwise ? strides[d] : Size(0), elementwise ? Size(0) : strides[d]});
   }
   return reshape(view(x, layout), shape);
 }
@@ -87,22 +88,22 @@ Results repeat_elements(OpCall& call) {
 
 /// `pad` lists the amounts before and after each dimension, from the last one. A negative amount crops.
 Results pad_edges(OpCall& call) {
-  const Shape amounts = call.integers("pad");
+  const Sizes amounts = call.sizes("pad");
   const std::string_view mode = call.has("mode") ? call.text("mode") : "constant";
   Value x = call.self();
-  Shape before(x.shape().size(), 0);
-  Shape after = before;
+  Sizes before(x.shape().size(), 0);
+  Sizes after = before;
   for (std::int64_t i = 0; i < std::ssize(amounts) / 2; ++i) {
     const std::int64_t dim = x.rank() - 1 - i;
-    const std::int64_t low = amounts[2 * i];
-    const std::int64_t high = amounts[2 * i + 1];
-    const std::int64_t size = x.size(dim);
+    const Size low = amounts[2 * i];
+    const Size high = amounts[2 * i + 1];
+    const Size size = x.size(dim);
     if (mode == "constant") {
-      const std::int64_t kept = size + std::min<std::int64_t>(low, 0) + std::min<std::int64_t>(high, 0);
+      const Size kept = size + min(low, 0) + min(high, 0);
       support_only(kept > 0);
-      x = slice(x, dim, std::max<std::int64_t>(-low, 0), kept);
-      before[dim] = std::max<std::int64_t>(low, 0);
-      after[dim] = std::max<std::int64_t>(high, 0);
+      x = slice(x, dim, max(-low, 0), kept);
+      before[dim] = max(low, 0);
+      after[dim] = max(high, 0);
       continue;
     }
     // A gather clamps its indices, which is all that "replicate" needs.
@@ -113,11 +114,13 @@ Results pad_edges(OpCall& call) {
     x = index_select(x, dim, indices);
   }
   if (!call.has("value")) return pad(x, before, after, 0.0);
-  return pad(x, before, after, call.operand("value", x.dtype()).node().as<ir::Constant>()->value);
+  const auto* fill = call.operand("value", x.dtype()).node().as<ir::Constant>();
+  if (fill == nullptr) throw Unsupported();
+  return pad(x, before, after, fill->value);
 }
 
 /// Views `x` as `split`, permutes that, and gives it the result's shape.
-Value rearranged(const OpCall& call, const Shape& split, const Shape& order) {
+Value rearranged(const OpCall& call, const Sizes& split, const Dims& order) {
   return reshape(permute(reshape(call.self(), split), order), call.result_shape());
 }
 
@@ -149,7 +152,7 @@ Results differences(OpCall& call) {
     if (call.has(name)) pieces.push_back(call.operand(name, call.result_dtype()));
   }
   const Value x = concat(pieces, dim);
-  const std::int64_t length = x.size(dim) - 1;
+  const Size length = x.size(dim) - 1;
   return pointwise(x.dtype() == DType::Bool ? ScalarOp::Xor : ScalarOp::Sub,
                    {slice(x, dim, 1, length), slice(x, dim, 0, length)});
 }

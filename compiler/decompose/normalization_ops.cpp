@@ -4,8 +4,8 @@
 namespace kiln::decompose {
 namespace {
 
-Shape trailing_dims(const OpCall& call, Value x) {
-  return dims_from(x.rank() - std::ssize(call.integers("normalized_shape")), x.rank());
+Dims trailing_dims(const OpCall& call, Value x) {
+  return dims_from(x.rank() - std::ssize(call.sizes("normalized_shape")), x.rank());
 }
 
 Normalized layer_norm(const OpCall& call) {
@@ -33,7 +33,7 @@ Results rms_norm(OpCall& call) {
 std::optional<Value> by_channel(const OpCall& call, std::string_view name, Value x) {
   if (!call.has(name)) return std::nullopt;
   support_only(call.tensor(name).dtype() == x.dtype());
-  Shape shape(x.shape().size(), 1);
+  Sizes shape(x.shape().size(), 1);
   shape.at(1) = x.size(1);
   return reshape(call.tensor(name), shape);
 }
@@ -57,7 +57,7 @@ Results batch_norm(OpCall& call) {
   const Value x = floating(call.tensor("input"));
   if (!call.flag("training")) return with_running_statistics(call, x);
   support_only(!call.has("running_mean") && !call.has("running_var"));
-  Shape dims = dims_from(1, x.rank());
+  Dims dims = dims_from(1, x.rank());
   dims[0] = 0;
   return affine_by_channel(call, normalize(x, dims, call.real("eps")).output);
 }
@@ -71,7 +71,7 @@ Results instance_norm(OpCall& call) {
 
 Results group_norm(OpCall& call) {
   const Value x = call.tensor("input");
-  Shape grouped = x.shape();
+  Sizes grouped = x.shape();
   grouped[1] /= call.integer("num_groups");
   grouped.insert(grouped.begin() + 1, call.integer("num_groups"));
   const Value output = normalize(reshape(x, grouped), dims_from(2, x.rank() + 1), call.real("eps")).output;

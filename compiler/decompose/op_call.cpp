@@ -18,12 +18,6 @@ const T& held(const Argument& argument) {
   return *value;
 }
 
-ir::Number number_in(const Argument& argument) {
-  if (const auto* flag = std::get_if<bool>(&argument.value)) return std::int64_t{*flag};
-  if (const auto* real = std::get_if<double>(&argument.value)) return *real;
-  return held<std::int64_t>(argument);
-}
-
 double as_real(const ir::Number& number) {
   return std::visit([](auto value) { return static_cast<double>(value); }, number);
 }
@@ -44,6 +38,14 @@ bool can_hold(DType dtype, const ir::Number& number) {
 }
 
 }  // namespace
+
+ir::Number OpCall::number_in(const Argument& argument) const {
+  if (const auto* flag = std::get_if<bool>(&argument.value)) return std::int64_t{*flag};
+  if (const auto* real = std::get_if<double>(&argument.value)) return *real;
+  const auto sizes = sizes_in(argument, storages_.geometry().symbols);
+  if (!sizes || std::holds_alternative<Argument::List>(argument.value)) throw Unsupported();
+  return sizes->front().fixed();
+}
 
 const Argument* OpCall::find(std::string_view name) const {
   const auto& arguments = recording_.trace.nodes[node_].arguments;
@@ -83,8 +85,7 @@ std::optional<Value> OpCall::optional_tensor(std::string_view name) const {
 std::vector<Value> OpCall::tensors(std::string_view name) const {
   std::vector<Value> values;
   for (const Argument& item : held<Argument::List>(argument(name))) {
-    if (ir::element_count(recording_.values[held<ir::ValueRef>(item).id].layout.sizes) > 0)
-      values.push_back(read(item));
+    if (count_of(storages_.geometry().values[held<ir::ValueRef>(item).id].sizes) != 0) values.push_back(read(item));
   }
   return values;
 }
@@ -100,6 +101,8 @@ std::vector<std::optional<Value>> OpCall::optional_tensors(std::string_view name
 Value OpCall::operand(std::string_view name, DType dtype) const {
   support_only(has_kernels(dtype));
   if (is_tensor(name)) return cast(tensor(name), dtype);
+  if (std::holds_alternative<ir::Expression>(argument(name).value) && (is_float(dtype) || dtype == DType::Int64))
+    return value_of(graph_, size(name), dtype);
   support_only(can_hold(dtype, number(name)));
   return constant(graph_, number(name), dtype);
 }
@@ -115,7 +118,8 @@ DType OpCall::promoted(std::initializer_list<std::string_view> names) const {
     if (const auto* ref = std::get_if<ir::ValueRef>(&given.value)) {
       dtype = recording_.values[ref->id].dtype;
       priority = recording_.values[ref->id].layout.sizes.empty() ? 1 : 0;
-    } else if (std::holds_alternative<double>(number_in(given))) {
+    } else if (!std::holds_alternative<ir::Expression>(given.value) &&
+               std::holds_alternative<double>(number_in(given))) {
       dtype = settings_.default_dtype;
     }
     support_only(has_kernels(dtype));
@@ -140,16 +144,20 @@ std::int64_t OpCall::integer(std::string_view name) const {
 
 std::string_view OpCall::text(std::string_view name) const { return held<std::string>(argument(name)); }
 
-ir::Shape OpCall::integers(std::string_view name) const {
-  const auto* list = std::get_if<Argument::List>(&argument(name).value);
-  if (list == nullptr) return {integer(name)};
-  ir::Shape values;
-  for (const Argument& item : *list) values.push_back(held<std::int64_t>(item));
+ir::Sizes OpCall::sizes(std::string_view name) const {
+  const auto sizes = sizes_in(argument(name), storages_.geometry().symbols);
+  if (!sizes) throw Unsupported();
+  return *sizes;
+}
+
+ir::Dims OpCall::integers(std::string_view name) const {
+  ir::Dims values;
+  for (const ir::Size size : sizes(name)) values.push_back(size.fixed());
   return values;
 }
 
-ir::Shape OpCall::integers(std::string_view name, std::int64_t count) const {
-  ir::Shape values = integers(name);
+ir::Sizes OpCall::sizes(std::string_view name, std::int64_t count) const {
+  ir::Sizes values = sizes(name);
   if (values.size() == 1) values.resize(count, values.front());
   support_only(std::ssize(values) == count);
   return values;
@@ -161,9 +169,7 @@ std::vector<double> OpCall::reals(std::string_view name) const {
   return values;
 }
 
-const ir::ObservedValue& OpCall::result() const {
-  return recording_.values[held<ir::ValueRef>(recording_.trace.nodes[node_].results.at(0)).id];
-}
+ir::ValueId OpCall::result() const { return held<ir::ValueRef>(recording_.trace.nodes[node_].results.at(0)).id; }
 
 std::int64_t OpCall::recorded_integer() const {
   const ir::Number value = number_in(recording_.trace.nodes[node_].results.at(0));

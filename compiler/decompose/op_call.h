@@ -28,6 +28,7 @@ class OpCall {
 
   [[nodiscard]] ir::Graph& graph() const { return graph_; }
   [[nodiscard]] bool allows_winograd() const { return settings_.winograd; }
+  [[nodiscard]] bool batch_varies() const { return settings_.batch_varies; }
   [[nodiscard]] const ir::Target& target() const { return settings_.target; }
 
   /// Whether the argument is there and is not None.
@@ -46,19 +47,22 @@ class OpCall {
   /// The dtype that eager computes in for these tensors and numbers. Those that are None do not count.
   [[nodiscard]] ir::DType promoted(std::initializer_list<std::string_view> names) const;
 
+  /// Those that return plain numbers fix the symbols of an argument that varies.
   [[nodiscard]] ir::Number number(std::string_view name) const;
   [[nodiscard]] double real(std::string_view name) const;
   [[nodiscard]] std::int64_t integer(std::string_view name) const;
   [[nodiscard]] bool flag(std::string_view name) const { return has(name) && integer(name) != 0; }
   [[nodiscard]] std::string_view text(std::string_view name) const;
   /// A list, or one integer as a list of one.
-  [[nodiscard]] ir::Shape integers(std::string_view name) const;
+  [[nodiscard]] ir::Sizes sizes(std::string_view name) const;
+  [[nodiscard]] ir::Size size(std::string_view name) const { return sizes(name).at(0); }
+  [[nodiscard]] ir::Dims integers(std::string_view name) const;
   /// A list in which one integer stands for `count` of it.
-  [[nodiscard]] ir::Shape integers(std::string_view name, std::int64_t count) const;
+  [[nodiscard]] ir::Sizes sizes(std::string_view name, std::int64_t count) const;
   [[nodiscard]] std::vector<double> reals(std::string_view name) const;
 
-  [[nodiscard]] ir::DType result_dtype() const { return result().dtype; }
-  [[nodiscard]] const ir::Shape& result_shape() const { return result().layout.sizes; }
+  [[nodiscard]] ir::DType result_dtype() const { return recording_.values[result()].dtype; }
+  [[nodiscard]] const ir::Sizes& result_shape() const { return storages_.geometry().values[result()].sizes; }
   /// What an op that returns an integer or a bool gave when it was recorded.
   [[nodiscard]] std::int64_t recorded_integer() const;
 
@@ -73,7 +77,9 @@ class OpCall {
   [[nodiscard]] const ir::Argument* find(std::string_view name) const;
   [[nodiscard]] const ir::Argument& argument(std::string_view name) const;
   [[nodiscard]] ir::Value read(const ir::Argument& argument) const;
-  [[nodiscard]] const ir::ObservedValue& result() const;
+  [[nodiscard]] ir::ValueId result() const;
+
+  [[nodiscard]] ir::Number number_in(const ir::Argument& argument) const;
   void add_guard(ir::Value condition, bool fault);
 
   ir::Graph& graph_;

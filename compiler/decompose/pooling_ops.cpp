@@ -8,27 +8,27 @@ namespace {
 
 constexpr std::int64_t kNoPlace = std::numeric_limits<std::int64_t>::max();
 
-Shape pooled_sizes(const OpCall& call, std::int64_t rank) {
+Sizes pooled_sizes(const OpCall& call, std::int64_t rank) {
   return {call.result_shape().end() - rank, call.result_shape().end()};
 }
 
 /// The recorded size of the result stands in for `ceil_mode`.
 Windows pooling_windows(const OpCall& call, std::int64_t rank) {
-  const Shape kernel = call.integers("kernel_size", rank);
-  return {kernel, call.integers("stride").empty() ? kernel : call.integers("stride", rank),
-          call.has("dilation") ? call.integers("dilation", rank) : Shape(rank, 1), pooled_sizes(call, rank)};
+  const Sizes kernel = call.sizes("kernel_size", rank);
+  return {kernel, call.sizes("stride").empty() ? kernel : call.sizes("stride", rank),
+          call.has("dilation") ? call.sizes("dilation", rank) : Sizes(rank, 1), pooled_sizes(call, rank)};
 }
 
 /// The windows over `x`'s last dimensions, with `fill` wherever they reach past it.
-Value padded_windows(Value x, const Windows& windows, const Shape& padding, ir::Number fill) {
+Value padded_windows(Value x, const Windows& windows, const Sizes& padding, ir::Number fill) {
   const std::int64_t first = x.rank() - std::ssize(padding);
-  Shape before(x.shape().size(), 0);
-  Shape after = before;
+  Sizes before(x.shape().size(), 0);
+  Sizes after = before;
   for (std::int64_t d = 0; d < std::ssize(padding); ++d) {
-    const std::int64_t needed =
+    const Size needed =
         (windows.positions[d] - 1) * windows.stride[d] + windows.dilation[d] * (windows.kernel[d] - 1) + 1;
     before[first + d] = padding[d];
-    after[first + d] = std::max<std::int64_t>(needed - padding[d] - x.size(first + d), 0);
+    after[first + d] = max(needed - padding[d] - x.size(first + d), 0);
   }
   return windows_of(pad(x, before, after, fill), first, windows);
 }
@@ -38,7 +38,7 @@ Value places_in_plane(Value x, std::int64_t rank) { return iota(x.graph(), {x.sh
 
 /// The largest of each window and its place: the first of equals, but the last of several NaNs, as in eager.
 Results largest_with_place(Value windows, Value places, std::int64_t rank) {
-  const Shape dims = dims_from(windows.rank() - rank, windows.rank());
+  const Dims dims = dims_from(windows.rank() - rank, windows.rank());
   const Value largest = reduce(ScalarOp::Max, windows, dims);
   const Value first = reduce(ScalarOp::Min, where(equal(windows, largest), places, kNoPlace), dims);
   return {largest, where(is_nan(largest), reduce(ScalarOp::Max, where(is_nan(windows), places, 0), dims), first)};
@@ -48,20 +48,20 @@ Decomposition max_pool(std::int64_t rank, bool with_indices = false) {
   return [=](OpCall& c) -> Results {
     const Value x = floating(c.self());
     const Windows shape = pooling_windows(c, rank);
-    const Shape padding = c.integers("padding", rank);
+    const Sizes padding = c.sizes("padding", rank);
     const Value windows = padded_windows(x, shape, padding, -kInfinity);
     if (!with_indices) return reduce(ScalarOp::Max, windows, dims_from(x.rank(), windows.rank()));
     // A dilated window can miss the image, and then has no place to give.
-    support_only(shape.dilation == Shape(rank, 1) || padding == Shape(rank, 0));
+    support_only(shape.dilation == Sizes(rank, 1) || padding == Sizes(rank, 0));
     return largest_with_place(windows, padded_windows(places_in_plane(x, rank), shape, padding, kNoPlace), rank);
   };
 }
 
 /// How many elements each window averages: those inside the image, or inside its padding too.
-Value window_sizes(const OpCall& call, Value x, const Windows& windows, const Shape& padding) {
+Value window_sizes(const OpCall& call, Value x, const Windows& windows, const Sizes& padding) {
   Value count = constant(x.graph(), std::int64_t{1}, DType::Int64);
   for (std::int64_t d = 0; d < std::ssize(padding); ++d) {
-    const std::int64_t margin = call.flag("count_include_pad") ? padding[d] : 0;
+    const Size margin = call.flag("count_include_pad") ? padding[d] : 0;
     const Value start = iota(x.graph(), {windows.positions[d]}) * windows.stride[d] - padding[d];
     const Value end = minimum(start + windows.kernel[d], x.size(d - std::ssize(padding)) + margin);
     count = unsqueeze(count, -1) * (end - maximum(start, -margin));
@@ -73,7 +73,7 @@ Decomposition average_pool(std::int64_t rank) {
   return [rank](OpCall& c) {
     const Value x = floating(c.self());
     const Windows windows = pooling_windows(c, rank);
-    const Shape padding = c.integers("padding", rank);
+    const Sizes padding = c.sizes("padding", rank);
     const Value total =
         reshape(sum(padded_windows(x, windows, padding, 0.0), dims_from(x.rank(), x.rank() + rank)), c.result_shape());
     return total / (c.has("divisor_override") ? c.operand("divisor_override", x.dtype())
@@ -83,35 +83,38 @@ Decomposition average_pool(std::int64_t rank) {
 
 /// Adaptive pooling's windows along one dimension, which may differ in length.
 struct AdaptiveSpans {
-  std::int64_t longest = 0;
+  Size longest;
   Value starts;
   Value ends;
 };
 
-AdaptiveSpans adaptive_spans(ir::Graph& graph, std::int64_t from, std::int64_t to) {
-  std::int64_t longest = 0;
-  for (std::int64_t i = 0; i < to; ++i) longest = std::max(longest, ir::ceil_div((i + 1) * from, to) - i * from / to);
+AdaptiveSpans adaptive_spans(ir::Graph& graph, Size from, Size to) {
+  Size longest = from % to == 0 ? from / to : ceil_div(from, to) + 1;
+  if (from.is_constant() && to.is_constant()) {
+    longest = 0;
+    for (std::int64_t i = 0; i < to; ++i) longest = max(longest, ceil_div((i + 1) * from, to) - i * from / to);
+  }
   const Value position = iota(graph, {to, 1});
   return {longest, position * from / to, (position * from + (from + to - 1)) / to};
 }
 
-bool divides_evenly(Value x, const Shape& sizes) {
+bool divides_evenly(Value x, const Sizes& sizes) {
   return std::equal(sizes.rbegin(), sizes.rend(), x.shape().rbegin(),
-                    [](std::int64_t to, std::int64_t from) { return from % to == 0; });
+                    [](Size to, Size from) { return from % to == 0; });
 }
 
 /// Laid out as by `windows_of`. A short window is filled up with zeros, or else with copies of its last element.
-Value adaptive_windows(Value x, const Shape& sizes, bool with_zeros) {
+Value adaptive_windows(Value x, const Sizes& sizes, bool with_zeros) {
   const std::int64_t first = x.rank() - std::ssize(sizes);
   const bool is_even = divides_evenly(x, sizes);
-  Windows windows{{}, {}, Shape(sizes.size(), 1), sizes};
+  Windows windows{{}, {}, Sizes(sizes.size(), 1), sizes};
   for (std::int64_t d = 0; d < std::ssize(sizes); ++d) {
     const AdaptiveSpans spans = adaptive_spans(x.graph(), x.size(first + d), sizes[d]);
     windows.kernel.push_back(spans.longest);
     if (is_even) continue;
     const Value wanted = spans.starts + iota(x.graph(), {spans.longest});
     x = index_select(x, first + d, minimum(wanted, spans.ends - 1));
-    Shape along(sizes.size() - d, 1);
+    Sizes along(sizes.size() - d, 1);
     along.front() = wanted.count();
     if (with_zeros) x = where(reshape(less(wanted, spans.ends), along), x, 0);
   }
@@ -122,8 +125,8 @@ Value adaptive_windows(Value x, const Shape& sizes, bool with_zeros) {
 Decomposition adaptive_average_pool(std::int64_t rank) {
   return [rank](OpCall& c) {
     const Value x = floating(c.self());
-    const Shape sizes = pooled_sizes(c, rank);
-    const Shape dims = dims_from(x.rank(), x.rank() + rank);
+    const Sizes sizes = pooled_sizes(c, rank);
+    const Dims dims = dims_from(x.rank(), x.rank() + rank);
     const Value windows = adaptive_windows(x, sizes, true);
     if (divides_evenly(x, sizes)) return mean(windows, dims);
     Value count = constant(x.graph(), std::int64_t{1}, DType::Int64);
@@ -138,7 +141,7 @@ Decomposition adaptive_average_pool(std::int64_t rank) {
 Decomposition adaptive_max_pool(std::int64_t rank) {
   return [rank](OpCall& c) {
     const Value x = floating(c.self());
-    const Shape sizes = pooled_sizes(c, rank);
+    const Sizes sizes = pooled_sizes(c, rank);
     return largest_with_place(adaptive_windows(x, sizes, false),
                               adaptive_windows(places_in_plane(x, rank), sizes, false), rank);
   };
@@ -147,10 +150,10 @@ Decomposition adaptive_max_pool(std::int64_t rank) {
 /// `torch.nn.functional.unfold`.
 Results image_to_columns(OpCall& call) {
   const Value x = call.self().rank() == 3 ? unsqueeze(call.self(), 0) : call.self();
-  const Shape padding = call.integers("padding", 2);
-  Windows windows{call.integers("kernel_size", 2), call.integers("stride", 2), call.integers("dilation", 2), {}};
+  const Sizes padding = call.sizes("padding", 2);
+  Windows windows{call.sizes("kernel_size", 2), call.sizes("stride", 2), call.sizes("dilation", 2), {}};
   for (std::int64_t d = 0; d < 2; ++d) {
-    const std::int64_t reach = windows.dilation[d] * (windows.kernel[d] - 1);
+    const Size reach = windows.dilation[d] * (windows.kernel[d] - 1);
     windows.positions.push_back((x.size(d + 2) + 2 * padding[d] - reach - 1) / windows.stride[d] + 1);
   }
   return reshape(permute(padded_windows(x, windows, padding, 0.0), {0, 1, 4, 5, 2, 3}), call.result_shape());

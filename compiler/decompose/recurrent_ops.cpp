@@ -15,7 +15,7 @@ using CellState = std::vector<Value>;
 using Cell = std::function<CellState(Value from_input, Value from_hidden, const CellState& state)>;
 
 Value gate(Value gates, std::int64_t index, const CellState& state) {
-  const std::int64_t width = state.back().size(-1);
+  const Size width = state.back().size(-1);
   return slice(gates, -1, index * width, width);
 }
 
@@ -64,7 +64,7 @@ struct CellWeights {
 Value scan(const Cell& cell, const CellWeights& weights, Value inputs, bool backwards, CellState& state) {
   // The inputs' share of every step is one product.
   const Value projected = linear(inputs, weights.input, weights.input_bias);
-  const std::int64_t steps = inputs.size(0);
+  const std::int64_t steps = inputs.size(0).fixed();
   std::vector<Value> outputs(steps, inputs);
   for (std::int64_t i = 0; i < steps; ++i) {
     const std::int64_t time = backwards ? steps - 1 - i : i;

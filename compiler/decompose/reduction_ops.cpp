@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
 
@@ -5,19 +7,19 @@ namespace kiln::decompose {
 namespace {
 
 /// The `dim` argument, where None or an empty list means every dimension.
-Shape reduced_dims(const OpCall& call) {
+Dims reduced_dims(const OpCall& call) {
   const std::int64_t rank = call.self().rank();
-  const Shape given = call.has("dim") && rank > 0 ? call.integers("dim") : Shape{};
+  const Dims given = call.has("dim") && rank > 0 ? call.integers("dim") : Dims{};
   return given.empty() ? dims_from(0, rank) : given;
 }
 
 /// Computes in the result's dtype, as `dtype=` asks and as sums of integers do.
-Decomposition reduction(const std::function<Value(Value, const Shape&)>& f) {
+Decomposition reduction(const std::function<Value(Value, const Dims&)>& f) {
   return [f](OpCall& c) { return f(c.operand("self", c.result_dtype()), reduced_dims(c)); };
 }
 
 Decomposition reduction(ScalarOp op) {
-  return reduction([op](Value x, const Shape& dims) { return reduce(op, x, dims); });
+  return reduction([op](Value x, const Dims& dims) { return reduce(op, x, dims); });
 }
 
 Decomposition truth_reduction(ScalarOp op) {
@@ -30,7 +32,8 @@ Decomposition truth_reduction(ScalarOp op) {
 /// The first place along `dim` where `x` is `extreme`, which is NaN if any element is.
 Value place_of(Value extreme, Value x, std::int64_t dim) {
   const Value places = index_along(x.graph(), x.shape(), x.dim(dim));
-  const DType narrow = x.size(dim) <= std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
+  const DType narrow =
+      generally_at_most(x.size(dim), std::numeric_limits<std::int32_t>::max()) ? DType::Int32 : DType::Int64;
   return reduce(ScalarOp::Min, where(equal(x, extreme) | is_nan(x), cast(places, narrow), x.size(dim)), {dim});
 }
 
@@ -59,12 +62,14 @@ Decomposition spread(bool take_root, bool with_mean) {
   return [=](OpCall& c) -> Results {
     // In float64, as eager does: the spread can be far below the rounding error of the mean.
     const Value x = cast(floating(c.self()), DType::Float64);
-    const Shape dims = reduced_dims(c);
+    const Dims dims = reduced_dims(c);
     const Value centre = mean(x, dims);
     const double correction = c.has("unbiased") ? c.real("unbiased") : c.has("correction") ? c.real("correction") : 1;
-    const std::int64_t samples = x.count() / centre.count();
-    const double freedom = static_cast<double>(samples) - correction;
-    support_only(freedom > 0);  // Eager warns.
+    const Size samples = x.count() / centre.count();
+    // Eager warns otherwise.
+    support_only(std::abs(correction) < 0x1p62 && samples > static_cast<std::int64_t>(std::floor(correction)));
+    const Value freedom = value_of(x.graph(), samples, DType::Float64) - correction;
+
     const Value variance = sum((x - centre) * (x - centre), dims) / freedom;
     const Value result = take_root ? sqrt(variance) : variance;
     return with_mean ? Results{result, centre} : Results(result);
@@ -84,18 +89,18 @@ Results norm_of_vectors(OpCall& call) {
   return norm_of_order("ord")(call);
 }
 
-Value nan_sum(Value x, const Shape& dims) { return sum(where(is_nan(x), 0, x), dims); }
+Value nan_sum(Value x, const Dims& dims) { return sum(where(is_nan(x), 0, x), dims); }
 
-Value nan_mean(Value x, const Shape& dims) {
+Value nan_mean(Value x, const Dims& dims) {
   return nan_sum(floating(x), dims) / sum(cast(equal(x, x), x.dtype()), dims);
 }
 
-Value log_sum_exp(Value x, const Shape& dims) {
+Value log_sum_exp(Value x, const Dims& dims) {
   const Value peak = finite_peak(floating(x), dims);
   return log(sum(exp(x - peak), dims)) + peak;
 }
 
-Value log_softmax(Value x, const Shape& dims) {
+Value log_softmax(Value x, const Dims& dims) {
   const Value shifted = floating(x) - reduce(ScalarOp::Larger, x, dims);
   return shifted - log(sum(exp(shifted), dims));
 }
@@ -115,7 +120,7 @@ Results expect_same_item(OpCall& call) {
 Results expect_same_equality(OpCall& call) {
   const Value a = call.self();
   const Value b = call.tensor("other");
-  support_only(a.shape() == b.shape() && a.dtype() == b.dtype());
+  support_only(agree(a.shape(), b.shape()) && a.dtype() == b.dtype());
   call.expect(equal(reduce(ScalarOp::And, equal(a, b), dims_from(0, a.rank())), call.recorded_integer()));
   return {};
 }

@@ -8,13 +8,15 @@ namespace {
 /// is nearest, so the arithmetic here follows it step for step.
 struct Resize {
   std::int64_t dim;
-  std::int64_t from;
-  std::int64_t to;
+  Size from;
+  Size to;
   /// The step in the source for one in the result.
-  double ratio;
+  Value ratio;
 };
 
 using Resampler = std::function<Value(Value, const Resize&, const OpCall&)>;
+
+Value quotient_of(Value x, Size dividend, Size divisor) { return value_of(x.graph(), dividend, x.dtype()) / divisor; }
 
 Decomposition resampling(const std::vector<std::string_view>& scale_names, const Resampler& along) {
   return [=](OpCall& c) {
@@ -22,14 +24,17 @@ Decomposition resampling(const std::vector<std::string_view>& scale_names, const
     support_only(x.dtype() == DType::Float32);
     for (std::int64_t i = std::ssize(scale_names); i-- > 0;) {
       const std::int64_t dim = i + 2;
-      Resize resize{dim, x.size(dim), c.result_shape()[dim], 0};
+      const Size from = x.size(dim);
+      const Size to = c.result_shape()[dim];
       const double scale = c.has("scale_factors")  ? c.reals("scale_factors").at(i)
                            : c.has(scale_names[i]) ? c.real(scale_names[i])
                                                    : 0;
-      resize.ratio = scale > 0 ? 1 / scale : static_cast<float>(resize.from) / static_cast<float>(resize.to);
+      const Resize resize{dim, from, to,
+                          scale > 0 ? constant(x.graph(), 1 / scale, x.dtype()) : quotient_of(x, from, to)};
       // Where the sizes are equal or double, some of eager's kernels go by the scale that was given and some do not.
-      const bool is_simple = resize.to == resize.from || resize.to == 2 * resize.from;
-      support_only(!is_simple || resize.ratio * static_cast<double>(resize.to) == static_cast<double>(resize.from));
+      for (const std::int64_t times : {1, 2}) {
+        support_only(scale == 0 || scale == static_cast<double>(times) || to < times * from || to > times * from);
+      }
       if (resize.to != resize.from) x = along(x, resize, c);
     }
     return x;
@@ -45,12 +50,12 @@ Value nearest(Value x, const Resize& resize, const OpCall& /*call*/) {
 Value linear_between(Value x, const Resize& resize, const OpCall& call) {
   Value source = result_positions(x, resize);
   if (call.flag("align_corners")) {
-    source = source * (resize.to > 1 ? static_cast<float>(resize.from - 1) / static_cast<float>(resize.to - 1) : 0);
+    source = source * quotient_of(x, resize.from - 1, max(resize.to - 1, 1));
   } else {
     source = maximum(mul_add(source + 0.5, resize.ratio, -0.5), 0);
   }
   const Value low = minimum(cast(source, DType::Int64), resize.from - 1);
-  Shape along(x.shape().size(), 1);
+  Sizes along(x.shape().size(), 1);
   along[resize.dim] = resize.to;
   const Value weight = reshape(clamp(source - cast(low, x.dtype()), 0, 1), along);
   return mul_add(index_select(x, resize.dim, low + 1), weight, index_select(x, resize.dim, low) * (1 - weight));

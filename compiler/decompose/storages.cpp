@@ -6,19 +6,20 @@ namespace kiln::decompose {
 
 using ir::Value;
 
-Storages::Storages(ir::Graph& graph, const ir::Recording& recording, const std::vector<bool>& foldable)
-    : graph_(graph), recording_(recording), contents_(recording.storages.size()) {
+Storages::Storages(ir::Graph& graph, const ir::Recording& recording, const Geometry& geometry,
+                   const std::vector<bool>& foldable)
+    : graph_(graph), recording_(recording), geometry_(geometry), contents_(recording.storages.size()) {
   for (ir::StorageId id = 0; id < std::ssize(recording.storages); ++id) {
     const ir::ValueId anchor = recording.storages[id].anchor;
     if (anchor < 0) continue;
     ir::DType dtype = recording.values[anchor].dtype;
-    if (recording.storages[id].bytes % size_of(dtype) != 0) dtype = ir::DType::UInt8;
+    if (geometry.storage_bytes[id] % size_of(dtype) != 0) dtype = ir::DType::UInt8;
     contents_[id] = make(graph, {ir::Source{id, foldable[id]}, dtype, flat_shape(id, dtype), {}});
   }
 }
 
-ir::Shape Storages::flat_shape(ir::StorageId id, ir::DType dtype) const {
-  return {recording_.storages[id].bytes / size_of(dtype)};
+ir::Sizes Storages::flat_shape(ir::StorageId id, ir::DType dtype) const {
+  return {geometry_.storage_bytes[id] / size_of(dtype)};
 }
 
 Value Storages::contents(ir::StorageId id) const {
@@ -35,20 +36,20 @@ Value Storages::contents_as(ir::StorageId id, ir::DType dtype) const {
 
 bool Storages::is_plain(ir::ValueId id) const {
   const ir::ObservedValue& value = recording_.values[id];
-  return has_kernels(value.dtype) && !value.conjugated && !value.negated && ir::element_count(value.layout.sizes) > 0 &&
-         recording_.storages[value.storage].bytes % size_of(value.dtype) == 0;
+  return has_kernels(value.dtype) && !value.conjugated && !value.negated && count_of(geometry_.values[id].sizes) != 0 &&
+         geometry_.storage_bytes[value.storage] % size_of(value.dtype) == 0;
 }
 
 Value Storages::read(ir::ValueId id) const {
   const ir::ObservedValue& value = recording_.values[id];
-  return view(contents_as(value.storage, value.dtype), value.layout);
+  return view(contents_as(value.storage, value.dtype), geometry_.values[id]);
 }
 
 void Storages::write(ir::ValueId id, Value value) {
   const ir::ObservedValue& target = recording_.values[id];
-  const ir::Shape flat = flat_shape(target.storage, target.dtype);
-  const ir::Shape order = target.layout.dimension_order();
-  const ir::Layout in_memory_order = target.layout.permuted(order);
+  const ir::Sizes flat = flat_shape(target.storage, target.dtype);
+  const ir::Dims order = geometry_.values[id].dimension_order();
+  const ir::Placement in_memory_order = geometry_.values[id].permuted(order);
   value = permute(value, order);
   if (in_memory_order.is_row_major() && value.count() == flat[0]) {
     contents_[target.storage] = value;

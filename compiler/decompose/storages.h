@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "compiler/decompose/geometry.h"
 #include "compiler/ir/recording.h"
 #include "compiler/ir/value.h"
 
@@ -11,8 +12,10 @@ namespace kiln::decompose {
 /// What each storage of a recording holds, at one point of its trace.
 class Storages {
  public:
-  Storages(ir::Graph& graph, const ir::Recording& recording, const std::vector<bool>& foldable);
+  Storages(ir::Graph& graph, const ir::Recording& recording, const Geometry& geometry,
+           const std::vector<bool>& foldable);
 
+  [[nodiscard]] const Geometry& geometry() const { return geometry_; }
   [[nodiscard]] bool exists(ir::StorageId id) const { return contents_[id].has_value(); }
   /// The array whose row-major order is the storage's order in eager's memory.
   [[nodiscard]] ir::Value contents(ir::StorageId id) const;
@@ -24,13 +27,14 @@ class Storages {
   void write(ir::ValueId id, ir::Value value);
 
   /// The shape of a flat array of `dtype` as long as the storage.
-  [[nodiscard]] ir::Shape flat_shape(ir::StorageId id, ir::DType dtype) const;
+  [[nodiscard]] ir::Sizes flat_shape(ir::StorageId id, ir::DType dtype) const;
 
  private:
   [[nodiscard]] ir::Value contents_as(ir::StorageId id, ir::DType dtype) const;
 
   ir::Graph& graph_;
   const ir::Recording& recording_;
+  const Geometry& geometry_;
   std::vector<std::optional<ir::Value>> contents_;
 };
 

@@ -83,14 +83,14 @@ Value transform_squares(Value x, const Transform& transform) {
 /// a power of two between them would put them all in one set of the cache.
 Value stored_apart(Value x) {
   constexpr std::int64_t kLine = 16;
-  const std::int64_t stride = ir::round_up(x.size(1) * x.size(2), 2 * kLine) + kLine;
-  const ir::Layout layout{x.shape(), {stride, x.size(2), 1}, 0};
+  const Size stride = ir::round_up(x.size(1) * x.size(2), 2 * kLine) + kLine;
+  const ir::Placement layout{x.shape(), {stride, x.size(2), 1}, 0};
   return view(make(x.graph(), {ir::Assemble{{layout}}, x.dtype(), {x.size(0) * stride}, {x.id()}}), layout);
 }
 
 }  // namespace
 
-std::int64_t winograd_tile(const Shape& output, std::int64_t input_channels, const ir::Target& target) {
+std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels, const ir::Target& target) {
   const std::int64_t lanes = target.lanes(DType::Float32);
   if (input_channels < lanes || output[3] < lanes) return 0;
 
@@ -114,10 +114,10 @@ std::int64_t winograd_tile(const Shape& output, std::int64_t input_channels, con
 
 Value winograd_convolution(Value image, Value weight, std::int64_t tile) {
   const std::int64_t side = tile + 2;
-  const std::int64_t batch = image.size(0);
-  const std::int64_t down = (image.size(1) - 2) / tile;
-  const std::int64_t across = (image.size(2) - 2) / tile;
-  const std::int64_t channels = weight.size(0);
+  const Size batch = image.size(0);
+  const Size down = (image.size(1) - 2) / tile;
+  const Size across = (image.size(2) - 2) / tile;
+  const Size channels = weight.size(0);
 
   const Value squares = windows_of(image, 1, {{side, side}, {tile, tile}, {1, 1}, {down, across}});
   const Value inputs =

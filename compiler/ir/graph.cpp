@@ -6,8 +6,15 @@ namespace kiln::ir {
 
 NodeId Graph::add(Node node) {
   if (node.origin < 0) node.origin = origin;
+  if (node.strip.number == 0 && !node.is<View, Constant, Iota>()) node.strip = strip;
   nodes_.push_back(std::move(node));
   return size() - 1;
+}
+
+Graph Graph::successor() const {
+  Graph next;
+  next.strips_ = strips_;
+  return next;
 }
 
 NodeId Graph::under_views(NodeId id) const {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "compiler/ir/dtype.h"
-#include "compiler/ir/layout.h"
+#include "compiler/ir/placement.h"
 #include "compiler/ir/recording.h"
 #include "compiler/ir/scalar_op.h"
 
@@ -35,7 +35,7 @@ struct Constant {
 struct Iota {};
 /// The operand's elements at the positions that `layout` names. Never stored: it becomes index arithmetic.
 struct View {
-  Layout layout;
+  Placement layout;
 };
 /// Operands have the node's shape.
 struct Pointwise {
@@ -44,7 +44,7 @@ struct Pointwise {
 /// Combines each run of `extent` elements of the operand into one.
 struct Reduce {
   ScalarOp op = ScalarOp::Add;
-  std::int64_t extent = 1;
+  Size extent = 1;
   /// Above 0, this is a contraction: it sums a product whose second factor is laid out for register tiles this wide.
   std::int64_t tile_width = 0;
 };
@@ -53,10 +53,10 @@ struct MatMul {};
 /// The first operand's elements at `layout`'s positions, each moved by one index for each further operand.
 struct Gather {
   struct Axis {
-    std::int64_t stride = 0;
-    std::int64_t extent = 0;  ///< The index is clamped to lie below this.
+    Size stride;
+    Size extent;  ///< The index is clamped to lie below this.
   };
-  Layout layout;
+  Placement layout;
   std::vector<Axis> axes;
 };
 /// Its operands, which have one shape, along a new first dimension. One kernel computes them all, sharing what they
@@ -65,11 +65,11 @@ struct Stack {};
 /// A buffer of its own, into which each operand is written at its layout. Pieces do not overlap, and what none covers
 /// is unspecified.
 struct Assemble {
-  std::vector<Layout> pieces;
+  std::vector<Placement> pieces;
 };
 /// A copy of the first operand. A second operand is written over it at `layout`; without one, an `Aten` node writes it.
 struct Update {
-  Layout layout;
+  Placement layout;
 };
 /// The operand's bytes as another dtype.
 struct Reinterpret {};
@@ -94,13 +94,24 @@ struct Guard {
 using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble,
                         Update, Reinterpret, Aten, AtenResult, Guard>;
 
+/// Nodes that threads compute piece by piece rather than one after another. Each node of a strip falls into `tasks`
+/// equal runs of elements, and within the strip a run is used only for the runs of the same number. So what is used
+/// only there needs room for one run on each thread.
+struct Strip {
+  /// 0 for a node that is in none.
+  std::int32_t number = 0;
+  Size tasks;
+  bool operator==(const Strip&) const = default;
+};
+
 struct Node {
   Op op;
   DType dtype = DType::Float32;
-  Shape shape;
+  Sizes shape;
   std::vector<NodeId> operands;
   /// The node of the trace that this one came from.
   std::int32_t origin = -1;
+  Strip strip;
 
   template <typename T>
   [[nodiscard]] const T* as() const {
@@ -110,8 +121,8 @@ struct Node {
   [[nodiscard]] bool is() const {
     return (std::holds_alternative<T>(op) || ...);
   }
-  [[nodiscard]] std::int64_t count() const { return element_count(shape); }
-  [[nodiscard]] std::int64_t bytes() const { return count() * size_of(dtype); }
+  [[nodiscard]] Size count() const { return count_of(shape); }
+  [[nodiscard]] Size bytes() const { return count() * size_of(dtype); }
   /// Whether it must run even where nothing uses it. An `Aten` node may raise, draw numbers or give another size.
   [[nodiscard]] bool has_effect() const { return is<Aten, Guard>(); }
   [[nodiscard]] bool is_contraction() const { return is<Reduce>() && as<Reduce>()->tile_width > 0; }
@@ -120,8 +131,12 @@ struct Node {
 /// Pure values in an order in which they can be computed.
 class Graph {
  public:
-  /// Gives the node the current `origin`, unless it has one. References to other nodes stay valid.
+  /// Gives the node the current `origin` and `strip`, unless it has them. References to other nodes stay valid.
   NodeId add(Node node);
+  /// Makes a new strip the current one.
+  void begin_strip(Size tasks) { strip = {++strips_, tasks}; }
+  /// An empty graph whose strips will not clash with this one's.
+  [[nodiscard]] Graph successor() const;
 
   const Node& operator[](NodeId id) const { return nodes_[id]; }
   [[nodiscard]] NodeId size() const { return static_cast<NodeId>(nodes_.size()); }
@@ -134,9 +149,11 @@ class Graph {
   /// None is a view, but for reshapes.
   std::vector<NodeId> outputs;
   std::int32_t origin = -1;
+  Strip strip;
 
  private:
   std::deque<Node> nodes_;
+  std::int32_t strips_ = 0;
 };
 
 /// Throws `InternalError` where a node breaks its primitive's rules. Above all, no index leaves its operand.

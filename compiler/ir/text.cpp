@@ -26,7 +26,7 @@ std::string op_text(const Op& any) {
                         [](const View& op) { return "view " + to_text(op.layout); },
                         [](const Pointwise& op) { return std::string(traits(op.op).name); },
                         [](const Reduce& op) {
-                          return "reduce " + std::string(traits(op.op).name) + " over " + to_string(op.extent) +
+                          return "reduce " + std::string(traits(op.op).name) + " over " + to_text(op.extent) +
                                  (op.tile_width > 0 ? " in tiles of " + to_string(op.tile_width) : "");
                         },
                         [](const Stack&) { return std::string("stack"); },
@@ -34,12 +34,12 @@ std::string op_text(const Op& any) {
                         [](const Gather& op) {
                           std::string text = "gather " + to_text(op.layout);
                           for (const auto& axis : op.axes)
-                            text += " " + to_string(axis.extent) + ":" + to_string(axis.stride);
+                            text += " " + to_text(axis.extent) + ":" + to_text(axis.stride);
                           return text;
                         },
                         [](const Assemble& op) {
                           std::string text = "assemble";
-                          for (const Layout& piece : op.pieces) text += " " + to_text(piece);
+                          for (const Placement& piece : op.pieces) text += " " + to_text(piece);
                           return text;
                         },
                         [](const Update& op) { return "update " + to_text(op.layout); },
@@ -53,14 +53,14 @@ std::string op_text(const Op& any) {
 
 }  // namespace
 
-std::string to_text(const Shape& shape) {
+std::string to_text(const Sizes& shape) {
   std::string text = "[";
-  for (const std::int64_t size : shape) text += (text.size() > 1 ? "," : "") + to_string(size);
+  for (const Size size : shape) text += (text.size() > 1 ? "," : "") + to_text(size);
   return text + "]";
 }
 
-std::string to_text(const Layout& layout) {
-  return to_text(layout.sizes) + ":" + to_text(layout.strides) + "+" + to_string(layout.offset);
+std::string to_text(const Placement& layout) {
+  return to_text(layout.sizes) + ":" + to_text(layout.strides) + "+" + to_text(layout.offset);
 }
 
 std::string to_text(const Number& number) {
@@ -72,7 +72,7 @@ std::string to_text(const Number& number) {
 std::string to_text(const Node& node) {
   std::string text = std::string(name_of(node.dtype)) + to_text(node.shape) + " " + op_text(node.op);
   for (const NodeId operand : node.operands) text += " %" + to_string(operand);
-  return text;
+  return node.strip.number == 0 ? text : text + " in strip " + to_string(node.strip.number);
 }
 
 std::string to_text(const Graph& graph) {

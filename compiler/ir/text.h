@@ -7,8 +7,8 @@
 
 namespace kiln::ir {
 
-std::string to_text(const Shape& shape);
-std::string to_text(const Layout& layout);
+std::string to_text(const Sizes& shape);
+std::string to_text(const Placement& layout);
 std::string to_text(const Number& number);
 /// Two nodes have the same text only where they compute the same value.
 std::string to_text(const Node& node);

@@ -9,39 +9,39 @@
 namespace kiln::ir {
 namespace {
 
-Shape identity_order(std::size_t rank) {
-  Shape order(rank);
+Dims identity_order(std::size_t rank) {
+  Dims order(rank);
   std::iota(order.begin(), order.end(), 0);
   return order;
 }
 
-Value unpermute(Value x, const Shape& order) {
-  Shape inverse(order.size());
+Value unpermute(Value x, const Dims& order) {
+  Dims inverse(order.size());
   for (std::size_t d = 0; d < order.size(); ++d) inverse[order[d]] = static_cast<std::int64_t>(d);
   return permute(x, inverse);
 }
 
-bool is_broadcast(const Layout& layout) {
+bool is_broadcast(const Placement& layout) {
   for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
-    if (layout.sizes[d] > 1 && layout.strides[d] == 0) return true;
+    if (layout.sizes[d] != 1 && layout.strides[d] == 0) return true;
   }
   return false;
 }
 
 /// The order of dimensions in which to work on `values`. A computed value decides before an input does, since more
 /// work is likely to follow in its layout.
-Shape memory_order(const std::vector<Value>& values) {
-  std::optional<Layout> chosen;
+Dims memory_order(const std::vector<Value>& values) {
+  std::optional<Placement> chosen;
   for (const Value& x : values) {
     if (x.node().is<Constant>() || is_broadcast(x.layout())) continue;
     const bool computed = !x.graph()[x.graph().under_views(x.id())].is<Source, AtenResult>();
     if (computed || !chosen) chosen = x.layout();
     if (computed) break;
   }
-  Shape order = identity_order(values.front().shape().size());
+  Dims order = identity_order(values.front().shape().size());
   if (!chosen) return order;
   // Dimensions of size 1 keep their places, so that equal layouts give equal nodes.
-  Shape sorted = chosen->dimension_order();
+  Dims sorted = chosen->dimension_order();
   std::erase_if(sorted, [&](std::int64_t d) { return chosen->sizes[d] == 1; });
   auto next = sorted.begin();
   for (std::int64_t& d : order) {
@@ -51,7 +51,7 @@ Shape memory_order(const std::vector<Value>& values) {
 }
 
 Value add_pointwise(ScalarOp op, DType dtype, const std::vector<Value>& operands) {
-  const Shape order = memory_order(operands);
+  const Dims order = memory_order(operands);
   Node node{Pointwise{op}, dtype, {}, {}};
   for (const Value& operand : operands) node.operands.push_back(permute(operand, order).id());
   Graph& graph = operands.front().graph();
@@ -60,14 +60,14 @@ Value add_pointwise(ScalarOp op, DType dtype, const std::vector<Value>& operands
 }
 
 /// Writes each value at its layout in a new array, which lies in memory in `order`.
-Value assemble(const Shape& shape, const Shape& order, const std::vector<std::pair<Value, Shape>>& values_and_corners) {
-  const Layout whole = Layout::row_major(Layout::row_major(shape).permuted(order).sizes);
+Value assemble(const Sizes& shape, const Dims& order, const std::vector<std::pair<Value, Sizes>>& values_and_corners) {
+  const Placement whole = Placement::row_major(Placement::row_major(shape).permuted(order).sizes);
   Assemble op;
   std::vector<NodeId> operands;
   for (const auto& [value, corner] : values_and_corners) {
     if (value.count() == 0) continue;
     const Value piece = permute(value, order);
-    Layout layout{piece.shape(), whole.strides, 0};
+    Placement layout{piece.shape(), whole.strides, 0};
     for (std::size_t d = 0; d < order.size(); ++d) layout.offset += corner[order[d]] * whole.strides[d];
     op.pieces.push_back(std::move(layout));
     operands.push_back(piece.id());
@@ -76,15 +76,15 @@ Value assemble(const Shape& shape, const Shape& order, const std::vector<std::pa
   return unpermute(make(first.graph(), {std::move(op), first.dtype(), whole.sizes, std::move(operands)}), order);
 }
 
-Value pad_in_order(Value x, const Shape& before, const Shape& after, Number fill, const Shape& order) {
-  Shape shape = x.shape();
+Value pad_in_order(Value x, const Sizes& before, const Sizes& after, Number fill, const Dims& order) {
+  Sizes shape = x.shape();
   for (std::size_t d = 0; d < shape.size(); ++d) shape[d] += before[d] + after[d];
   if (shape == x.shape()) return x;
 
   // Peel the two borders off each dimension in turn, outermost first, so that they are long runs of memory.
-  std::vector<std::pair<Value, Shape>> placed;
-  Shape rest = shape;
-  Shape corner(shape.size(), 0);
+  std::vector<std::pair<Value, Sizes>> placed;
+  Sizes rest = shape;
+  Sizes corner(shape.size(), 0);
   for (const std::int64_t d : order) {
     rest[d] = before[d];
     placed.emplace_back(constant(x.graph(), fill, x.dtype(), rest), corner);
@@ -100,11 +100,13 @@ Value pad_in_order(Value x, const Shape& before, const Shape& after, Number fill
 
 }  // namespace
 
-Layout Value::layout() const { return node().is<View>() ? node().as<View>()->layout : Layout::row_major(shape()); }
+Placement Value::layout() const {
+  return node().is<View>() ? node().as<View>()->layout : Placement::row_major(shape());
+}
 
 Value make(Graph& graph, Node node) { return {graph, graph.add(std::move(node))}; }
 
-Value constant(Graph& graph, Number value, DType dtype, const Shape& shape) {
+Value constant(Graph& graph, Number value, DType dtype, const Sizes& shape) {
   const auto as = [&]<typename T>(T) { return std::visit([](auto number) { return static_cast<T>(number); }, value); };
   if (dtype == DType::Float32) {
     value = static_cast<double>(as(float{}));
@@ -116,77 +118,83 @@ Value constant(Graph& graph, Number value, DType dtype, const Shape& shape) {
   return make(graph, {Constant{value}, dtype, shape, {}});
 }
 
-Value iota(Graph& graph, const Shape& shape) { return make(graph, {Iota{}, DType::Int64, shape, {}}); }
+Value value_of(Graph& graph, Size size, DType dtype) {
+  if (size.is_constant()) return constant(graph, size.fixed(), dtype);
+  const Value magnitude = view(iota(graph, {abs(size) + 1}), {{}, {}, abs(size)});
+  return cast(size < 0 ? -magnitude : magnitude, dtype);
+}
 
-Value index_along(Graph& graph, const Shape& shape, std::int64_t dim) {
-  Layout layout{shape, Shape(shape.size(), 0), 0};
+Value iota(Graph& graph, const Sizes& shape) { return make(graph, {Iota{}, DType::Int64, shape, {}}); }
+
+Value index_along(Graph& graph, const Sizes& shape, std::int64_t dim) {
+  Placement layout{shape, Sizes(shape.size(), 0), 0};
   layout.strides.at(dim) = 1;
   return view(iota(graph, {shape[dim]}), layout);
 }
 
-Value view(Value x, const Layout& layout) {
-  if (const auto* op = x.node().as<Constant>()) return constant(x.graph(), op->value, x.dtype(), layout.sizes);
+Value view(Value x, const Placement& layout) {
   if (layout.sizes == x.shape() && layout.offset == 0 && layout.is_row_major()) return x;
+  if (const auto* op = x.node().as<Constant>()) return constant(x.graph(), op->value, x.dtype(), layout.sizes);
   if (const auto* inner = x.node().as<View>()) {
     if (const auto both = compose(layout, inner->layout)) return view({x.graph(), x.node().operands[0]}, *both);
   }
-  Layout canonical = layout;
+  Placement canonical = layout;
   for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
     if (layout.sizes[d] == 1) canonical.strides[d] = 0;
   }
   return make(x.graph(), {View{std::move(canonical)}, x.dtype(), layout.sizes, {x.id()}});
 }
 
-Value reshape(Value x, const Shape& shape) {
-  check(element_count(shape) == x.count(), "a reshape changes the number of elements");
-  return view(x, Layout::row_major(shape));
+Value reshape(Value x, const Sizes& shape) {
+  check(agree(count_of(shape), x.count()), "a reshape changes the number of elements");
+  return view(x, Placement::row_major(shape));
 }
 
-Value permute(Value x, const Shape& order) { return view(x, Layout::row_major(x.shape()).permuted(order)); }
+Value permute(Value x, const Dims& order) { return view(x, Placement::row_major(x.shape()).permuted(order)); }
 
 Value transpose(Value x, std::int64_t a, std::int64_t b) {
-  Shape order = identity_order(x.shape().size());
+  Dims order = identity_order(x.shape().size());
   std::swap(order.at(x.dim(a)), order.at(x.dim(b)));
   return permute(x, order);
 }
 
-Value slice(Value x, std::int64_t dim, std::int64_t start, std::int64_t length, std::int64_t step) {
+Value slice(Value x, std::int64_t dim, Size start, Size length, Size step) {
   dim = x.dim(dim);
-  Layout layout = Layout::row_major(x.shape());
+  Placement layout = Placement::row_major(x.shape());
   layout.offset = start * layout.strides.at(dim);
   layout.sizes[dim] = length;
   layout.strides[dim] *= step;
   return view(x, layout);
 }
 
-Value select(Value x, std::int64_t dim, std::int64_t index) {
-  Shape shape = x.shape();
+Value select(Value x, std::int64_t dim, Size index) {
+  Sizes shape = x.shape();
   shape.erase(shape.begin() + x.dim(dim));
   return reshape(slice(x, dim, index, 1), shape);
 }
 
 Value unsqueeze(Value x, std::int64_t dim) {
-  Shape shape = x.shape();
+  Sizes shape = x.shape();
   shape.insert(shape.begin() + (dim < 0 ? dim + x.rank() + 1 : dim), 1);
   return reshape(x, shape);
 }
 
-Value broadcast_to(Value x, const Shape& shape) {
+Value broadcast_to(Value x, const Sizes& shape) {
   check(x.shape().size() <= shape.size(), "a broadcast drops dimensions");
-  const Shape strides = row_major_strides(x.shape());
+  const Sizes strides = strides_in_order(x.shape());
   const std::size_t added = shape.size() - strides.size();
-  Layout layout{shape, Shape(shape.size(), 0), 0};
+  Placement layout{shape, Sizes(shape.size(), 0), 0};
   for (std::size_t d = 0; d < strides.size(); ++d) {
     if (x.shape()[d] == 1) continue;
-    check(x.shape()[d] == shape[added + d], "shapes do not broadcast");
+    check(agree(x.shape()[d], shape[added + d]), "shapes do not broadcast");
     layout.strides[added + d] = strides[d];
   }
   return view(x, layout);
 }
 
-Shape broadcast_shapes(const Shape& a, const Shape& b) {
-  Shape result = a.size() > b.size() ? a : b;
-  const Shape& shorter = a.size() > b.size() ? b : a;
+Sizes broadcast_shapes(const Sizes& a, const Sizes& b) {
+  Sizes result = a.size() > b.size() ? a : b;
+  const Sizes& shorter = a.size() > b.size() ? b : a;
   for (std::size_t d = 0; d < shorter.size(); ++d) {
     if (shorter[d] != 1) result[result.size() - shorter.size() + d] = shorter[d];
   }
@@ -195,7 +203,7 @@ Shape broadcast_shapes(const Shape& a, const Shape& b) {
 
 Value pointwise(ScalarOp op, const std::vector<Operand>& operands) {
   std::optional<Value> typed;
-  Shape shape;
+  Sizes shape;
   for (const Operand& operand : operands) {
     if (!operand.value) continue;
     shape = broadcast_shapes(shape, operand.value->shape());
@@ -205,45 +213,49 @@ Value pointwise(ScalarOp op, const std::vector<Operand>& operands) {
   std::vector<Value> values;
   values.reserve(operands.size());
   for (const Operand& operand : operands) {
-    values.push_back(operand.value ? broadcast_to(*operand.value, shape)
-                                   : constant(typed->graph(), operand.number, typed->dtype(), shape));
+    const Value x = operand.value  ? *operand.value
+                    : operand.size ? value_of(typed->graph(), *operand.size, typed->dtype())
+                                   : constant(typed->graph(), operand.number, typed->dtype(), shape);
+    values.push_back(broadcast_to(x, shape));
   }
   return add_pointwise(op, traits(op).gives_bool ? DType::Bool : typed->dtype(), values);
 }
 
 Value cast(Value x, DType dtype) { return x.dtype() == dtype ? x : add_pointwise(ScalarOp::Cast, dtype, {x}); }
 
-Value reduce(ScalarOp op, Value x, const Shape& dims) {
+Value reduce(ScalarOp op, Value x, const Dims& dims) {
   std::vector<bool> reduced(x.shape().size());
   for (const std::int64_t d : dims) reduced.at(x.dim(d)) = true;
-  Shape order = memory_order({x});
+  Dims order = memory_order({x});
   std::ranges::stable_partition(order, [&](std::int64_t d) { return !reduced[d]; });
 
-  Shape shape;
+  Sizes shape;
   for (const std::int64_t d : order) shape.push_back(reduced[d] ? 1 : x.size(d));
-  const std::int64_t extent = x.count() / element_count(shape);
+  Size extent = 1;
+  for (const std::int64_t d : order) extent *= reduced[d] ? x.size(d) : 1;
   if (extent == 1) return x;
   return unpermute(make(x.graph(), {Reduce{op, extent}, x.dtype(), shape, {permute(x, order).id()}}), order);
 }
 
 Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width) {
-  const Shape all = broadcast_shapes(a.shape(), b.shape());
+  const Sizes all = broadcast_shapes(a.shape(), b.shape());
   const Value product = make(
       a.graph(), {Pointwise{ScalarOp::Mul}, a.dtype(), all, {broadcast_to(a, all).id(), broadcast_to(b, all).id()}});
-  const Shape shape(all.begin(), all.end() - dims);
-  const std::int64_t extent = product.count() / element_count(shape);
+  const Sizes shape(all.begin(), all.end() - dims);
+  const Size extent = count_of({all.end() - dims, all.end()});
   if (extent == 1) return reshape(product, shape);
   return make(a.graph(), {Reduce{ScalarOp::Add, extent, tile_width}, a.dtype(), shape, {product.id()}});
 }
 
 Value matmul(Value a, Value b) {
+  b = reshape(b, {a.size(0), a.size(2), b.size(2)});
   return make(a.graph(), {MatMul{}, a.dtype(), {a.size(0), a.size(1), b.size(2)}, {a.id(), b.id()}});
 }
 
-Value gather(Value x, const Shape& dims, const std::vector<Value>& indices, const Shape& shape, const Shape& kept) {
+Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const Sizes& shape, const Dims& kept) {
   // Where the result has x's rank, its dimensions are taken to be x's, and keep their order in memory.
-  const Shape order = x.shape().size() == shape.size() ? memory_order({x}) : identity_order(shape.size());
-  const Shape strides = row_major_strides(x.shape());
+  const Dims order = x.shape().size() == shape.size() ? memory_order({x}) : identity_order(shape.size());
+  const Sizes strides = strides_in_order(x.shape());
   Gather op{{shape, {}, 0}, {}};
   for (const std::int64_t d : kept) op.layout.strides.push_back(d < 0 ? 0 : strides.at(d));
   op.layout = op.layout.permuted(order);
@@ -252,15 +264,15 @@ Value gather(Value x, const Shape& dims, const std::vector<Value>& indices, cons
     op.axes.push_back({strides.at(x.dim(dims[i])), x.size(dims[i])});
     operands.push_back(permute(broadcast_to(cast(indices[i], DType::Int64), shape), order).id());
   }
-  const Shape permuted_shape = op.layout.sizes;
+  const Sizes permuted_shape = op.layout.sizes;
   return unpermute(make(x.graph(), {std::move(op), x.dtype(), permuted_shape, std::move(operands)}), order);
 }
 
 Value index_select(Value x, std::int64_t dim, Value indices) {
   dim = x.dim(dim);
-  Shape shape = x.shape();
-  Shape index_shape(shape.size(), 1);
-  Shape kept = identity_order(shape.size());
+  Sizes shape = x.shape();
+  Sizes index_shape(shape.size(), 1);
+  Dims kept = identity_order(shape.size());
   shape.at(dim) = index_shape.at(dim) = indices.count();
   kept[dim] = -1;
   return gather(x, {dim}, {reshape(indices, index_shape)}, shape, kept);
@@ -276,29 +288,29 @@ Value stack(const std::vector<Value>& values) {
 Value concat(const std::vector<Value>& pieces, std::int64_t dim) {
   if (pieces.size() == 1) return pieces.front();
   dim = pieces.front().dim(dim);
-  std::vector<std::pair<Value, Shape>> placed;
-  Shape corner(pieces.front().shape().size(), 0);
+  std::vector<std::pair<Value, Sizes>> placed;
+  Sizes corner(pieces.front().shape().size(), 0);
   for (const Value& piece : pieces) {
     placed.emplace_back(piece, corner);
     corner[dim] += piece.size(dim);
   }
-  Shape shape = pieces.front().shape();
+  Sizes shape = pieces.front().shape();
   shape[dim] = corner[dim];
   return assemble(shape, memory_order(pieces), placed);
 }
 
-Value pad(Value x, const Shape& before, const Shape& after, Number fill) {
+Value pad(Value x, const Sizes& before, const Sizes& after, Number fill) {
   return pad_in_order(x, before, after, fill, memory_order({x}));
 }
 
-Value pad_row_major(Value x, const Shape& before, const Shape& after, Number fill) {
+Value pad_row_major(Value x, const Sizes& before, const Sizes& after, Number fill) {
   return storable(pad_in_order(x, before, after, fill, identity_order(x.shape().size())));
 }
 
 Value storable(Value x) { return x.graph()[x.graph().under_reshapes(x.id())].is<View>() ? stored(x) : x; }
 
 Value stored(Value x) {
-  return make(x.graph(), {Assemble{{Layout::row_major(x.shape())}}, x.dtype(), x.shape(), {x.id()}});
+  return make(x.graph(), {Assemble{{Placement::row_major(x.shape())}}, x.dtype(), x.shape(), {x.id()}});
 }
 
 }  // namespace kiln::ir

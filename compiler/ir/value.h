@@ -21,14 +21,14 @@ class Value {
   [[nodiscard]] NodeId id() const { return id_; }
   [[nodiscard]] const Node& node() const { return (*graph_)[id_]; }
   [[nodiscard]] DType dtype() const { return node().dtype; }
-  [[nodiscard]] const Shape& shape() const { return node().shape; }
-  [[nodiscard]] std::int64_t count() const { return node().count(); }
+  [[nodiscard]] const Sizes& shape() const { return node().shape; }
+  [[nodiscard]] Size count() const { return node().count(); }
   [[nodiscard]] std::int64_t rank() const { return std::ssize(shape()); }
   /// Dimensions count from the end where they are negative, here and below.
   [[nodiscard]] std::int64_t dim(std::int64_t d) const { return d < 0 ? d + rank() : d; }
-  [[nodiscard]] std::int64_t size(std::int64_t d) const { return shape().at(dim(d)); }
+  [[nodiscard]] Size size(std::int64_t d) const { return shape().at(dim(d)); }
   /// Where its elements lie in the node that it is a view of, or in itself.
-  [[nodiscard]] Layout layout() const;
+  [[nodiscard]] Placement layout() const;
 
  private:
   Graph* graph_;
@@ -36,30 +36,34 @@ class Value {
 };
 
 Value make(Graph& graph, Node node);
-Value constant(Graph& graph, Number value, DType dtype, const Shape& shape = {});
-Value iota(Graph& graph, const Shape& shape);
+Value constant(Graph& graph, Number value, DType dtype, const Sizes& shape = {});
+/// A size as a number, which need not be a constant.
+Value value_of(Graph& graph, Size size, DType dtype);
+Value iota(Graph& graph, const Sizes& shape);
 /// Each element's index along one dimension.
-Value index_along(Graph& graph, const Shape& shape, std::int64_t dim);
+Value index_along(Graph& graph, const Sizes& shape, std::int64_t dim);
 
 // Views.
-Value view(Value x, const Layout& layout);
-Value reshape(Value x, const Shape& shape);
-Value permute(Value x, const Shape& order);
+Value view(Value x, const Placement& layout);
+Value reshape(Value x, const Sizes& shape);
+Value permute(Value x, const Dims& order);
 Value transpose(Value x, std::int64_t a, std::int64_t b);
-Value slice(Value x, std::int64_t dim, std::int64_t start, std::int64_t length, std::int64_t step = 1);
-Value select(Value x, std::int64_t dim, std::int64_t index);
+Value slice(Value x, std::int64_t dim, Size start, Size length, Size step = 1);
+Value select(Value x, std::int64_t dim, Size index);
 Value unsqueeze(Value x, std::int64_t dim);
-Value broadcast_to(Value x, const Shape& shape);
-Shape broadcast_shapes(const Shape& a, const Shape& b);
+Value broadcast_to(Value x, const Sizes& shape);
+Sizes broadcast_shapes(const Sizes& a, const Sizes& b);
 
 /// An operand of a pointwise op: a value, or a number that takes the dtype of the values beside it.
 struct Operand {
   // NOLINTBEGIN(google-explicit-constructor): `x * 0.5` is the point.
   Operand(Value value) : value(value) {}
+  Operand(Size size) : size(size) {}
   Operand(double number) : number(number) {}
   Operand(std::integral auto number) : number(static_cast<std::int64_t>(number)) {}
   // NOLINTEND(google-explicit-constructor)
   std::optional<Value> value;
+  std::optional<Size> size;
   Number number;
 };
 
@@ -67,10 +71,26 @@ struct Operand {
 Value pointwise(ScalarOp op, const std::vector<Operand>& operands);
 Value cast(Value x, DType dtype);
 
-inline Value operator+(Operand a, Operand b) { return pointwise(ScalarOp::Add, {a, b}); }
-inline Value operator-(Operand a, Operand b) { return pointwise(ScalarOp::Sub, {a, b}); }
-inline Value operator*(Operand a, Operand b) { return pointwise(ScalarOp::Mul, {a, b}); }
-inline Value operator/(Operand a, Operand b) { return pointwise(ScalarOp::Div, {a, b}); }
+/// Keeps arithmetic on sizes alone from being taken for an operation on arrays.
+template <typename A, typename B>
+concept HasValue = std::same_as<A, Value> || std::same_as<B, Value>;
+
+template <typename A, HasValue<A> B>
+Value operator+(A a, B b) {
+  return pointwise(ScalarOp::Add, {a, b});
+}
+template <typename A, HasValue<A> B>
+Value operator-(A a, B b) {
+  return pointwise(ScalarOp::Sub, {a, b});
+}
+template <typename A, HasValue<A> B>
+Value operator*(A a, B b) {
+  return pointwise(ScalarOp::Mul, {a, b});
+}
+template <typename A, HasValue<A> B>
+Value operator/(A a, B b) {
+  return pointwise(ScalarOp::Div, {a, b});
+}
 inline Value operator&(Value a, Value b) { return pointwise(ScalarOp::And, {a, b}); }
 inline Value operator|(Value a, Value b) { return pointwise(ScalarOp::Or, {a, b}); }
 inline Value operator-(Value a) { return pointwise(ScalarOp::Neg, {a}); }
@@ -85,7 +105,7 @@ inline Value mul_add(Operand a, Operand b, Operand c) { return pointwise(ScalarO
 inline Value where(Value condition, Operand a, Operand b) { return pointwise(ScalarOp::Select, {condition, a, b}); }
 
 /// The reduced dimensions stay, with size 1.
-Value reduce(ScalarOp op, Value x, const Shape& dims);
+Value reduce(ScalarOp op, Value x, const Dims& dims);
 /// Sums `a * b` over its last `dims` dimensions in register tiles, `tile_width` wide along the last one that is left.
 Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width);
 /// [batch, m, k] by [batch, k, n].
@@ -93,7 +113,7 @@ Value matmul(Value a, Value b);
 
 /// `x` at one index for each of `dims`. The indices broadcast to `shape`, whose dimension `d` runs along `x`'s
 /// dimension `kept[d]`, or along none where that is -1.
-Value gather(Value x, const Shape& dims, const std::vector<Value>& indices, const Shape& shape, const Shape& kept);
+Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const Sizes& shape, const Dims& kept);
 /// `x` at a vector of indices along one dimension.
 Value index_select(Value x, std::int64_t dim, Value indices);
 
@@ -101,9 +121,9 @@ Value index_select(Value x, std::int64_t dim, Value indices);
 Value stack(const std::vector<Value>& values);
 Value concat(const std::vector<Value>& pieces, std::int64_t dim);
 /// Adds `before[d]` and `after[d]` elements to each dimension.
-Value pad(Value x, const Shape& before, const Shape& after, Number fill);
+Value pad(Value x, const Sizes& before, const Sizes& after, Number fill);
 /// The same, into a row-major buffer whatever `x`'s layout.
-Value pad_row_major(Value x, const Shape& before, const Shape& after, Number fill);
+Value pad_row_major(Value x, const Sizes& before, const Sizes& after, Number fill);
 /// `x`, such that its elements can be found in memory in row-major order.
 Value storable(Value x);
 /// `x` in a row-major buffer of its own.

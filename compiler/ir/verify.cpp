@@ -10,14 +10,11 @@
 namespace kiln::ir {
 namespace {
 
-bool stays_within(const Layout& layout, std::int64_t count) {
+/// With formulas, each comparison here becomes an assumption, so what is verified holds at every size that is served.
+bool stays_within(const Placement& layout, Size count) {
   if (layout.sizes.size() != layout.strides.size()) return false;
-  if (element_count(layout.sizes) == 0) return true;
-  std::int64_t lowest = layout.offset;
-  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
-    lowest += std::min<std::int64_t>(layout.strides[d], 0) * (layout.sizes[d] - 1);
-  }
-  return lowest >= 0 && layout.end() <= count;
+  return std::ranges::all_of(layout.sizes, [](Size size) { return size >= 0; }) && layout.begin() >= 0 &&
+         layout.end() <= count;
 }
 
 bool pointwise_is_valid(const Graph& graph, const Node& node, ScalarOp op) {
@@ -35,7 +32,7 @@ bool pointwise_is_valid(const Graph& graph, const Node& node, ScalarOp op) {
 
 bool gather_is_valid(const Graph& graph, const Node& node, const Gather& gather) {
   if (node.operands.size() != gather.axes.size() + 1 || gather.layout.sizes != node.shape) return false;
-  Layout reach = gather.layout;
+  Placement reach = gather.layout;
   for (std::size_t i = 0; i < gather.axes.size(); ++i) {
     const Node& index = graph[node.operands[i + 1]];
     if (index.dtype != DType::Int64 || index.shape != node.shape || gather.axes[i].extent < 1) return false;
@@ -50,64 +47,63 @@ bool is_valid(const Graph& graph, const Node& node) {
   const std::size_t arity = node.operands.size();
   const auto operand = [&](std::size_t i) -> const Node& { return graph[node.operands[i]]; };
   const auto is_storable = [&](NodeId id) { return !graph[graph.under_reshapes(id)].is<View>(); };
-  const auto is_piece = [&](const Node& piece, const Layout& layout) {
+  const auto is_piece = [&](const Node& piece, const Placement& layout) {
     return piece.dtype == node.dtype && piece.shape == layout.sizes && stays_within(layout, node.count());
   };
-  return std::visit(Overloaded{
-                        [&](const Source&) { return arity == 0; },
-                        [&](const Folded&) { return arity == 0; },
-                        [&](const Constant& op) {
-                          return arity == 0 && std::holds_alternative<double>(op.value) == is_float(node.dtype);
-                        },
-                        [&](const Iota&) { return arity == 0 && node.dtype == DType::Int64; },
-                        [&](const View& op) {
-                          return arity == 1 && operand(0).dtype == node.dtype && op.layout.sizes == node.shape &&
-                                 stays_within(op.layout, operand(0).count());
-                        },
-                        [&](const Pointwise& op) { return pointwise_is_valid(graph, node, op.op); },
-                        [&](const Reduce& op) {
-                          return arity == 1 && operand(0).dtype == node.dtype &&
-                                 operand(0).count() == node.count() * op.extent;
-                        },
-                        [&](const MatMul&) {
-                          if (arity != 2 || node.shape.size() != 3 || operand(0).shape.size() != 3) return false;
-                          const std::int64_t depth = operand(0).shape[2];
-                          return operand(0).shape == Shape{node.shape[0], node.shape[1], depth} &&
-                                 operand(1).shape == Shape{node.shape[0], depth, node.shape[2]} &&
-                                 operand(0).dtype == node.dtype && operand(1).dtype == node.dtype;
-                        },
-                        [&](const Stack&) {
-                          return !node.shape.empty() && std::cmp_equal(arity, node.shape[0]) &&
-                                 std::ranges::all_of(node.operands, [&](NodeId id) {
-                                   return graph[id].dtype == node.dtype &&
-                                          graph[id].shape == Shape(node.shape.begin() + 1, node.shape.end());
-                                 });
-                        },
-                        [&](const Gather& op) { return gather_is_valid(graph, node, op); },
-                        [&](const Assemble& op) {
-                          if (arity != op.pieces.size()) return false;
-                          for (std::size_t i = 0; i < arity; ++i) {
-                            if (!is_piece(operand(i), op.pieces[i])) return false;
-                          }
-                          return true;
-                        },
-                        [&](const Update& op) {
-                          return (arity == 1 || (arity == 2 && is_piece(operand(1), op.layout))) &&
-                                 operand(0).bytes() == node.bytes() && is_storable(node.operands[0]);
-                        },
-                        [&](const Reinterpret&) {
-                          return arity == 1 && node.bytes() <= operand(0).bytes() && is_storable(node.operands[0]);
-                        },
-                        [&](const Aten& op) {
-                          return arity == op.storages.size() && std::ranges::all_of(node.operands, is_storable);
-                        },
-                        [&](const AtenResult&) { return arity == 1 && operand(0).is<Aten>(); },
-                        [&](const Guard&) {
-                          return arity == 1 && operand(0).dtype == DType::Bool && operand(0).count() == 1 &&
-                                 is_storable(node.operands[0]);
-                        },
-                    },
-                    node.op);
+  return std::visit(
+      Overloaded{
+          [&](const Source&) { return arity == 0; },
+          [&](const Folded&) { return arity == 0; },
+          [&](const Constant& op) {
+            return arity == 0 && std::holds_alternative<double>(op.value) == is_float(node.dtype);
+          },
+          [&](const Iota&) { return arity == 0 && node.dtype == DType::Int64; },
+          [&](const View& op) {
+            return arity == 1 && operand(0).dtype == node.dtype && op.layout.sizes == node.shape &&
+                   stays_within(op.layout, operand(0).count());
+          },
+          [&](const Pointwise& op) { return pointwise_is_valid(graph, node, op.op); },
+          [&](const Reduce& op) {
+            return arity == 1 && operand(0).dtype == node.dtype && operand(0).count() == node.count() * op.extent;
+          },
+          [&](const MatMul&) {
+            if (arity != 2 || node.shape.size() != 3 || operand(0).shape.size() != 3) return false;
+            const Size depth = operand(0).shape[2];
+            return operand(0).shape == Sizes{node.shape[0], node.shape[1], depth} &&
+                   operand(1).shape == Sizes{node.shape[0], depth, node.shape[2]} && operand(0).dtype == node.dtype &&
+                   operand(1).dtype == node.dtype;
+          },
+          [&](const Stack&) {
+            return !node.shape.empty() && node.shape[0] == arity && std::ranges::all_of(node.operands, [&](NodeId id) {
+              return graph[id].dtype == node.dtype &&
+                     graph[id].shape == Sizes(node.shape.begin() + 1, node.shape.end());
+            });
+          },
+          [&](const Gather& op) { return gather_is_valid(graph, node, op); },
+          [&](const Assemble& op) {
+            if (arity != op.pieces.size()) return false;
+            for (std::size_t i = 0; i < arity; ++i) {
+              if (!is_piece(operand(i), op.pieces[i])) return false;
+            }
+            return true;
+          },
+          [&](const Update& op) {
+            return (arity == 1 || (arity == 2 && is_piece(operand(1), op.layout))) &&
+                   operand(0).bytes() == node.bytes() && is_storable(node.operands[0]);
+          },
+          [&](const Reinterpret&) {
+            return arity == 1 && node.bytes() <= operand(0).bytes() && is_storable(node.operands[0]);
+          },
+          [&](const Aten& op) {
+            return arity == op.storages.size() && std::ranges::all_of(node.operands, is_storable);
+          },
+          [&](const AtenResult&) { return arity == 1 && operand(0).is<Aten>(); },
+          [&](const Guard&) {
+            return arity == 1 && operand(0).dtype == DType::Bool && operand(0).count() == 1 &&
+                   is_storable(node.operands[0]);
+          },
+      },
+      node.op);
 }
 
 }  // namespace

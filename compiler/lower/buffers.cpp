@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "compiler/ir/overloaded.h"
 
@@ -114,16 +115,21 @@ void elide_copies(Program& program) {
 void reuse_buffers(Program& program) {
   const std::vector<std::size_t> last_uses = find_last_uses(program);
   const auto room = [&](BufferId id) {
-    return ir::round_up(std::max<std::int64_t>(program.buffers[id].bytes, 1), kCacheLine);
+    return ir::round_up(std::max<std::int64_t>(program.buffers[id].bytes.example(), 1), kCacheLine);
   };
   enum class Life : std::uint8_t { Unborn, Live, Dead };
   std::vector<Life> life(program.buffers.size(), Life::Unborn);
   std::vector<BufferId> dead_tensors;
   ArenaPlanner arena;
+  program.local_bytes = 0;
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
     if (auto* step = std::get_if<AtenStep>(&program.steps[i])) step->released = std::exchange(dead_tensors, {});
+    std::int64_t local_bytes = 0;
     for_each_buffer(program.steps[i], [&](BufferId id) {
       if (std::exchange(life[id], Life::Live) != Life::Unborn) return;
+      if (program.buffers[id].kind == Buffer::Kind::Local)
+        program.buffers[id].place = std::exchange(local_bytes, local_bytes + room(id));
+      program.local_bytes = std::max(program.local_bytes, local_bytes);
       if (program.buffers[id].kind == Buffer::Kind::Scratch) program.buffers[id].place = arena.take(room(id));
     });
     for_each_buffer(program.steps[i], [&](BufferId id) {

@@ -17,9 +17,7 @@ constexpr std::size_t kMaxInstrs = 1500;
 constexpr ir::NodeId kStore = -1;
 
 /// The extents into which each owner's range has been split.
-using Splits = std::map<ir::NodeId, ir::Shape>;
-
-std::int64_t floor_div(std::int64_t a, std::int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+using Splits = std::map<ir::NodeId, ir::Sizes>;
 
 /// One try at a draft. It is void once it has split a loop or grown too large.
 class DraftAttempt {
@@ -29,7 +27,7 @@ class DraftAttempt {
   DraftAttempt(const ir::Graph& graph, const std::unordered_set<ir::NodeId>& inlined, Splits& splits)
       : graph_(graph), inlined_(inlined), splits_(splits) {}
 
-  Outcome run(ir::NodeId value, const ir::Layout& destination) {
+  Outcome run(ir::NodeId value, const ir::Placement& destination) {
     std::vector<LoopId> loops;
     const Affine position = open_loops(kStore, graph_[value].count(), loops);
     for (const LoopId loop : loops) kernel().nest.push_back({loop, kernel().loops[loop].extent, 1});
@@ -54,13 +52,13 @@ class DraftAttempt {
   }
 
   /// Opens the loops that count to `count` for `owner`, and returns that count.
-  Affine open_loops(ir::NodeId owner, std::int64_t count, std::vector<LoopId>& opened) {
-    const ir::Shape extents = splits_.try_emplace(owner, count > 1 ? ir::Shape{count} : ir::Shape{}).first->second;
+  Affine open_loops(ir::NodeId owner, Size count, std::vector<LoopId>& opened) {
+    const ir::Sizes extents = splits_.try_emplace(owner, count != 1 ? ir::Sizes{count} : ir::Sizes{}).first->second;
     if (std::ssize(kernel().loops) + std::ssize(extents) > kMaxLoops) {
       if (!is_void()) outcome_ = Outcome::TooLarge;
       return {};
     }
-    const ir::Shape strides = ir::row_major_strides(extents);
+    const ir::Sizes strides = ir::strides_in_order(extents);
     Affine position;
     for (std::size_t i = 0; i < extents.size(); ++i) {
       const auto loop = static_cast<LoopId>(kernel().loops.size());
@@ -75,15 +73,16 @@ class DraftAttempt {
   }
 
   /// Splits a loop of `index` that runs across a multiple of `divisor`, where one splits evenly there.
-  bool split_a_loop(const Affine& index, std::int64_t divisor) {
+  bool split_a_loop(const Affine& index, Size divisor) {
     for (const auto& term : index.terms) {
       const Instr& counter = kernel().body[term.instr];
-      const std::int64_t inner = divisor / std::abs(term.coefficient);
-      const bool even = divisor % term.coefficient == 0 && counter.extent > inner && counter.extent % inner == 0;
-      if (counter.kind != Kind::Counter || !even) continue;
+      const auto [inner, gap] = split(divisor, abs(term.coefficient));
+      if (counter.kind != Kind::Counter || gap != 0 || inner == 1 || counter.extent == inner) continue;
+      const auto [outer, rest] = split(counter.extent, inner);
+      if (rest != 0) continue;
       const auto [owner, place] = owners_[counter.number];
-      ir::Shape& extents = splits_.at(owner);
-      extents[place] /= inner;
+      ir::Sizes& extents = splits_.at(owner);
+      extents[place] = outer;
       extents.insert(extents.begin() + static_cast<std::ptrdiff_t>(place) + 1, inner);
       outcome_ = Outcome::SplitALoop;
       return true;
@@ -91,31 +90,32 @@ class DraftAttempt {
     return false;
   }
 
-  Affine division_term(Kind kind, const Affine& index, std::int64_t divisor, std::int64_t extent) {
-    const auto [entry, is_new] = divisions_.try_emplace({kind, index, divisor});
-    if (is_new) entry->second = add({.kind = kind, .index = index, .number = divisor, .extent = extent});
+  Affine division_term(Kind kind, const Affine& index, Size divisor, Size extent) {
+    const auto [entry, is_new] = divisions_.try_emplace({kind, index, Affine{divisor, {}}});
+    if (is_new) entry->second = add({.kind = kind, .index = index, .divisor = divisor, .extent = extent});
     return {0, {{entry->second, 1}}};
   }
 
   /// The quotient and remainder of `index`, without a division at run time where its range allows.
-  std::pair<Affine, Affine> divide(const Affine& index, std::int64_t divisor) {
+  std::pair<Affine, Affine> divide(const Affine& index, Size divisor) {
     Affine quotient;
     Affine rest{index.constant, {}};
     for (const auto& [instr, coefficient] : index.terms) {
-      if (coefficient / divisor != 0) quotient.terms.push_back({instr, coefficient / divisor});
-      if (coefficient % divisor != 0) rest.terms.push_back({instr, coefficient % divisor});
+      const auto [whole, left] = split(coefficient, divisor);
+      if (whole != 0) quotient.terms.push_back({instr, whole});
+      if (left != 0) rest.terms.push_back({instr, left});
     }
-    quotient.constant = floor_div(kernel().lowest(rest), divisor);
+    quotient.constant = kernel().lowest(rest) / divisor;
     rest.constant -= quotient.constant * divisor;
-    const std::int64_t highest = kernel().highest(rest);
-    if (highest < divisor || is_void() || split_a_loop(rest, divisor)) return {quotient, rest};
+    const Size highest = kernel().highest(rest);
+    if (generally_at_most(highest, divisor - 1) || is_void() || split_a_loop(rest, divisor)) return {quotient, rest};
     quotient.add(division_term(Kind::Quotient, rest, divisor, highest / divisor + 1), 1);
     return {quotient, division_term(Kind::Remainder, rest, divisor, divisor)};
   }
 
   /// Where `layout` puts the element at `position`.
-  Affine locate(const ir::Layout& layout, Affine position) {
-    const ir::Layout simple = layout.coalesced();
+  Affine locate(const ir::Placement& layout, Affine position) {
+    const ir::Placement simple = layout.coalesced();
     Affine result{simple.offset, {}};
     for (std::size_t d = simple.sizes.size(); d-- > 1;) {
       auto [outer, index] = divide(position, simple.sizes[d]);
@@ -196,19 +196,27 @@ class DraftAttempt {
   /// For each loop, its owner and its place among that owner's extents.
   std::vector<std::pair<ir::NodeId, std::size_t>> owners_;
   std::map<std::pair<ir::NodeId, Affine>, InstrId> elements_;
-  std::map<std::tuple<Kind, Affine, std::int64_t>, InstrId> divisions_;
+  std::map<std::tuple<Kind, Affine, Affine>, InstrId> divisions_;
 };
 
 }  // namespace
 
-std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Layout& destination,
-                                  const std::unordered_set<ir::NodeId>& inlined) {
+std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Placement& destination,
+                                  const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip) {
   Splits splits;
+  if (strip.number != 0) {
+    splits[kStore] = {strip.tasks, graph[value].count() / strip.tasks};
+    ir::check(count_of(splits[kStore]) == graph[value].count(), "a node does not fall into its strip's tasks");
+    std::erase(splits[kStore], Size(1));
+  }
   for (;;) {
     DraftAttempt attempt(graph, inlined, splits);
     const DraftAttempt::Outcome outcome = attempt.run(value, destination);
-    if (outcome == DraftAttempt::Outcome::Done) return attempt.take();
     if (outcome == DraftAttempt::Outcome::TooLarge) return std::nullopt;
+    if (outcome != DraftAttempt::Outcome::Done) continue;
+    Draft draft = attempt.take();
+    for (Size tasks = 1; strip.number != 0 && tasks != strip.tasks;) tasks *= splits[kStore].at(draft.strip_levels++);
+    return draft;
   }
 }
 

@@ -18,6 +18,8 @@ struct Draft {
   std::vector<ir::NodeId> inputs;
   /// Each place at which an inlined node is computed. A node that is read at several positions has several.
   std::vector<std::pair<ir::NodeId, InstrId>> sites;
+  /// In a strip, the nest begins with this many levels that count its tasks.
+  std::int32_t strip_levels = 0;
 };
 
 /// The kernel that writes `value` to `destination`. It computes the nodes of `inlined`, looks through views, and loads
@@ -25,7 +27,7 @@ struct Draft {
 ///
 /// It starts from one flat loop, and splits a loop wherever that keeps an index affine. So dimensions that no operand
 /// tells apart stay one loop.
-std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Layout& destination,
-                                  const std::unordered_set<ir::NodeId>& inlined);
+std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Placement& destination,
+                                  const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip);
 
 }  // namespace kiln::lower

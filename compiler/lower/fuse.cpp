@@ -56,7 +56,11 @@ class Fuser {
       const ir::Node& node = graph_[id];
       ir::check(!node.is<ir::MatMul>(), "a matmul was not packed");
       if (node.is<ir::View>()) continue;
-      for (const NodeId operand : node.operands) ++uses_[graph_.under_views(operand)];
+      for (const NodeId operand : node.operands) {
+        const NodeId base = graph_.under_views(operand);
+        ++uses_[base];
+        if (graph_[base].strip.number != 0 && graph_[base].strip != node.strip) store(base);
+      }
       if (!is_computed(node) && !node.is<ir::Constant, ir::Iota>()) store(id);
       if (node.is<ir::Aten, ir::Guard, ir::Reinterpret>())
         std::ranges::for_each(node.operands, [&](NodeId x) { store(x); });
@@ -64,7 +68,7 @@ class Fuser {
         store(node.operands[0]);
         // A small piece is computed first. If it reads the old contents, they can then still be updated in place.
         const NodeId piece = graph_.under_views(node.operands.back());
-        if (is_computed(graph_[piece]) && graph_[piece].count() * 2 < node.count()) store(piece);
+        if (is_computed(graph_[piece]) && graph_[piece].count().typical() * 2 < node.count().typical()) store(piece);
       }
       if (node.is_contraction()) {
         for (const NodeId factor : graph_[node.operands[0]].operands) {
@@ -101,14 +105,15 @@ class Fuser {
     } else if (node.is<ir::Update>() && node.operands.size() == 2) {
       add_kernel(id, node.operands[1], node.as<ir::Update>()->layout);
     } else if (is_computed(node) || node.is<ir::Constant, ir::Iota>()) {
-      add_kernel(id, id, ir::Layout::row_major(node.shape));
+      add_kernel(id, id, ir::Placement::row_major(node.shape));
     }
   }
 
-  void add_kernel(NodeId owner, NodeId value, const ir::Layout& destination) {
+  void add_kernel(NodeId owner, NodeId value, const ir::Placement& destination) {
+    if (graph_[value].count() < 1) return;
     for (;;) {
       const Group group = gather_group(owner, value);
-      std::optional<Draft> draft = draft_kernel(graph_, value, destination, group);
+      std::optional<Draft> draft = draft_kernel(graph_, value, destination, group, graph_[owner].strip);
       const NodeId cut = draft ? schedule_or_cut(*draft, owner) : smallest_middle_node(group, owner);
       if (cut >= 0) {
         store(cut);
@@ -128,9 +133,9 @@ class Fuser {
       const NodeId base = graph_.under_views(operand);
       if (graph_[base].is<ir::Constant>()) continue;
       if (!fusion_.stored[base]) return false;
-      bytes += std::min(graph_[base].bytes(), graph_[operand].bytes());
+      bytes += std::min(graph_[base].bytes().typical(), graph_[operand].bytes().typical());
     }
-    return bytes <= node.bytes();
+    return bytes <= node.bytes().typical();
   }
 
   /// The nodes that the kernel for `value` may compute itself: those with no user outside it.
@@ -157,7 +162,20 @@ class Fuser {
     std::ranges::sort(nodes);
     const auto margin = std::ssize(nodes) / 4;
     return *std::ranges::min_element(nodes.begin() + margin, nodes.end() - margin, {},
-                                     [&](NodeId id) { return graph_[id].count(); });
+                                     [&](NodeId id) { return graph_[id].count().typical(); });
+  }
+
+  /// In a strip, the tasks are given, and a schedule sees only the loops within one.
+  bool schedule_within_task(Draft& draft, NodeId owner, const std::function<bool()>& schedule) const {
+    if (graph_[owner].strip.number == 0) return schedule();
+    std::vector<Level>& nest = draft.kernel.nest;
+    const std::vector<Level> tasks(nest.begin(), nest.begin() + draft.strip_levels);
+    nest.erase(nest.begin(), nest.begin() + draft.strip_levels);
+    const bool is_scheduled = schedule();
+    nest.insert(nest.begin(), tasks.begin(), tasks.end());
+    draft.kernel.task_levels = draft.strip_levels;
+    draft.kernel.prefetch.reset();
+    return is_scheduled;
   }
 
   /// Schedules the draft and returns -1, or returns a node that had better be stored.
@@ -177,12 +195,16 @@ class Fuser {
         if (graph_[id].is<ir::Reduce>() && instr != reduce) return id == owner ? contraction : id;
       }
       if (graph_[owner].is<ir::Stack>()) return contraction;
-      if (schedule_tiles(draft.kernel, reduce, target_)) return costly_repeat(draft, owner);
+      if (schedule_within_task(draft, owner, [&] { return schedule_tiles(draft.kernel, reduce, target_); }))
+        return costly_repeat(draft, owner);
       const NodeId end = epilogue_ends_[contraction];
       if (end < owner && !fusion_.stored[end]) return end;
       if (contraction != owner) return contraction;
     }
-    schedule_loops(draft.kernel, target_);
+    schedule_within_task(draft, owner, [&] {
+      schedule_loops(draft.kernel, target_);
+      return true;
+    });
     const NodeId repeated = costly_repeat(draft, owner);
     return repeated >= 0 ? repeated : serial_reduction(draft, owner);
   }
@@ -192,7 +214,7 @@ class Fuser {
     const std::vector<double> evaluations = count_evaluations(draft.kernel);
     std::map<NodeId, double, std::greater<>> repeats;
     for (const auto& [id, instr] : draft.sites)
-      repeats[id] += evaluations[instr] / static_cast<double>(graph_[id].count());
+      repeats[id] += evaluations[instr] / static_cast<double>(graph_[id].count().typical());
     std::erase_if(repeats, [&](const auto& entry) { return entry.second <= 1 || entry.first == owner; });
 
     for (const auto& [id, times] : repeats) {
@@ -202,12 +224,15 @@ class Fuser {
         if (!below.contains(entry->first)) continue;
         const ir::Node& node = graph_[entry->first];
         const auto* op = node.as<ir::Pointwise>();
-        const std::int64_t elements = node.is<ir::Reduce>() ? graph_[node.operands[0]].count() : node.count();
+        const std::int64_t elements = (node.is<ir::Reduce>() ? graph_[node.operands[0]] : node).count().typical();
         work += static_cast<double>(elements) * (op != nullptr ? ir::traits(op->op).cost : 2);
         for (const NodeId operand : node.operands) below.insert(graph_.under_views(operand));
       }
-      const double per_element = graph_[id].bytes() > target_.l2_bytes ? kStoreInMemory : kStoreInCache;
-      if ((times - 1) * work > per_element * static_cast<double>(graph_[id].count()) + kCostOfAStep) return id;
+      const double per_element = graph_[id].bytes().typical() > target_.l2_bytes && graph_[id].strip.number == 0
+                                     ? kStoreInMemory
+                                     : kStoreInCache;
+      if ((times - 1) * work > per_element * static_cast<double>(graph_[id].count().typical()) + kCostOfAStep)
+        return id;
     }
     return -1;
   }
@@ -215,7 +240,9 @@ class Fuser {
   /// A reduction whose place in the nest keeps threads from sharing a long kernel, or -1.
   [[nodiscard]] NodeId serial_reduction(const Draft& draft, NodeId owner) const {
     const Kernel& kernel = draft.kernel;
-    if (kernel.tasks() >= kFewestTasks || estimate_cycles(kernel, target_) < kCyclesWorthSharing) return -1;
+    if (graph_[owner].strip.number != 0 || kernel.tasks().typical() >= kFewestTasks ||
+        estimate_cycles(kernel, target_) < kCyclesWorthSharing)
+      return -1;
     const double stores = kernel.iterations(kernel.loops_of(kernel.destination));
     for (const auto& [id, instr] : draft.sites) {
       if (graph_[id].is<ir::Reduce>() && id != owner && kernel.iterations(kernel.body[instr].loops) < stores) return id;
@@ -233,8 +260,8 @@ class Fuser {
 
 }  // namespace
 
-bool is_fill(const ir::Node& piece, const ir::Layout& layout) {
-  const ir::Layout runs = layout.coalesced();
+bool is_fill(const ir::Node& piece, const ir::Placement& layout) {
+  const ir::Placement runs = layout.coalesced();
   return piece.is<ir::Constant>() && !runs.sizes.empty() && runs.sizes.size() <= 3 && runs.strides.back() == 1;
 }
 

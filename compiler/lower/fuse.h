@@ -17,7 +17,7 @@ struct Fusion {
 };
 
 /// Whether a piece is simple enough to be written without generating code.
-bool is_fill(const ir::Node& piece, const ir::Layout& layout);
+bool is_fill(const ir::Node& piece, const ir::Placement& layout);
 
 /// Decides which nodes are stored, and builds a kernel for each. A node is fused into the kernel of its users, if they
 /// have one between them and computing it there does not repeat more work than storing it would cost.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,6 +8,8 @@
 #include "compiler/ir/graph.h"
 
 namespace kiln::lower {
+
+using ir::Size;
 
 using InstrId = std::int32_t;
 using LoopId = std::int32_t;
@@ -22,14 +23,16 @@ constexpr LoopSet loop_bit(LoopId loop) { return loop < 0 ? 0 : LoopSet{1} << lo
 struct Affine {
   struct Term {
     InstrId instr = 0;
-    std::int64_t coefficient = 0;
-    auto operator<=>(const Term&) const = default;
+    Size coefficient;
+    bool operator==(const Term&) const = default;
   };
-  std::int64_t constant = 0;
+  Size constant;
   std::vector<Term> terms;
 
-  void add(const Affine& other, std::int64_t factor);
-  auto operator<=>(const Affine&) const = default;
+  void add(const Affine& other, Size factor);
+  bool operator==(const Affine&) const = default;
+  /// For sorted containers.
+  bool operator<(const Affine& other) const;
 };
 
 /// One scalar of a kernel. It has no place in the loop nest: it is computed as soon as its `loops` are bound.
@@ -38,7 +41,7 @@ struct Instr {
     Counter,    ///< Of loop `number`.
     Constant,   ///< `value`.
     Index,      ///< `index`, as a number.
-    Quotient,   ///< `index`, which is not negative, over `number`.
+    Quotient,   ///< `index`, which is not negative, over `divisor`.
     Remainder,  ///< What that division leaves.
     Clamp,      ///< The operand, brought into [0, extent).
     Load,       ///< Element `index` of parameter `number`.
@@ -52,8 +55,9 @@ struct Instr {
   ir::Number value;
   Affine index;
   std::int64_t number = 0;
+  Size divisor;
   /// An instruction that can be a term of an `Affine` lies in [0, extent).
-  std::int64_t extent = 0;
+  Size extent;
   std::vector<InstrId> operands;
   std::vector<LoopId> over;
   /// The loops that it depends on.
@@ -64,23 +68,28 @@ struct Instr {
 
 /// A loop handles a tile of its range at a time: `lanes` in vectors, or up to `rows` side by side in registers.
 struct Loop {
-  std::int64_t extent = 1;
+  Size extent = 1;
   std::int64_t lanes = 1;
   /// The lanes of one vector, of which `lanes` is a multiple.
   std::int64_t vector_width = 1;
   std::int64_t rows = 1;
   /// How many turns are written out in one. For a loop of the nest, 1 or all.
   std::int64_t unroll = 1;
+  /// For a contraction's innermost loop: its turns add to this many sets of sums in turn, so that none waits on the
+  /// last.
+  std::int64_t chains = 1;
 
-  [[nodiscard]] std::int64_t tiles() const;
+  [[nodiscard]] Size tiles() const;
+  /// Where the extent varies, tiles have `rows` rows or this many.
+  [[nodiscard]] std::int64_t fewer_rows() const { return (2 * rows + 2) / 3; }
 };
 
 /// One level of the nest around the store. Its counter moves `loop` on by `step` tiles. A loop that is blocked for the
 /// cache has two levels, and the inner one has step 1.
 struct Level {
   LoopId loop = 0;
-  std::int64_t count = 1;
-  std::int64_t step = 1;
+  Size count = 1;
+  Size step = 1;
 };
 
 /// The nest's levels from `level` in use one run of packed weights, and between them fetch the next run.
@@ -90,7 +99,8 @@ struct Prefetch {
   std::int64_t elements = 0;
 };
 
-/// A loop nest that stores one value. Parameter 0 is the destination, and the others are only read.
+/// A loop nest that stores one value. Parameter 0 is the destination, and the other buffers are only read. After them
+/// come the values of its `variable_sizes`.
 struct Kernel {
   std::vector<Instr> body;
   std::vector<Loop> loops;
@@ -101,15 +111,18 @@ struct Kernel {
   std::int32_t task_levels = 0;
   std::optional<Prefetch> prefetch;
 
-  [[nodiscard]] std::int64_t tasks() const;
-  /// The product of the loops' extents.
+  [[nodiscard]] Size tasks() const;
+  /// The product of the loops' typical extents.
   [[nodiscard]] double iterations(LoopSet set) const;
   [[nodiscard]] LoopSet loops_of(const Affine& index) const;
-  [[nodiscard]] std::int64_t lowest(const Affine& index) const;
-  [[nodiscard]] std::int64_t highest(const Affine& index) const;
-  /// How far `index` moves from one lane of `loop` to the next, or nothing where that varies.
+  [[nodiscard]] Size lowest(const Affine& index) const;
+  [[nodiscard]] Size highest(const Affine& index) const;
+  /// How far `index` moves from one lane of `loop` to the next, or nothing where that is no constant.
   [[nodiscard]] std::optional<std::int64_t> stride(const Affine& index, LoopId loop) const;
 };
+
+/// Each size in the kernel that is a formula, once. Machine code knows no more of them than their values.
+ir::Sizes variable_sizes(const Kernel& kernel);
 
 /// Kernels with the same text are the same kernel.
 std::string to_text(const Kernel& kernel);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compiler/ir/graph.h"
+#include "compiler/ir/symbols.h"
 #include "compiler/ir/target.h"
 #include "compiler/lower/kernel.h"
 
@@ -19,28 +20,31 @@ struct Buffer {
     Source,   ///< The caller's storage `place`. Only read.
     Folded,   ///< The result of fold `place`. Only read.
     Scratch,  ///< At byte `place` of the arena.
+    Local,    ///< At byte `place` of the running thread's own part of the arena. It holds one task of a strip.
     Output,   ///< Allocated on every call, to be handed to the caller.
     Aten,     ///< Allocated by an ATen step.
   };
   Kind kind = Kind::Scratch;
-  std::int64_t bytes = 0;
+  Size bytes;
   std::int64_t place = 0;
 };
 
 struct KernelCall {
   struct Argument {
     BufferId buffer = 0;
-    std::int64_t byte_offset = 0;
+    Size byte_offset;
   };
   std::int32_t kernel = 0;
-  std::int64_t tasks = 1;
+  Size tasks = 1;
   std::vector<Argument> arguments;
+  /// The kernel's `variable_sizes`.
+  ir::Sizes sizes;
 };
 
 /// Writes one value to runs of elements. `layout` has three dimensions, and the last has stride 1.
 struct Fill {
   BufferId buffer = 0;
-  ir::Layout layout;
+  ir::Placement layout;
   ir::DType dtype = ir::DType::Float32;
   ir::Number value;
 };
@@ -48,15 +52,19 @@ struct Fill {
 struct Copy {
   BufferId to = 0;
   BufferId from = 0;
-  std::int64_t bytes = 0;
+  Size bytes;
 };
 
-/// Work that threads can share. Its parts write disjoint memory.
+/// Work that threads can share. Its parts write disjoint memory, and outside a strip none reads what another writes.
 struct ComputeStep {
   std::vector<std::variant<KernelCall, Fill, Copy>> parts;
+  /// At the typical sizes. At others it is taken to go with `work`.
   double cycles = 0;
+  Size work = 1;
+  /// The parts are kernels with the same tasks, and each task runs through them in turn.
+  bool is_strip = false;
   /// For profiles: the floating-point operations of its contractions, and the trace's nodes that it computes.
-  double flops = 0;
+  Size flops;
   std::vector<std::int32_t> origins;
 };
 
@@ -84,9 +92,14 @@ struct Program {
   /// Beside the graph's outputs. Each is a different buffer, of kind `Output` or `Aten`.
   std::vector<BufferId> outputs;
   std::int64_t arena_bytes = 0;
+  /// What each thread needs beside that.
+  std::int64_t local_bytes = 0;
 };
 
 Program lower(const ir::Graph& graph, const ir::Target& target);
+
+/// The program with constants for its formulas, and with its buffers placed for those.
+Program specialize(Program program, ir::SizeValues& sizes);
 
 std::string to_text(const Program& program);
 

@@ -34,13 +34,15 @@ std::int64_t native_lanes(const Kernel& kernel, const ir::Target& target) {
 
 /// The cost of computing everything that depends on `loop`: with lanes along it, or one element at a time.
 double cost_under(const Kernel& kernel, LoopId loop, std::int64_t native) {
-  const std::int64_t extent = kernel.loops[loop].extent;
+  const std::int64_t extent = kernel.loops[loop].extent.typical();
   const double share = static_cast<double>(ir::ceil_div(extent, native)) / static_cast<double>(extent);
   const auto access = [&](const Affine& index, double scattered) {
+    if (native == 1) return share;
     const auto stride = kernel.stride(index, loop);
-    if (native == 1 || (stride && std::abs(*stride) <= 1)) return share;
-    return stride && *stride > 0 && *stride <= 4 ? std::min(1.0, share * static_cast<double>(*stride)) * scattered
-                                                 : scattered;
+    if (!stride) return scattered;
+    const std::int64_t step = *stride;
+    if (std::abs(step) <= 1) return share;
+    return step > 0 && step <= 4 ? std::min(1.0, share * static_cast<double>(step)) * scattered : scattered;
   };
   double cost = 0;
   for (const Instr& instr : kernel.body) {
@@ -107,7 +109,7 @@ void vectorise(Kernel& kernel, const ir::Target& target) {
   }
   for (const LoopId id : best.loops) {
     Loop& loop = kernel.loops[id];
-    loop.lanes = loop.extent > native && kernel.body.size() <= kLargeBody ? native * kVectorsPerTurn : native;
+    loop.lanes = loop.extent.typical() > native && kernel.body.size() <= kLargeBody ? native * kVectorsPerTurn : native;
     loop.vector_width = native;
   }
 }
@@ -117,7 +119,7 @@ void write_out_picks(Kernel& kernel) {
     if (instr.kind != Kind::Pick) continue;
     for (const auto& term : instr.index.terms) {
       Loop& loop = kernel.loops[kernel.body[term.instr].number];
-      loop.unroll = loop.extent;
+      loop.unroll = loop.extent.fixed();
     }
   }
 }
@@ -131,9 +133,10 @@ void order_reduction_loops(Kernel& kernel) {
     std::int64_t copies = 1;
     for (auto id = instr.over.rbegin(); id != instr.over.rend() && !nested; ++id) {
       Loop& loop = kernel.loops[*id];
-      copies *= loop.extent;
+      if (!loop.extent.is_constant()) break;
+      copies *= loop.extent.fixed();
       if (loop.lanes > 1 || copies > kMostCopies || kernel.body.size() > kSmallBody) break;
-      loop.unroll = loop.extent;
+      loop.unroll = loop.extent.fixed();
     }
   }
 }
@@ -165,7 +168,7 @@ double total_cost(const Kernel& kernel) {
 void sink_short_loop(Kernel& kernel) {
   for (std::size_t i = 0; i + 1 < kernel.nest.size(); ++i) {
     const Loop& loop = kernel.loops[kernel.nest[i].loop];
-    if (loop.extent > 4 || loop.lanes > 1 || kernel.loops[kernel.nest.back().loop].unroll > 1) continue;
+    if (loop.extent.typical() > 4 || loop.lanes > 1 || kernel.loops[kernel.nest.back().loop].unroll > 1) continue;
     const std::vector<Level> before = kernel.nest;
     const double cost = total_cost(kernel);
     std::rotate(kernel.nest.begin() + static_cast<std::ptrdiff_t>(i),
@@ -185,10 +188,10 @@ void choose_tasks(Kernel& kernel) {
     const auto is_ready = [&](const Instr& instr) {
       return instr.kind == Kind::Reduce && (instr.loops & stored & ~bound) == 0;
     };
-    if (kernel.tasks() >= kEnoughTasks || std::ranges::any_of(kernel.body, is_ready)) break;
+    if (kernel.tasks().smallest() >= kEnoughTasks || std::ranges::any_of(kernel.body, is_ready)) break;
     // Numbering a long innermost loop together with others would put a division in each of its turns.
     const bool is_innermost = &level == &kernel.nest.back() || kernel.loops[(&level)[1].loop].unroll > 1;
-    if (kernel.loops[level.loop].unroll > 1 || (is_innermost && kernel.tasks() >= kEnoughTasks / 4)) break;
+    if (kernel.loops[level.loop].unroll > 1 || (is_innermost && kernel.tasks().smallest() >= kEnoughTasks / 4)) break;
     bound |= loop_bit(level.loop);
     ++kernel.task_levels;
   }
@@ -199,8 +202,12 @@ void choose_tasks(Kernel& kernel) {
 bool can_write_out(const Kernel& kernel, InstrId pick) {
   const Instr& instr = kernel.body[pick];
   const LoopSet loops = kernel.loops_of(instr.index);
-  const auto is_counter = [&](const Affine::Term& term) { return kernel.body[term.instr].kind == Kind::Counter; };
-  return std::ranges::all_of(instr.index.terms, is_counter) && (loops & ~kernel.loops_of(kernel.destination)) == 0 &&
+  const auto is_counter = [&](const Affine::Term& term) {
+    const Instr& counter = kernel.body[term.instr];
+    return counter.kind == Kind::Counter && counter.extent.is_constant() && term.coefficient.is_constant();
+  };
+  return instr.index.constant.is_constant() && std::ranges::all_of(instr.index.terms, is_counter) &&
+         (loops & ~kernel.loops_of(kernel.destination)) == 0 &&
          kernel.iterations(loops) <= static_cast<double>(instr.operands.size());
 }
 

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <ranges>
+#include <utility>
 
 #include "compiler/lower/schedule.h"
 
@@ -20,8 +22,9 @@ LoopId choose_lanes(Kernel& kernel, const Instr& reduce, const Factors& factors,
   const std::int64_t native = target.lanes(reduce.dtype);
   for (const Level& level : kernel.nest) {
     Loop& loop = kernel.loops[level.loop];
-    loop.lanes = std::min(reduce.number, ir::round_up(loop.extent, native));
-    const bool fills_a_vector = loop.extent >= native || reduce.number == native;
+    loop.lanes =
+        loop.extent.is_constant() ? std::min(reduce.number, ir::round_up(loop.extent.fixed(), native)) : reduce.number;
+    const bool fills_a_vector = !loop.extent.is_constant() || loop.extent >= native || reduce.number == native;
     if (fills_a_vector && kernel.stride(factors.b.index, level.loop) == 1 &&
         kernel.stride(factors.a.index, level.loop)) {
       loop.vector_width = native;
@@ -43,8 +46,8 @@ LoopId choose_rows(Kernel& kernel, const Factors& factors, LoopId lanes, const i
   std::int64_t best_rows = 1;
   for (const Level& level : kernel.nest) {
     if ((factors.b.loops & loop_bit(level.loop)) != 0) continue;
-    const std::int64_t extent = kernel.loops[level.loop].extent;
-    const std::int64_t rows = ir::ceil_div(extent, ir::ceil_div(extent, most));
+    const Size extent = kernel.loops[level.loop].extent;
+    const std::int64_t rows = extent.is_constant() ? ceil_div(extent, ceil_div(extent, most)).fixed() : most;
     // An inner loop's rows are neighbours in memory, so it wins unless its tiles are too small.
     if (rows >= best_rows || rows * vectors >= kSumsInFlight) {
       best = level.loop;
@@ -55,9 +58,14 @@ LoopId choose_rows(Kernel& kernel, const Factors& factors, LoopId lanes, const i
   return best;
 }
 
-void unroll_depth(Kernel& kernel, const Instr& reduce) {
+void unroll_depth(Kernel& kernel, const Instr& reduce, std::int64_t sums) {
   Loop& innermost = kernel.loops[reduce.over.back()];
-  innermost.unroll = innermost.extent <= 7 ? innermost.extent : 2;
+  if (innermost.extent.is_constant() && innermost.extent <= 7) {
+    innermost.unroll = innermost.extent.fixed();
+  } else {
+    innermost.chains = std::max<std::int64_t>(kSumsInFlight / sums, 1);
+    innermost.unroll = std::max<std::int64_t>(innermost.chains, 2);
+  }
 }
 
 /// Orders the nest as: batches, blocks of rows, panels of columns, the rows of a block. A block of `a` then stays in
@@ -90,23 +98,14 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
       b_is_small && a_bytes > target.l2_bytes / 4 ? target.l1_bytes / 2 : target.l2_bytes * 3 / 2;
 
   std::vector<Level> block;
-  std::int64_t bytes = depth_bytes * (rows >= 0 ? kernel.loops[rows].rows : 1);
+  Size bytes = depth_bytes * (rows >= 0 ? kernel.loops[rows].rows : 1);
   if ((factors.a.loops & column_loops) != 0) bytes *= static_cast<std::int64_t>(kernel.iterations(column_loops));
-  while (!row_levels.empty()) {
-    Level& level = row_levels.back();
-    const std::int64_t fitting = std::max<std::int64_t>(budget / bytes, 1);
-    if (fitting < level.count) {
-      const std::int64_t blocks = ir::ceil_div(level.count, fitting);
-      const std::int64_t tiles = ir::ceil_div(level.count, blocks);
-      if (tiles > 1) {
-        block.insert(block.begin(), {level.loop, tiles, 1});
-        level = {level.loop, blocks, tiles};
-      }
-      break;
-    }
-    bytes *= level.count;
-    block.insert(block.begin(), level);
-    row_levels.pop_back();
+  for (const std::vector<Level> all = std::exchange(row_levels, {}); const Level& level : std::views::reverse(all)) {
+    const Size blocks = ceil_div(level.count, max(budget / bytes, 1));
+    const Size tiles = ceil_div(level.count, blocks);
+    if (tiles != 1 || blocks == 1) block.insert(block.begin(), {level.loop, tiles, 1});
+    if (blocks != 1) row_levels.insert(row_levels.begin(), {level.loop, blocks, tiles});
+    bytes *= tiles;
   }
 
   kernel.nest = batches;
@@ -116,8 +115,14 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
   // The next panel, where panels go by once; or the next batch's b, where b is small enough to stay.
   const InstrId load = kernel.body[reduce.operands[0]].operands[1];
   const std::int64_t size = ir::size_of(reduce.dtype);
-  if ((factors.a.loops & column_loops) != 0) return;
-  if (!block.empty() && !columns.empty() && (row_levels.empty() || !b_is_small)) {
+  const auto is_constant = [&](const Affine::Term& term) { return term.coefficient.is_constant(); };
+  const auto has_constant_extent = [&](LoopId loop) { return kernel.loops[loop].extent.is_constant(); };
+  if ((factors.a.loops & column_loops) != 0 || !std::ranges::all_of(factors.b.index.terms, is_constant) ||
+      !factors.b.index.constant.is_constant() || !std::ranges::all_of(reduce.over, has_constant_extent)) {
+    return;
+  }
+  if (!block.empty() && !columns.empty() &&
+      (!b_is_small || std::ranges::all_of(row_levels, [](const Level& level) { return level.count.typical() == 1; }))) {
     kernel.prefetch = {load, static_cast<std::int32_t>(kernel.nest.size() - block.size()),
                        reduce.number * depth_bytes / size};
   } else if (!batches.empty() && !row_levels.empty()) {
@@ -137,12 +142,13 @@ bool schedule_tiles(Kernel& kernel, InstrId reduce_id, const ir::Target& target)
   const LoopId lanes = choose_lanes(kernel, reduce, factors, target);
   if (lanes < 0) return false;
   const LoopId rows = choose_rows(kernel, factors, lanes, target);
-  unroll_depth(kernel, reduce);
+  unroll_depth(kernel, reduce,
+               (rows < 0 ? 1 : kernel.loops[rows].rows) * kernel.loops[lanes].lanes / kernel.loops[lanes].vector_width);
   block_for_cache(kernel, reduce, factors, rows, target);
 
   // A tile is long enough to pay for the divisions that find it, so tasks may go all the way in.
   kernel.task_levels = 0;
-  while (kernel.task_levels < std::ssize(kernel.nest) && kernel.tasks() < kEnoughTasks) ++kernel.task_levels;
+  while (kernel.task_levels < std::ssize(kernel.nest) && kernel.tasks().smallest() < kEnoughTasks) ++kernel.task_levels;
   return true;
 }
 

@@ -45,45 +45,48 @@ class RowChain {
 
   [[nodiscard]] bool empty() const { return nodes_.empty(); }
 
-  /// Some rows of the last node, computed from those rows alone. `renamed` leads from `graph` to `result`.
-  Value rows(const ir::Graph& graph, ir::Graph& result, const std::vector<NodeId>& renamed, std::int64_t first,
-             std::int64_t count) const {
-    std::map<NodeId, Value> blocks;
+  /// The last node in blocks, each computed from its own queries alone. `renamed` leads from `graph` to `keys`'s graph,
+  /// and `keys` stands for the first product's right operand.
+  Value in_blocks(const ir::Graph& graph, const std::vector<NodeId>& renamed, const ir::AttentionBlocks& blocks,
+                  Value keys) const {
+    std::map<NodeId, Value> blocked;
+    const auto columns_of = [&](NodeId id) { return graph[id].count() / (shape_[0] * shape_[1]); };
     const auto block_of = [&](NodeId id) {
-      if (const auto known = blocks.find(id); known != blocks.end()) return known->second;
-      const Value whole(result, renamed[id]);
-      return slice(reshape(whole, {shape_[0], shape_[1], whole.count() / shape_[0] / shape_[1]}), 1, first, count);
+      const auto known = blocked.find(id);
+      return known != blocked.end() ? known->second : blocks.by_query({keys.graph(), renamed[id]}, columns_of(id));
     };
     for (const NodeId id : nodes_) {
       const ir::Node& node = graph[id];
-      const ir::Shape shape{shape_[0], count, node.count() / shape_[0] / shape_[1]};
+      const ir::Sizes shape{blocks.tasks(), blocks.rows(), columns_of(id)};
       if (node.is<ir::View>()) {
-        blocks.emplace(id, broadcast_to(block_of(node.operands[0]), shape));
+        blocked.emplace(id, broadcast_to(block_of(node.operands[0]), shape));
         continue;
       }
       ir::Node block{node.op, node.dtype, shape, {}, node.origin};
       for (const NodeId operand : node.operands) {
-        const bool is_whole = node.is<ir::MatMul>() && !block.operands.empty();
-        block.operands.push_back(is_whole ? renamed[operand] : block_of(operand).id());
+        const bool is_keys = node.is<ir::MatMul>() && !block.operands.empty();
+        block.operands.push_back((is_keys ? blocks.for_each_block(keys) : block_of(operand)).id());
       }
-      blocks.emplace(id, make(result, std::move(block)));
+      blocked.emplace(id, make(keys.graph(), std::move(block)));
     }
-    return blocks.at(nodes_.back());
+    return blocked.at(nodes_.back());
   }
+
+  [[nodiscard]] NodeId first() const { return nodes_.front(); }
 
  private:
   [[nodiscard]] bool works_by_rows(const ir::Graph& graph, const ir::Node& node) const {
-    const std::int64_t rows = shape_[0] * shape_[1];
+    const ir::Size rows = shape_[0] * shape_[1];
     const ir::Node& operand = graph[node.operands[0]];
     if (const auto* reduce = node.as<ir::Reduce>()) return reduce->extent == shape_[2] && node.count() == rows;
     const auto* view = node.as<ir::View>();
     if (view == nullptr) return node.is<ir::Pointwise>();
     const bool is_reshape = view->layout.is_row_major() && node.count() == operand.count();
     return is_reshape ||
-           (operand.count() == rows && view->layout.coalesced() == ir::Layout{{rows, shape_[2]}, {1, 0}, 0});
+           (operand.count() == rows && view->layout.coalesced() == ir::Placement{{rows, shape_[2]}, {1, 0}, 0});
   }
 
-  ir::Shape shape_;
+  ir::Sizes shape_;
   std::vector<NodeId> nodes_;
 };
 
@@ -99,24 +102,24 @@ ir::Graph block_attention(const ir::Graph& graph) {
 
   std::vector<NodeId> renamed(graph.size());
   const auto replace = [&](ir::Graph& result, ir::Node node, NodeId id) {
-    if (!node.is<ir::MatMul>() || foldable[graph[id].operands[1]]) return result.add(std::move(node));
-    const NodeId weights = graph[id].operands[0];
-    const std::int64_t queries = node.shape[1];
-    const std::int64_t block = ir::queries_per_block(queries, graph[weights].bytes() / queries);
-    if (block == queries) return result.add(std::move(node));
-    const RowChain chain(graph, weights, uses);
-    if (chain.empty()) return result.add(std::move(node));
-
-    std::vector<Value> blocks;
-    for (std::int64_t first = 0; first < queries; first += block) {
-      const Value rows = chain.rows(graph, result, renamed, first, std::min(block, queries - first));
-      blocks.push_back(matmul(rows, {result, node.operands[1]}));
+    const auto is_by_weight = [&](NodeId product) { return foldable[graph.under_views(graph[product].operands[1])]; };
+    if (!node.is<ir::MatMul>() || node.strip.number != 0 || is_by_weight(id) ||
+        !ir::AttentionBlocks::are_worthwhile(node.shape[1])) {
+      return result.add(std::move(node));
     }
-    return concat(blocks, 1).id();
+    const RowChain chain(graph, graph[id].operands[0], uses);
+    if (chain.empty() || is_by_weight(chain.first()) || graph[chain.first()].strip.number != 0) {
+      return result.add(std::move(node));
+    }
+
+    const Value keys = ir::AttentionBlocks::lay_out_keys({result, renamed[graph[chain.first()].operands[1]]});
+    const ir::AttentionBlocks blocks(result, node.shape[0], node.shape[1]);
+    const Value weights = chain.in_blocks(graph, renamed, blocks, keys);
+    return storable(blocks.join(matmul(weights, blocks.for_each_block({result, node.operands[1]})))).id();
   };
-  return rewrite(graph, [&](ir::Graph& result, ir::Node node, NodeId id) {
+  return eliminate_dead_code(rewrite(graph, [&](ir::Graph& result, ir::Node node, NodeId id) {
     return renamed[id] = replace(result, std::move(node), id);
-  });
+  }));
 }
 
 }  // namespace kiln::passes

@@ -8,37 +8,37 @@
 namespace kiln::passes {
 namespace {
 
-using ir::Layout;
+using ir::Placement;
+using ir::Size;
 using ir::Value;
 
 /// Packing on every call pays only where this many rows use each panel.
 constexpr std::int64_t kRowsWorthPacking = 16;
 
-/// A tile needs about eight independent sums to hide the latency of FMA, so the fewer its rows, the wider it is.
-std::int64_t tile_width(std::int64_t rows, std::int64_t columns, ir::DType dtype, const ir::Target& target) {
-  const std::int64_t usual = target.vector_registers / 8;
-  const std::int64_t vectors = rows < 4 ? std::max(usual, 8 / std::min<std::int64_t>(rows, 2)) : usual;
-  return std::min(vectors * target.lanes(dtype), ir::round_up(columns, target.lanes(dtype)));
+/// It does not depend on the rows, so plans for different batches share their packed weights.
+std::int64_t tile_width(Size columns, ir::DType dtype, const ir::Target& target) {
+  const std::int64_t widest = target.vector_registers / 8 * target.lanes(dtype);
+  return columns.is_constant() ? std::min(widest, ir::round_up(columns.fixed(), target.lanes(dtype))) : widest;
 }
 
 /// Stores b, [batch, k, n], as [batch, n / width, k, width], so that a tile reads one run of memory. Returns it as
 /// [batch, n, k].
 Value in_panels(Value b, std::int64_t width) {
-  const std::int64_t batch = b.size(0);
-  const std::int64_t depth = b.size(1);
-  const std::int64_t whole = b.size(2) / width;
-  const std::int64_t rest = b.size(2) % width;
-  const Layout panels = Layout::row_major({batch, ir::ceil_div(b.size(2), width), depth, width});
+  const Size batch = b.size(0);
+  const Size depth = b.size(1);
+  const std::int64_t whole = b.size(2).fixed() / width;
+  const std::int64_t rest = b.size(2).fixed() % width;
+  const Placement panels = Placement::row_major({batch, ceil_div(b.size(2), width), depth, width});
 
   ir::Assemble op;
   std::vector<ir::NodeId> operands;
-  const auto place = [&](Value piece, std::int64_t offset) {
+  const auto place = [&](Value piece, Size offset) {
     op.pieces.push_back({piece.shape(), panels.strides, offset});
     operands.push_back(piece.id());
   };
   if (whole > 0) place(transpose(reshape(slice(b, 2, 0, whole * width), {batch, depth, whole, width}), 1, 2), 0);
   if (rest > 0) {
-    const std::int64_t last = whole * panels.strides[1];
+    const Size last = whole * panels.strides[1];
     place(unsqueeze(slice(b, 2, whole * width, rest), 1), last);
     place(constant(b.graph(), 0.0, b.dtype(), {batch, 1, depth, width - rest}), last + rest);
   }
@@ -48,15 +48,14 @@ Value in_panels(Value b, std::int64_t width) {
 
 /// Whether neighbours along `dim` are neighbours in memory, judged by the first two.
 bool runs_along(Value x, std::int64_t dim) {
-  if (x.size(dim) == 1) return false;
+  if (!generally_at_most(2, x.size(dim))) return false;
   for (std::int64_t d = 0; d < x.rank(); ++d) x = slice(x, d, 0, d == dim ? 2 : 1);
   return !x.node().is<ir::Constant>() && x.layout().strides[dim] == 1;
 }
 
 Value contraction(Value a, Value b, bool b_is_weight, const ir::Target& target) {
-  const std::int64_t rows = a.size(1);
-  const std::int64_t columns = b.size(2);
-  const bool b_is_shared = b.size(0) > 1 && b.layout().strides[0] == 0;
+  const std::int64_t rows = a.size(1).typical();
+  const Size columns = b.size(2);
   const auto dot = [&](Value by_column, std::int64_t width) {
     return contract(unsqueeze(a, 2), unsqueeze(by_column, 1), 1, width);
   };
@@ -64,16 +63,13 @@ Value contraction(Value a, Value b, bool b_is_weight, const ir::Target& target) 
   // With one column, or with few rows against a b that lies by columns, the lanes run along k instead.
   if (columns == 1 || (!b_is_weight && rows < 4 && runs_along(b, 1))) return dot(transpose(b, 1, 2), 0);
 
-  // So they do where a tile would have too few sums to hide the latency of FMA.
-  if (b_is_weight && rows * ir::ceil_div(columns, target.lanes(b.dtype())) <= 2 &&
-      b.size(1) >= 4 * target.lanes(b.dtype())) {
-    return dot(storable(transpose(b, 1, 2)), 0);
+  const std::int64_t width = tile_width(columns, a.dtype(), target);
+  if (a.graph().strip.number == 0) {
+    if (b.size(0) != 1 && b.layout().strides[0] == 0) b = slice(b, 0, 0, 1);
+    const bool fits_cache = (b.size(1) * columns).typical() * ir::size_of(b.dtype()) <= target.l1_bytes;
+    if (columns.is_constant() && (b_is_weight || (rows >= kRowsWorthPacking && !fits_cache)))
+      return dot(in_panels(b, width), width);
   }
-
-  const std::int64_t width = tile_width(rows, columns, a.dtype(), target);
-  if (b_is_shared) b = slice(b, 0, 0, 1);
-  const bool fits_cache = b.size(1) * columns * ir::size_of(b.dtype()) <= target.l1_bytes;
-  if (b_is_weight || (rows >= kRowsWorthPacking && !fits_cache)) return dot(in_panels(b, width), width);
   return dot(transpose(runs_along(b, 2) ? b : stored(b), 1, 2), width);
 }
 
@@ -83,7 +79,7 @@ ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target) {
   const std::vector<bool> foldable = find_foldable(graph);
   return rewrite(graph, [&](ir::Graph& result, ir::Node node, ir::NodeId id) {
     if (!node.is<ir::MatMul>()) return result.add(std::move(node));
-    const bool b_is_weight = foldable[graph[id].operands[1]];
+    const bool b_is_weight = foldable[graph.under_views(graph[id].operands[1])];
     return contraction({result, node.operands[0]}, {result, node.operands[1]}, b_is_weight, target).id();
   });
 }

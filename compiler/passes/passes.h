@@ -15,7 +15,7 @@ ir::Graph eliminate_dead_code(const ir::Graph& graph);
 ir::Graph eliminate_common_subexpressions(const ir::Graph& graph);
 
 /// Finds attention that was written by hand, as two products with only row-wise work between them, and takes its
-/// queries in blocks, as `scaled_dot_product_attention` does.
+/// queries in the blocks of a strip, as `scaled_dot_product_attention` does.
 ir::Graph block_attention(const ir::Graph& graph);
 
 /// Turns each `MatMul` into a contraction, with its right operand laid out for the target's register tile.

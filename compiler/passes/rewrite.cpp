@@ -4,16 +4,30 @@
 #include <utility>
 
 namespace kiln::passes {
+namespace {
+
+bool has_constant_sizes(const ir::Node& node) {
+  const auto* view = node.as<ir::View>();
+  const auto* update = node.as<ir::Update>();
+  const auto* assemble = node.as<ir::Assemble>();
+  return std::ranges::all_of(node.shape, &ir::Size::is_constant) && (view == nullptr || view->layout.is_constant()) &&
+         (update == nullptr || update->layout.is_constant()) &&
+         (assemble == nullptr || std::ranges::all_of(assemble->pieces, &ir::Placement::is_constant));
+}
+
+}  // namespace
 
 ir::Graph rewrite(const ir::Graph& graph, const Rewrite& replace) {
-  ir::Graph result;
+  ir::Graph result = graph.successor();
   std::vector<ir::NodeId> renamed(graph.size(), -1);
   for (ir::NodeId id = 0; id < graph.size(); ++id) {
     ir::Node node = graph[id];
     for (ir::NodeId& operand : node.operands) operand = renamed[operand];
     result.origin = node.origin;
+    result.strip = node.strip;
     renamed[id] = replace(result, std::move(node), id);
   }
+  result.strip = {};
   for (const ir::NodeId output : graph.outputs) result.outputs.push_back(renamed[output]);
   return result;
 }
@@ -28,8 +42,8 @@ std::vector<bool> find_foldable(const ir::Graph& graph) {
       const bool written_by_aten = node.is<ir::Update>() && node.operands.size() == 1;
       const bool impure =
           node.is<ir::Guard>() || written_by_aten || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
-      foldable[id] =
-          !impure && std::ranges::all_of(node.operands, [&](ir::NodeId operand) { return foldable[operand]; });
+      foldable[id] = !impure && node.strip.number == 0 && has_constant_sizes(node) &&
+                     std::ranges::all_of(node.operands, [&](ir::NodeId operand) { return foldable[operand]; });
     }
   }
   return foldable;

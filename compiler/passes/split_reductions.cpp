@@ -14,14 +14,16 @@ constexpr std::int64_t kMostParts = 64;
 /// The parts follow from the sizes alone, so the result is the same at every thread count.
 std::int64_t part_count(const ir::Graph& graph, const ir::Node& node) {
   const auto* reduce = node.as<ir::Reduce>();
-  if (reduce == nullptr || node.is_contraction() || node.count() >= kEnoughResults) return 1;
+  if (reduce == nullptr || node.is_contraction() || node.strip.number != 0) return 1;
+  if (!graph[node.operands[0]].count().is_constant() || node.count() >= kEnoughResults) return 1;
+  const std::int64_t extent = reduce->extent.fixed();
 
   // A part must be a whole number of rows of the operand, or a whole fraction of one, for its indices to stay affine.
-  const ir::Shape rows = ir::row_major_strides(graph[node.operands[0]].shape);
-  for (std::int64_t parts = std::min(kMostParts, reduce->extent / kShortestPart); parts > 1; --parts) {
-    const std::int64_t part = reduce->extent / parts;
-    const auto fits = [&](std::int64_t row) { return part % row == 0 || row % part == 0; };
-    if (reduce->extent % parts == 0 && std::ranges::all_of(rows, fits)) return parts;
+  const ir::Sizes rows = ir::strides_in_order(graph[node.operands[0]].shape);
+  for (std::int64_t parts = std::min(kMostParts, extent / kShortestPart); parts > 1; --parts) {
+    const ir::Size part = extent / parts;
+    const auto fits = [&](ir::Size row) { return part % row == 0 || row % part == 0; };
+    if (extent % parts == 0 && std::ranges::all_of(rows, fits)) return parts;
   }
   return 1;
 }
@@ -33,10 +35,10 @@ ir::Graph split_reductions(const ir::Graph& graph) {
     const std::int64_t parts = part_count(result, node);
     if (parts > 1) {
       auto& reduce = std::get<ir::Reduce>(node.op);
-      const ir::Shape shape{node.count(), parts};
+      const ir::Sizes shape{node.count(), parts};
       const ir::NodeId partial =
           result.add({ir::Reduce{reduce.op, reduce.extent / parts}, node.dtype, shape, node.operands});
-      node.operands = {result.add({ir::Assemble{{ir::Layout::row_major(shape)}}, node.dtype, shape, {partial}})};
+      node.operands = {result.add({ir::Assemble{{ir::Placement::row_major(shape)}}, node.dtype, shape, {partial}})};
       reduce.extent = parts;
     }
     return result.add(std::move(node));

@@ -1,5 +1,7 @@
 #include "runtime/plan/executable.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -42,7 +44,10 @@ std::vector<Anchor> find_anchors(const ir::Recording& recording) {
 
 Executable::Executable(lower::Program program, std::vector<codegen::MachineCode> code, const ir::Recording& recording,
                        const std::vector<Anchor>& anchors, bool resident)
-    : code_(std::move(code)), arena_bytes_(program.arena_bytes), resident_(resident) {
+    : code_(std::move(code)),
+      arena_bytes_(program.arena_bytes),
+      local_bytes_(program.local_bytes),
+      resident_(resident) {
   std::vector<std::int32_t> slots;
   for (const lower::Buffer& buffer : program.buffers) {
     slots.push_back(buffer.kind == BufferKind::Output || buffer.kind == BufferKind::Aten ? slot_count_++ : -1);
@@ -53,7 +58,7 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
   for (lower::Step& step : program.steps) {
     if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
       if (steps_.empty() || !std::holds_alternative<Region>(steps_.back())) steps_.emplace_back(Region());
-      StepInfo info{step_label(recording.trace, compute->origins), true, compute->flops};
+      StepInfo info{step_label(recording.trace, compute->origins), true, static_cast<double>(compute->flops.fixed())};
       std::get<Region>(steps_.back()).add(std::move(*compute), std::move(info));
     } else if (const auto* aten = std::get_if<lower::AtenStep>(&step)) {
       steps_.emplace_back(LabelledAtenStep{{*aten, recording, slots}, {recording.trace.nodes[aten->node].op}});
@@ -80,8 +85,12 @@ void Executable::bind(const CallArguments& call, std::span<char* const> folds, c
       case BufferKind::Scratch:
         frame.data[i] = arena + buffer.place;
         break;
+      case BufferKind::Local:
+        frame.data[i] = frame.locals + buffer.place;
+        break;
       case BufferKind::Output:
-        frame.owners[slot] = resident_ ? allocate_resident_storage(buffer.bytes) : allocate_storage(buffer.bytes);
+        frame.owners[slot] =
+            resident_ ? allocate_resident_storage(buffer.bytes.fixed()) : allocate_storage(buffer.bytes.fixed());
         frame.data[i] = static_cast<char*>(frame.owners[slot].mutable_data());
         break;
       case BufferKind::Aten:
@@ -92,8 +101,11 @@ void Executable::bind(const CallArguments& call, std::span<char* const> folds, c
 
 void Executable::run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, Outputs& outputs,
                      PlanResult& result) const {
-  const ArenaPool::Lease arena(arenas, arena_bytes_);
   Frame frame;
+  frame.local_bytes = local_bytes_;
+  if (local_bytes_ > 0) frame.local_threads = at::get_num_threads();
+  const ArenaPool::Lease arena(arenas, arena_bytes_ + frame.local_threads * local_bytes_);
+  frame.locals = arena.data() + arena_bytes_;
   bind(call, folds, arena.data(), frame);
   const auto stop = [&](bool fault, std::int32_t node) {
     result.status = fault ? PlanResult::Status::Faulted : PlanResult::Status::Missed;

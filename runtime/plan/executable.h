@@ -40,7 +40,8 @@ using Outputs = c10::SmallVector<c10::Storage, 4>;
 /// A program, ready to run. It writes nothing but its own buffers.
 class Executable {
  public:
-  /// `code` is beside the program's kernels. With `resident`, the outputs are meant to be kept.
+  /// The program's sizes are constants, and `code` is beside its kernels. With `resident`, the outputs are meant to be
+  /// kept.
   Executable(lower::Program program, std::vector<codegen::MachineCode> code, const ir::Recording& recording,
              const std::vector<Anchor>& anchors, bool resident);
 
@@ -68,6 +69,7 @@ class Executable {
   std::vector<std::int32_t> output_slots_;
   std::int32_t slot_count_ = 0;
   std::int64_t arena_bytes_;
+  std::int64_t local_bytes_;
   bool resident_;
 };
 

@@ -7,14 +7,16 @@
 
 #include <algorithm>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "compiler/codegen/target.h"
 #include "compiler/decompose/functionalize.h"
+#include "compiler/ir/internal_error.h"
 #include "compiler/ir/text.h"
 #include "compiler/passes/passes.h"
-#include "runtime/plan/delivery.h"
 #include "runtime/plan/folds.h"
+#include "runtime/plan/instances.h"
 
 namespace kiln::runtime {
 namespace {
@@ -52,27 +54,90 @@ OpCounts count_ops(const ir::Trace& trace, const std::vector<bool>& generated) {
   return counts;
 }
 
-/// Lowers the graphs, and compiles the kernels of them all together. The last is the one that every call runs.
-std::vector<Executable> make_executables(std::span<const ir::Graph* const> graphs, const ir::Recording& recording,
-                                         const std::vector<Anchor>& anchors, const ir::Target& target) {
-  std::vector<lower::Program> programs;
-  programs.reserve(graphs.size());
-  std::vector<const lower::Kernel*> kernels;
-  for (const ir::Graph* graph : graphs) {
-    programs.push_back(lower::lower(*graph, target));
-    for (const lower::Kernel& kernel : programs.back().kernels) kernels.push_back(&kernel);
-  }
-  if (ir::dumping()) ir::dump("fuse_and_reuse_buffers.program", lower::to_text(programs.back()));
-  const std::vector<codegen::MachineCode> code = codegen::compile_kernels(kernels, target, at::get_num_threads());
+/// What compiling a recording gives.
+struct Compilation {
+  Blueprint blueprint;
+  Folds folds;
+  OpCounts op_counts;
+};
 
-  std::vector<Executable> executables;
-  auto next = code.begin();
-  for (lower::Program& program : programs) {
-    const auto first = std::exchange(next, next + std::ssize(program.kernels));
-    const bool is_fold = &program != &programs.back();
-    executables.emplace_back(std::move(program), std::vector(first, next), recording, anchors, is_fold);
+decompose::Settings settings_for(const ir::Recording& recording, const std::vector<Anchor>& anchors,
+                                 const PlanSettings& settings) {
+  decompose::Settings source{codegen::host_target(), static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
+                             settings.winograd, !settings.symbols.empty(), std::vector<bool>(anchors.size())};
+  for (std::size_t i = 0; i < anchors.size(); ++i) {
+    source.foldable[i] =
+        recording.storages[i].anchor >= 0 && !anchors[i].is_input && settings.foldable[anchors[i].position];
   }
-  return executables;
+  return source;
+}
+
+Compilation compile(const ir::Recording& recording, decompose::Geometry geometry, const PlanSettings& settings) {
+  Compilation result{{.geometry = std::move(geometry), .anchors = find_anchors(recording)},
+                     {settings.memory, settings.frozen_weights}};
+  Blueprint& blueprint = result.blueprint;
+  const decompose::Settings source = settings_for(recording, blueprint.anchors, settings);
+  decompose::Functional functional = decompose::functionalize(recording, blueprint.geometry, source);
+  blueprint.output_storages = std::move(functional.output_storages);
+  result.op_counts = count_ops(recording.trace, functional.generated);
+  const passes::FoldedGraph optimized =
+      passes::optimize(std::move(functional.graph), source.target, settings.without_pass);
+
+  std::vector<lower::Program> programs;
+  programs.reserve(optimized.folds.size() + 1);
+  for (const ir::Graph& fold : optimized.folds) programs.push_back(lower::lower(fold, source.target));
+  programs.push_back(lower::lower(optimized.main, source.target));
+  if (ir::dumping()) ir::dump("fuse_and_reuse_buffers.program", lower::to_text(programs.back()));
+
+  // All kernels are compiled together, so that the threads share them out.
+  std::vector<const lower::Kernel*> kernels;
+  for (const lower::Program& program : programs) {
+    for (const lower::Kernel& kernel : program.kernels) kernels.push_back(&kernel);
+  }
+  const std::vector<codegen::MachineCode> code =
+      codegen::compile_kernels(kernels, source.target, at::get_num_threads());
+
+  auto next = code.begin();
+  for (std::size_t i = 0; i < optimized.folds.size(); ++i) {
+    const auto first = std::exchange(next, next + std::ssize(programs[i].kernels));
+    Executable fold(std::move(programs[i]), {first, next}, recording, blueprint.anchors, /*resident=*/true);
+    result.folds.add(optimized.folds[i], std::move(fold), blueprint.anchors);
+  }
+  blueprint.code.assign(next, code.end());
+  blueprint.program = std::move(programs.back());
+  blueprint.program.kernels = std::vector<lower::Kernel>();
+  return result;
+}
+
+/// Leaves as many symbols open as it can, and gives `recording` the expressions of those.
+Compilation compile_for_ranges(ir::Recording& recording, const PlanSettings& settings) {
+  std::vector<bool> is_fixed(settings.symbols.size());
+  for (std::size_t i = 0; i < is_fixed.size(); ++i) is_fixed[i] = settings.symbols[i] < 2;
+  for (;;) {
+    auto symbols = std::make_unique<ir::Symbols>(settings.symbolic->symbols, settings.symbols, is_fixed);
+    ir::Recording general = recording;
+    try {
+      const bool varies = std::ranges::count(is_fixed, false) > 0;
+      Compilation result = compile(
+          general,
+          varies ? decompose::generalize(general, *settings.symbolic, *symbols) : decompose::observed_geometry(general),
+          settings);
+      if (ir::dumping()) ir::dump("assumptions", to_text(*symbols));
+      result.blueprint.symbols = std::move(symbols);
+      recording = std::move(general);
+      return result;
+    } catch (const ir::NeedsFixedSymbols& demand) {
+      for (const std::int32_t symbol : demand.symbols) is_fixed[symbol] = true;
+    }
+  }
+}
+
+bool lies_as(const at::Tensor& tensor, const ir::Layout& layout) {
+  if (tensor.sizes() != layout.sizes) return false;
+  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
+    if (layout.sizes[d] != 1 && tensor.strides()[d] != layout.strides[d]) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -80,51 +145,41 @@ std::vector<Executable> make_executables(std::span<const ir::Graph* const> graph
 struct Plan::Parts {
   std::shared_ptr<PlanMemory> memory;
   Folds folds;
-  Executable executable;
-  Delivery delivery;
   OpCounts op_counts;
   bool is_random = false;
- std::vector<std::int64_t> symbols;
- std::vector<ir::Shape> input_strides;
+  /// One of the two is set.
+  std::optional<Instance> only;
+  std::optional<Instances> by_size;
 };
 
 Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
-  decompose::Settings source{codegen::host_target(), static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
-                             settings.winograd, std::vector<bool>(recording.storages.size())};
-  const std::vector<Anchor> anchors = find_anchors(recording);
-  for (std::size_t i = 0; i < anchors.size(); ++i) {
-    source.foldable[i] =
-        recording.storages[i].anchor >= 0 && !anchors[i].is_input && settings.foldable[anchors[i].position];
+  std::optional<ir::Recording> general;
+  if (!settings.symbols.empty()) general = recording;
+  Compilation compiled = general ? compile_for_ranges(*general, settings)
+                                 : compile(recording, decompose::observed_geometry(recording), settings);
+  auto parts = std::make_unique<Parts>(Parts{settings.memory, std::move(compiled.folds), std::move(compiled.op_counts),
+                                             std::ranges::any_of(recording.nodes, &ir::ObservedNode::random)});
+  if (general) {
+    parts->by_size.emplace(std::move(compiled.blueprint), std::move(*general));
+  } else {
+    parts->only = compiled.blueprint.instance(std::move(compiled.blueprint.program), recording);
   }
-  decompose::Functional functional = decompose::functionalize(recording, source);
-  const passes::FoldedGraph optimized =
-      passes::optimize(std::move(functional.graph), source.target, settings.without_pass);
-
-  std::vector<const ir::Graph*> graphs;
-  graphs.reserve(optimized.folds.size() + 1);
-  for (const ir::Graph& fold : optimized.folds) graphs.push_back(&fold);
-  graphs.push_back(&optimized.main);
-  std::vector<Executable> executables = make_executables(graphs, recording, anchors, source.target);
-
-  Folds folds(settings.memory, settings.frozen_weights);
-  for (std::size_t i = 0; i < optimized.folds.size(); ++i)
-    folds.add(optimized.folds[i], std::move(executables[i]), anchors);
-  std::vector<ir::Shape> input_strides;
- for (const ir::ValueId id : recording.trace.inputs) input_strides.push_back(recording.values[id].layout.strides);
- parts_ = std::make_unique<const Parts>(Parts{settings.memory, std::move(folds), std::move(executables.back()),
-                                               Delivery(recording, anchors, functional.output_storages),
-                                               count_ops(recording.trace, functional.generated),
-                                               std::ranges::any_of(recording.nodes, &ir::ObservedNode::random), settings.symbols, std::move(input_strides)});
+  parts_ = std::move(parts);
 }
 
 Plan::~Plan() = default;
 
 bool Plan::serves(std::span<const at::Tensor> inputs, std::span<const std::int64_t> symbols) const {
-  const auto has_strides = [](const at::Tensor& input, const ir::Shape& strides) { return input.strides() == strides; };
-  return symbols.empty() || (std::ranges::equal(symbols, parts_->symbols) && std::ranges::equal(inputs, parts_->input_strides, has_strides));
+  if (!parts_->by_size) return true;
+  const auto instance = parts_->by_size->at(symbols);
+  return instance && std::ranges::equal(inputs, instance->inputs, lies_as);
 }
 
-PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads, std::span<const std::int64_t> /*symbols*/) const {
+PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
+                     std::span<const std::int64_t> symbols) const {
+  const auto sized = parts_->by_size ? parts_->by_size->at(symbols) : nullptr;
+  const Instance* instance = parts_->only ? &*parts_->only : sized.get();
+  if (instance == nullptr) throw ir::InternalError("a plan is run at sizes that it does not serve");
   const CallArguments call{inputs, captures, threads};
   PlanResult result;
   const auto folded = parts_->folds.current(call, result);
@@ -132,9 +187,9 @@ PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Ten
 
   GeneratorRollback rollback(parts_->is_random);
   Outputs outputs;
-  parts_->executable.run(call, folded->data, parts_->memory->arenas, outputs, result);
+  instance->executable.run(call, folded->data, parts_->memory->arenas, outputs, result);
   if (result.status != PlanResult::Status::Done) return result;
-  result.outputs = parts_->delivery.deliver(call, outputs);
+  result.outputs = instance->delivery.deliver(call, outputs);
   rollback.keep();
   return result;
 }

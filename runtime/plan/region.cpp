@@ -5,7 +5,7 @@
 #include <omp.h>
 
 #include <algorithm>
-
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -36,12 +36,15 @@ struct Share {
 template <typename T>
 void fill_runs(const lower::Fill& fill, char* data, Share share) {
   const T value = std::visit([](auto number) { return static_cast<T>(number); }, fill.value);
-  const ir::Shape& sizes = fill.layout.sizes;
-  const ir::Shape& strides = fill.layout.strides;
+  const auto numbers = [](const ir::Sizes& of) {
+    return std::array{of[0].example(), of[1].example(), of[2].example()};
+  };
+  const auto sizes = numbers(fill.layout.sizes);
+  const auto strides = numbers(fill.layout.strides);
   const std::int64_t runs = sizes[0] * sizes[1];
   for (std::int64_t run = share.begin(runs), end = share.end(runs); run < end; ++run) {
-    T* first =
-        reinterpret_cast<T*>(data) + fill.layout.offset + run / sizes[1] * strides[0] + run % sizes[1] * strides[1];
+    T* first = reinterpret_cast<T*>(data) + fill.layout.offset.example() + run / sizes[1] * strides[0] +
+               run % sizes[1] * strides[1];
     if (value == 0 && !std::signbit(static_cast<double>(value))) {
       std::memset(first, 0, sizes[2] * sizeof(T));
     } else {
@@ -67,22 +70,39 @@ void run_fill(const lower::Fill& fill, char* data, Share share) {
   }
 }
 
+void run_kernel(const lower::KernelCall& call, const Frame& frame, std::span<const codegen::MachineCode> code,
+                std::int64_t begin, std::int64_t end, std::int64_t thread) {
+  c10::SmallVector<codegen::Parameter, 32> parameters;
+  for (const auto& argument : call.arguments) {
+    char* data = frame.data[argument.buffer];
+    if (thread > 0 && data >= frame.locals && data < frame.locals + frame.local_bytes)
+      data += thread * frame.local_bytes;
+    parameters.push_back({.buffer = data + argument.byte_offset.example()});
+  }
+  for (const ir::Size size : call.sizes) parameters.push_back({.size = size.example()});
+  (*code[call.kernel])(parameters.data(), begin, end);
+}
+
 void run_share(const lower::ComputeStep& step, const Frame& frame, std::span<const codegen::MachineCode> code,
-               Share share) {
+               Share share, std::int64_t thread = 0) {
+  if (step.is_strip) {
+    const std::int64_t tasks = std::get<lower::KernelCall>(step.parts.front()).tasks.example();
+    for (std::int64_t task = share.begin(tasks), end = share.end(tasks); task < end; ++task) {
+      for (const auto& part : step.parts)
+        run_kernel(std::get<lower::KernelCall>(part), frame, code, task, task + 1, thread);
+    }
+    return;
+  }
   const ir::Overloaded run_part{
       [&](const lower::KernelCall& call) {
-        const std::int64_t begin = share.begin(call.tasks);
-        const std::int64_t end = share.end(call.tasks);
-        if (begin == end) return;
-        c10::SmallVector<void*, 16> parameters;
-        for (const auto& argument : call.arguments)
-          parameters.push_back(frame.data[argument.buffer] + argument.byte_offset);
-        (*code[call.kernel])(parameters.data(), begin, end);
+        const std::int64_t begin = share.begin(call.tasks.example());
+        const std::int64_t end = share.end(call.tasks.example());
+        if (begin < end) run_kernel(call, frame, code, begin, end, 0);
       },
       [&](const lower::Fill& fill) { run_fill(fill, frame.data[fill.buffer], share); },
       [&](const lower::Copy& copy) {
-        const std::int64_t begin = share.begin(copy.bytes);
-        const std::int64_t end = share.end(copy.bytes);
+        const std::int64_t begin = share.begin(copy.bytes.example());
+        const std::int64_t end = share.end(copy.bytes.example());
         if (begin < end) std::memcpy(frame.data[copy.to] + begin, frame.data[copy.from] + begin, end - begin);
       },
   };
@@ -106,6 +126,7 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
   int team = static_cast<int>(std::min(shared_cycles_ / kCyclesWorthAThread, 4096.0));
   if (team > 1)
     team = at::in_parallel_region() ? 1 : std::min({team, at::get_num_threads(), threads > 0 ? threads : team});
+  if (frame.local_bytes > 0) team = std::min(team, frame.local_threads);
   if (team <= 1) {
     Stopwatch watch(profiler);
     for (const Step& step : steps_) {
@@ -132,7 +153,7 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
         const auto drain = [&](std::int64_t owner) {
           std::int64_t count = 0;
           for (; const auto chunk = queues[owner].take(i, chunks, /*from_front=*/owner == me); ++count) {
-            run_share(step.work, frame, code, {owner * chunks + *chunk, members * chunks});
+            run_share(step.work, frame, code, {owner * chunks + *chunk, members * chunks}, me);
           }
           progress.add(count);
         };

@@ -18,11 +18,11 @@ using ir::Value;
 
 class Graphs : public ::testing::Test {
  protected:
-  Value input(const ir::Shape& shape, bool is_weight = false) {
-    const ir::Node source{ir::Source{sources_++, is_weight}, DType::Float32, {ir::element_count(shape)}, {}};
+  Value input(const ir::Sizes& shape, bool is_weight = false) {
+    const ir::Node source{ir::Source{sources_++, is_weight}, DType::Float32, {count_of(shape)}, {}};
     return reshape(make(graph, source), shape);
   }
-  Value weight(const ir::Shape& shape) { return input(shape, true); }
+  Value weight(const ir::Sizes& shape) { return input(shape, true); }
 
   lower::Program lowered(Value output) {
     graph.outputs = {storable(output).id()};
@@ -115,7 +115,7 @@ TEST_F(Graphs, AChainOfLayersTakesTurnsInTwoBuffers) {
   for (int layer = 0; layer < 10; ++layer) x = maximum(matmul(x, weight({1, 64, 64})), 0);
   const lower::Program program = lowered(x);
   EXPECT_EQ(program.steps.size(), 10U);
-  EXPECT_LE(program.arena_bytes, 2 * x.node().bytes());
+  EXPECT_LE(program.arena_bytes, 2 * x.node().bytes().fixed());
 }
 
 TEST_F(Graphs, TheVerifierRejectsEachKindOfBadNodeAndNamesIt) {

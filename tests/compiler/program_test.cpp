@@ -119,7 +119,8 @@ class FencedProgram {
     const std::vector<runtime::Anchor> anchors = runtime::find_anchors(recorded.recording);
     decompose::Settings settings{target};
     for (const runtime::Anchor& anchor : anchors) settings.foldable.push_back(!anchor.is_input);
-    decompose::Functional functional = decompose::functionalize(recorded.recording, settings);
+    decompose::Functional functional =
+        decompose::functionalize(recorded.recording, decompose::observed_geometry(recorded.recording), settings);
     output_storages_ = functional.output_storages;
     program_ = lower::lower(passes::optimize(std::move(functional.graph), target, "fold_constants").main, target);
     std::vector<const lower::Kernel*> kernels;
@@ -134,16 +135,16 @@ class FencedProgram {
     std::deque<FencedMemory> memory;
     runtime::Frame frame;
     for (const lower::Buffer& buffer : program_.buffers) {
-      frame.data.push_back(memory.emplace_back(buffer.bytes, against_the_end).data());
+      frame.data.push_back(memory.emplace_back(buffer.bytes.fixed(), against_the_end).data());
       if (buffer.kind == lower::Buffer::Kind::Source)
-        std::memcpy(frame.data.back(), call.tensor(anchors[buffer.place]).const_data_ptr(), buffer.bytes);
+        std::memcpy(frame.data.back(), call.tensor(anchors[buffer.place]).const_data_ptr(), buffer.bytes.fixed());
     }
     runtime::Region region;
     for (const lower::Step& step : program_.steps) {
       EXPECT_FALSE(std::holds_alternative<lower::AtenStep>(step));
       if (const auto* compute = std::get_if<lower::ComputeStep>(&step)) region.add(*compute, {});
     }
-    region.run(frame, code_, 0);
+    region.run(frame, code_, 1);
 
     Tensors outputs;
     for (const ir::ValueId id : recorded_.recording.trace.outputs) {

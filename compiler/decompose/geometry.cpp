@@ -1,0 +1,286 @@
+#include "compiler/decompose/geometry.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "compiler/decompose/op_table.h"
+#include "compiler/decompose/view_rules.h"
+#include "compiler/ir/internal_error.h"
+
+namespace kiln::decompose {
+namespace {
+
+using ir::Argument;
+using ir::Placement;
+using ir::Size;
+using ir::Sizes;
+using ir::ValueId;
+
+std::vector<ValueId> values_in(const std::vector<Argument>& results) {
+  std::vector<ValueId> ids;
+  for (const Argument& result : results) for_each_value(result, [&](ValueId id) { ids.push_back(id); });
+  return ids;
+}
+
+void fix_all(const Sizes& sizes) {
+  for (const Size size : sizes) static_cast<void>(size.fixed());
+}
+
+/// Dense in the observed order of dimensions. One that was expanded stays so.
+Placement laid_out_as(const ir::Layout& observed, const Sizes& sizes) {
+  Placement result{sizes, Sizes(sizes.size(), 0), 0};
+  const ir::Dims order = Placement::of(observed).dimension_order();
+  Size stride = 1;
+  for (auto d = order.rbegin(); d != order.rend(); ++d) {
+    if (observed.strides[*d] == 0) continue;
+    result.strides[*d] = stride;
+    if (sizes[*d] != 0) stride *= sizes[*d];
+  }
+  return result;
+}
+
+/// Such a stride moves nothing, but callers can see it. Eager's is 1, or follows from another dimension's.
+void match_strides_of_ones(Placement& placement, const ir::Layout& observed) {
+  Sizes candidates{count_of(placement.sizes)};
+  for (std::size_t d = 0; d < placement.sizes.size(); ++d) {
+    if (placement.sizes[d] != 1)
+      candidates.insert(candidates.end(), {placement.strides[d], placement.strides[d] * placement.sizes[d]});
+  }
+  for (std::size_t d = 0; d < placement.sizes.size(); ++d) {
+    if (placement.sizes[d] != 1 || placement.strides[d].example() == observed.strides[d]) continue;
+    const auto match = std::ranges::find(candidates, observed.strides[d], &Size::example);
+    placement.strides[d] = match == candidates.end() ? observed.strides[d] : *match;
+  }
+}
+
+bool was_observed(const Placement& placement, const ir::Layout& observed) {
+  for (std::size_t d = 0; d < placement.sizes.size(); ++d) {
+    if (observed.sizes[d] != 1 && placement.strides[d].example() != observed.strides[d]) return false;
+  }
+  return count_of(placement.sizes) == 0 || placement.offset.example() == observed.offset;
+}
+
+class Generalizer {
+ public:
+  Generalizer(ir::Recording& recording, const ir::Trace& symbolic, const ir::Symbols& symbols)
+      : recording_(recording), symbolic_(symbolic), symbols_(symbols), geometry_(observed_geometry(recording)) {
+    geometry_.symbols = &symbols;
+    for (const ir::ObservedNode& node : recording.nodes) {
+      for (const ValueId id : node.writes) written_.insert(storage_of(id));
+    }
+    for (const ir::Capture& capture : recording.trace.captures) placed_.insert(storage_of(capture.value));
+  }
+
+  Geometry run() {
+    ir::Trace& trace = recording_.trace;
+    require(trace.inputs.size() == symbolic_.inputs.size() && trace.nodes.size() == symbolic_.nodes.size());
+    for (std::size_t i = 0; i < trace.inputs.size(); ++i)
+      place_first(trace.inputs[i], sizes_of(symbolic_.inputs[i], trace.inputs[i]));
+    for (std::size_t i = 0; i < trace.nodes.size(); ++i) add_node(i);
+    return std::move(geometry_);
+  }
+
+ private:
+  [[nodiscard]] ir::StorageId storage_of(ValueId id) const { return recording_.values[id].storage; }
+
+  /// Otherwise the recording stands for its own sizes alone.
+  void require(bool condition) const {
+    if (condition) return;
+    ir::NeedsFixedSymbols all;
+    all.symbols.resize(symbols_.symbol_count());
+    std::iota(all.symbols.begin(), all.symbols.end(), 0);
+    throw ir::NeedsFixedSymbols(all);
+  }
+
+  void fix_symbols_of(const ir::Expression& expression) const {
+    if (expression.kind == ir::Expression::Kind::Symbol) fix_all({symbols_.symbol(expression.value)});
+    for (const ir::Expression& operand : expression.operands) fix_symbols_of(operand);
+  }
+
+  [[nodiscard]] Sizes sizes_of(ValueId symbolic, ValueId recorded) const {
+    const ir::Shape& observed = recording_.values[recorded].layout.sizes;
+    const std::vector<ir::Expression>& expressions = symbolic_.sizes.at(symbolic);
+    require(expressions.size() == observed.size());
+    Sizes sizes;
+    for (std::size_t d = 0; d < observed.size(); ++d) {
+      const std::optional<Size> size = symbols_.size_of(expressions[d]);
+      if (!size) fix_symbols_of(expressions[d]);
+      sizes.push_back(size.value_or(observed[d]));
+      require(sizes[d].example() == observed[d]);
+      if (sizes[d] < 1) fix_all({sizes[d]});
+    }
+    return sizes;
+  }
+
+  /// Puts the expressions of `general` that vary in place of what they came to, and adds them to `varying`.
+  void restore_expressions(Argument& recorded, const Argument& general, Sizes& varying) const {
+    if (const auto* expression = std::get_if<ir::Expression>(&general.value)) {
+      const std::optional<Size> size = symbols_.size_of(*expression);
+      if (!size) fix_symbols_of(*expression);
+      if (!size || size->is_constant()) return;
+      recorded = general;
+      varying.push_back(*size);
+    } else if (const auto* items = std::get_if<Argument::List>(&general.value)) {
+      auto* list = std::get_if<Argument::List>(&recorded.value);
+      require(list != nullptr && list->size() == items->size());
+      for (std::size_t i = 0; i < items->size(); ++i) restore_expressions((*list)[i], (*items)[i], varying);
+    }
+  }
+
+  void add_node(std::size_t index) {
+    ir::TraceNode& node = recording_.trace.nodes[index];
+    const ir::TraceNode& general = symbolic_.nodes[index];
+    const std::vector<ValueId> results = values_in(node.results);
+    const std::vector<ValueId> general_results = values_in(general.results);
+    require(node.op == general.op && node.results.size() == general.results.size() &&
+            results.size() == general_results.size());
+
+    Sizes varying;
+    for (const ir::NamedArgument& argument : general.arguments) {
+      const auto recorded = std::ranges::find(node.arguments, argument.name, &ir::NamedArgument::name);
+      require(recorded != node.arguments.end());
+      restore_expressions(recorded->value, argument.value, varying);
+    }
+    for (std::size_t i = 0; i < node.results.size(); ++i)
+      restore_expressions(node.results[i], general.results[i], varying);
+
+    std::vector<Sizes> sizes;
+    for (std::size_t i = 0; i < results.size(); ++i) sizes.push_back(sizes_of(general_results[i], results[i]));
+    const auto views = results.empty() ? std::nullopt : views_by_rule(node, results, sizes);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (views) {
+        place(results[i], {sizes[i], (*views)[i].strides, (*views)[i].offset});
+      } else if (!placed_.contains(storage_of(results[i]))) {
+        place_first(results[i], sizes[i]);
+        if (copies_only_if_needed(table_name(node.op))) keep_it_a_copy(node, results[i]);
+      } else {
+        place_without_rule(index, results[i], sizes[i], varying);
+      }
+    }
+  }
+
+  [[nodiscard]] std::optional<std::vector<Placement>> views_by_rule(const ir::TraceNode& node,
+                                                                    const std::vector<ValueId>& results,
+                                                                    const std::vector<Sizes>& sizes) const {
+    const auto* base = node.arguments.empty() ? nullptr : std::get_if<ir::ValueRef>(&node.arguments[0].value.value);
+    const auto is_view = [&](ValueId id) {
+      return storage_of(id) == storage_of(base->id) && recording_.values[id].dtype == recording_.values[base->id].dtype;
+    };
+    if (base == nullptr || !std::ranges::all_of(results, is_view)) return std::nullopt;
+    const auto integers = [&](std::string_view name) {
+      const auto named = std::ranges::find(node.arguments, name, &ir::NamedArgument::name);
+      require(named == node.arguments.end() || !std::holds_alternative<ir::ValueRef>(named->value.value));
+      return named == node.arguments.end() ? Sizes() : sizes_in(named->value, &symbols_).value_or(Sizes());
+    };
+    auto views = place_views({table_name(node.op), geometry_.values[base->id], sizes, integers});
+    const auto has_sizes = [](const Placement& view, const Sizes& wanted) { return agree(view.sizes, wanted); };
+    return views && std::ranges::equal(*views, sizes, has_sizes) ? views : std::nullopt;
+  }
+
+  /// An op that writes an argument returns it as it is. Of any other view, only the observed layout is known.
+  void place_without_rule(std::size_t index, ValueId id, const Sizes& sizes, const Sizes& varying) {
+    for (const ValueId target : recording_.nodes[index].writes) {
+      if (storage_of(target) == storage_of(id) && recording_.values[target].layout == recording_.values[id].layout &&
+          agree(geometry_.values[target].sizes, sizes)) {
+        return place(id, geometry_.values[target]);
+      }
+    }
+    fix_all(sizes);
+    fix_all(varying);
+    fix_all({geometry_.storage_bytes[storage_of(id)]});
+  }
+
+  /// With a dimension of size 1 eager might give a view instead, which a write or the caller could tell.
+  void keep_it_a_copy(const ir::TraceNode& node, ValueId copy) const {
+    const ValueId source = std::get<ir::ValueRef>(node.arguments.at(0).value.value).id;
+    const bool is_callers = recording_.storages[storage_of(source)].anchor >= 0;
+    if (!is_callers && !written_.contains(storage_of(source)) && !written_.contains(storage_of(copy))) return;
+    for (const Size size : geometry_.values[source].sizes) {
+      if (size < 2) fix_all({size});
+    }
+  }
+
+  /// Places the tensor that a storage came with.
+  void place_first(ValueId id, const Sizes& sizes) {
+    const ir::ObservedValue& observed = recording_.values[id];
+    if (!placed_.insert(observed.storage).second && geometry_.values[id].sizes == sizes) return;
+    if (std::ranges::all_of(sizes, &Size::is_constant)) return;
+    const Placement placement = laid_out_as(observed.layout, sizes);
+    const Size bytes = placement.end() * size_of(observed.dtype);
+    if (bytes.example() != recording_.storages[observed.storage].bytes) fix_all(sizes);
+    geometry_.storage_bytes[observed.storage] = bytes;
+    place(id, placement);
+  }
+
+  void place(ValueId id, Placement placement) {
+    const ir::ObservedValue& observed = recording_.values[id];
+    require(was_observed(placement, observed.layout));
+    match_strides_of_ones(placement, observed.layout);
+    require(placement.begin() >= 0 &&
+            placement.end() * size_of(observed.dtype) <= geometry_.storage_bytes[observed.storage]);
+    geometry_.values[id] = std::move(placement);
+  }
+
+  ir::Recording& recording_;
+  const ir::Trace& symbolic_;
+  const ir::Symbols& symbols_;
+  Geometry geometry_;
+  std::set<ir::StorageId> placed_;
+  std::set<ir::StorageId> written_;
+};
+
+void substitute(Argument& argument, std::span<const std::int64_t> symbols) {
+  if (const auto* expression = std::get_if<ir::Expression>(&argument.value)) {
+    const std::optional<std::int64_t> value = evaluate(*expression, symbols);
+    if (!value) throw ir::InternalError("an argument overflows at these sizes");
+    argument.value = *value;
+  } else if (auto* list = std::get_if<Argument::List>(&argument.value)) {
+    for (Argument& item : *list) substitute(item, symbols);
+  }
+}
+
+}  // namespace
+
+Geometry observed_geometry(const ir::Recording& recording) {
+  Geometry geometry;
+  for (const ir::ObservedValue& value : recording.values) geometry.values.push_back(Placement::of(value.layout));
+  for (const ir::ObservedStorage& storage : recording.storages) geometry.storage_bytes.emplace_back(storage.bytes);
+  return geometry;
+}
+
+Geometry generalize(ir::Recording& recording, const ir::Trace& symbolic, const ir::Symbols& symbols) {
+  return Generalizer(recording, symbolic, symbols).run();
+}
+
+ir::Recording specialize(ir::Recording general, const Geometry& geometry, ir::SizeValues& sizes,
+                         std::span<const std::int64_t> symbols) {
+  for (std::size_t id = 0; id < general.values.size(); ++id) {
+    ir::Layout& layout = general.values[id].layout;
+    std::ranges::transform(geometry.values[id].sizes, layout.sizes.begin(), std::ref(sizes));
+    std::ranges::transform(geometry.values[id].strides, layout.strides.begin(), std::ref(sizes));
+    layout.offset = sizes(geometry.values[id].offset);
+  }
+  for (std::size_t id = 0; id < general.storages.size(); ++id)
+    general.storages[id].bytes = sizes(geometry.storage_bytes[id]);
+  for (ir::TraceNode& node : general.trace.nodes) {
+    for (ir::NamedArgument& argument : node.arguments) substitute(argument.value, symbols);
+    for (Argument& result : node.results) substitute(result, symbols);
+  }
+  return general;
+}
+
+std::optional<Sizes> sizes_in(const Argument& argument, const ir::Symbols* symbols) {
+  const auto* list = std::get_if<Argument::List>(&argument.value);
+  Sizes sizes;
+  for (const Argument& item : list != nullptr ? std::span(*list) : std::span(&argument, 1)) {
+    std::optional<Size> size;
+    if (const auto* number = std::get_if<std::int64_t>(&item.value)) size = *number;
+    if (const auto* expression = std::get_if<ir::Expression>(&item.value)) size = symbols->size_of(*expression);
+    if (!size) return std::nullopt;
+    sizes.push_back(*size);
+  }
+  return sizes;
+}
+
+}  // namespace kiln::decompose

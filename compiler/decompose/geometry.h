@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "compiler/ir/placement.h"
+#include "compiler/ir/recording.h"
+#include "compiler/ir/symbols.h"
+
+namespace kiln::decompose {
+
+/// Where a recording's tensors lie, at every size that a plan serves.
+struct Geometry {
+  std::vector<ir::Placement> values;  ///< By ValueId.
+  ir::Sizes storage_bytes;
+  /// For the expressions among the recording's arguments, or null where it has none.
+  const ir::Symbols* symbols = nullptr;
+};
+
+/// The integers of a list, or one as a list of one. Nothing for any other argument.
+std::optional<ir::Sizes> sizes_in(const ir::Argument& argument, const ir::Symbols* symbols);
+
+/// Just what was observed.
+Geometry observed_geometry(const ir::Recording& recording);
+
+/// Gives `recording`, which is a replay of `symbolic`, that trace's expressions as its arguments, and works out its
+/// geometry from that trace's sizes. Each result is checked against the observed one, and is assumed to lie within its
+/// storage. Throws `ir::NeedsFixedSymbols` where there is no telling what other sizes would give.
+Geometry generalize(ir::Recording& recording, const ir::Trace& symbolic, const ir::Symbols& symbols);
+
+/// The recording that a run with these values of the symbols would give.
+ir::Recording specialize(ir::Recording general, const Geometry& geometry, ir::SizeValues& sizes,
+                         std::span<const std::int64_t> symbols);
+
+}  // namespace kiln::decompose
