@@ -23,17 +23,13 @@ def time_round(call: Callable[[Any], object], argument: object, seconds: float) 
 
 
 def take_turns(
-    calls: Mapping[str, Callable[[Any], object]],
-    argument: object,
-    rounds: int,
-    seconds: float,
-    average: Callable[[list[float]], float] = statistics.median,
+    calls: Mapping[str, Callable[[Any], object]], argument: object, rounds: int, seconds: float
 ) -> dict[str, float]:
     """Each call's seconds, as the median of its rounds. It is fair only to calls that share a thread pool."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            times[name].append(average(time_round(call, argument, seconds)))
+            times[name].append(statistics.median(time_round(call, argument, seconds)))
     return {name: statistics.median(each) for name, each in times.items()}
 
 

@@ -5,8 +5,8 @@ Run it as `./dev run python -m bench.transforms`. It exits with 1 where kiln is 
 
 import itertools
 import random
-import statistics
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +19,8 @@ import kiln
 from . import table, timing
 
 _SIZES = (32, 224)
-_ROUNDS = 5
-_ROUND_SECONDS = 0.08
+_SECONDS = 1.0
+_CALLS_IN_A_TURN = 4
 # Enough for every branch to have been traced.
 _FIRST_CALLS = 48
 
@@ -56,6 +56,25 @@ def _cases(size: int) -> dict[str, tuple[Transform, Transform, Any]]:
     }
 
 
+def _mean_seconds(fast: Transform, eager: Transform, given: object) -> tuple[float, float]:
+    """A call's time depends on what it draws, so in each round both get the same seed. Gives the median round's."""
+
+    def turn(transform: Transform, seed: int) -> float:
+        torch.default_generator.manual_seed(seed)
+        start = time.perf_counter()
+        for _ in range(_CALLS_IN_A_TURN):
+            transform(given)
+        return (time.perf_counter() - start) / _CALLS_IN_A_TURN
+
+    rounds: list[tuple[float, float]] = []
+    deadline = time.perf_counter() + _SECONDS
+    while time.perf_counter() < deadline:
+        seed = len(rounds)
+        times = {one: turn(one, seed) for one in ((fast, eager) if seed % 2 else (eager, fast))}
+        rounds.append((times[fast], times[eager]))
+    return sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
+
+
 def main() -> None:
     warnings.simplefilter("ignore", kiln.FallbackWarning)
     timing.keep_freed_memory()
@@ -66,13 +85,10 @@ def main() -> None:
             torch.set_num_threads(threads)
             for _ in range(_FIRST_CALLS):
                 fast(given)
-            # Means, since a call's time depends on what it draws.
-            seconds = timing.take_turns(
-                {"kiln": fast, "eager": eager}, given, _ROUNDS, _ROUND_SECONDS, statistics.fmean
-            )
-            times = [table.figure(each * 1e6) for each in seconds.values()]
-            rows.append([name, str(size), str(threads), *times, f"{seconds['eager'] / seconds['kiln']:.2f}x"])
-            is_slower |= seconds["kiln"] > seconds["eager"]
+            ours, theirs = _mean_seconds(fast, eager, given)
+            times = [table.figure(seconds * 1e6) for seconds in (ours, theirs)]
+            rows.append([name, str(size), str(threads), *times, f"{theirs / ours:.2f}x"])
+            is_slower |= ours > theirs
     print(table.markdown(rows))
     sys.exit(is_slower)
 

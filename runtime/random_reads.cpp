@@ -1,6 +1,7 @@
 #include "runtime/random_reads.h"
 
 #include <algorithm>
+#include <limits>
 #include <vector>
 
 #include "runtime/trace_budget.h"
@@ -14,36 +15,40 @@ std::int64_t integer_argument(const ir::TraceNode& node, std::string_view name) 
   return integer == nullptr ? 0 : *integer;
 }
 
-bool draws_among_many(const ir::TraceNode& node) {
-  constexpr auto kFew = static_cast<double>(TraceBudget::kMostSides);
+/// How many values an element of the node's result may have by chance alone; 1 where it is not known to be many.
+double outcomes_of(const ir::TraceNode& node) {
   const auto number = [&](std::string_view name) { return static_cast<double>(integer_argument(node, name)); };
-  if (node.op.starts_with("aten::randint")) return number("high") - number("low") > kFew;
-  if (node.op.starts_with("aten::randperm")) return number("n") > kFew;
-  if (node.op.starts_with("aten::random")) return false;
-  return node.op.starts_with("aten::rand") || node.op.starts_with("aten::uniform") ||
-         node.op.starts_with("aten::normal");
+  if (node.op.starts_with("aten::randint")) return number("high") - number("low");
+  if (node.op.starts_with("aten::randperm")) return number("n");
+  const bool is_continuous = (node.op.starts_with("aten::rand") && !node.op.starts_with("aten::random")) ||
+                             node.op.starts_with("aten::uniform") || node.op.starts_with("aten::normal");
+  return is_continuous ? std::numeric_limits<double>::infinity() : 1;
 }
 
 }  // namespace
 
 bool reads_random_number(const ir::Recording& recording) {
-  const ir::Trace& trace = recording.trace;
-  std::vector<bool> is_drawn(trace.value_count);
-  for (const ir::TraceNode& node : trace.nodes) {
-    bool reads_drawn = false;
+  std::vector<double> outcomes(recording.trace.value_count, 1);
+  double sides = 1;
+  for (const ir::TraceNode& node : recording.trace.nodes) {
+    double given = 1;
     for (const ir::NamedArgument& argument : node.arguments) {
-      ir::for_each_value(argument.value, [&](ir::ValueId id) { reads_drawn = reads_drawn || is_drawn[id]; });
+      ir::for_each_value(argument.value, [&](ir::ValueId id) {
+        given = std::max(given, outcomes[id]);
+        // Reading it again adds no side.
+        if (node.op == "aten::item") outcomes[id] = 1;
+      });
     }
-    if (reads_drawn && node.op == "aten::item") return true;
-    const bool draws = draws_among_many(node);
+    if (node.op == "aten::item") sides *= given;
+    const double drawn = outcomes_of(node);
     for (const ir::Argument& result : node.results) {
       // Comparing a random number, or making an integer of it, may leave few values.
       ir::for_each_value(result, [&](ir::ValueId id) {
-        is_drawn[id] = draws || (reads_drawn && is_float(recording.values[id].dtype));
+        outcomes[id] = std::max(drawn, is_float(recording.values[id].dtype) ? given : 1);
       });
     }
   }
-  return false;
+  return sides > TraceBudget::kMostSides;
 }
 
 const Entry* refused_for_random_reads(Call& call, const Store::Version& version) {

@@ -9,7 +9,7 @@ namespace kiln::runtime {
 
 constexpr std::string_view kReadsRandomNumber = "it reads a random number out of a tensor";
 
-/// Whether a value guard holds a random number of so many possible values that later calls would hardly draw it again.
+/// Whether its value guards hold random numbers that can fall in more ways than a signature may have sides.
 /// A coin's toss, as in `if torch.rand(1) < p`, is not one.
 bool reads_random_number(const ir::Recording& recording);
 

@@ -9,6 +9,7 @@ namespace {
 
 /// In nodes: it allows 32 unused plans of a small model, or 4 of a large one.
 constexpr std::int64_t kCredit = 1024;
+constexpr std::int64_t kMostExcessMisses = 8;
 
 std::int64_t cost_of(const Entry& entry) {
   if (entry.service == Entry::Service::Gradients) return 0;
@@ -56,13 +57,15 @@ bool TraceBudget::is_time_to_retry() {
   return ++retries_asked_ % kPeriod == 0;
 }
 
+// An update that two threads lose between them does no harm.
 void TraceBudget::note_guards_held() {
-  if (calls_missed_in_a_row_.load(std::memory_order_relaxed) != 0) calls_missed_in_a_row_ = 0;
+  if (const std::int64_t misses = excess_misses_; misses > 0) excess_misses_ = misses - 1;
 }
 
-bool TraceBudget::guards_keep_missing() const {
-  constexpr std::uint64_t kPatience = 8;
-  return calls_missed_in_a_row_.load(std::memory_order_relaxed) >= kPatience;
+void TraceBudget::note_guards_missed() {
+  if (const std::int64_t misses = excess_misses_; misses < kMostExcessMisses) excess_misses_ = misses + 1;
 }
+
+bool TraceBudget::guards_keep_missing() const { return excess_misses_ >= kMostExcessMisses; }
 
 }  // namespace kiln::runtime

@@ -35,9 +35,9 @@ class TraceBudget {
   /// True once in a while, so that what was given up on is tried again.
   bool is_time_to_retry();
 
-  /// Follows the calls that missed every side of their value guards.
+  /// Follows whether the calls that miss every side of their value guards outnumber those that find one.
   void note_guards_held();
-  void note_guards_missed() { ++calls_missed_in_a_row_; }
+  void note_guards_missed();
   [[nodiscard]] bool guards_keep_missing() const;
 
  private:
@@ -48,7 +48,7 @@ class TraceBudget {
   std::atomic<std::int64_t> debt_ = 0;
   std::atomic<std::uint64_t> entries_made_ = 0;
   std::atomic<std::uint64_t> retries_asked_ = 0;
-  std::atomic<std::uint64_t> calls_missed_in_a_row_ = 0;
+  std::atomic<std::int64_t> excess_misses_ = 0;
   std::deque<std::size_t> turned_away_;
   std::deque<std::size_t> second_chances_;
 };

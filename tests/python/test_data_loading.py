@@ -99,7 +99,7 @@ def test_the_other_steps_of_a_random_pipeline_run_as_generated_code(name):
 
 
 def test_a_random_number_that_is_read_is_not_compiled_for_but_a_coins_toss_is():
-    shift = kiln.compile(lambda x: x.roll(int(torch.randint(100, ()))))
+    shift = kiln.compile(lambda x: x.roll(int(torch.randint(4, ())) - int(torch.randint(4, ()))))
     with one_warning(kiln.FallbackWarning, "reads a random number"):
         for size in range(1, 5):
             shift(torch.randn(size))
