@@ -26,14 +26,33 @@ class Namespace:
     def __post_init__(self) -> None:
         self.before = dict(self.live) if isinstance(self.live, dict) else self.live()
 
-    def check(self, names: frozenset[str], ignored: frozenset[str]) -> Check:
+    def checks(self, names: frozenset[str], ignored: frozenset[str]) -> list[Check]:
         """That the variables in `names`, which lacks those in `ignored`, are as they were before the run."""
         keys = ignored if self.whole else names
         expected = _select(self.before, keys, self.whole)
         if isinstance(self.live, dict):
-            return Entries(self.live, expected, keys, self.whole)
+            return [Entries(self.live, expected, keys, self.whole)]
+        if isinstance(self.live, Slots):
+            return [self.live.probe(name, expected) for name in _select(self.live.members, keys, self.whole)]
         read = functools.partial(_selected_items, self.live, keys, self.whole)
-        return Probe(read, tuple(expected.items()), self.ambient)
+        return [Probe(read, tuple(expected.items()), self.ambient)]
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Gathers the attributes that an object keeps in slots."""
+
+    owner: object
+    members: dict[str, types.MemberDescriptorType]
+
+    def __call__(self) -> dict[str, Any]:
+        return slot_values(self.owner, self.members)
+
+    def probe(self, name: str, values: dict[str, Any]) -> Probe:
+        """It runs no Python code unless the slot is empty, since every call pays for it."""
+        if name in values:
+            return Probe(functools.partial(self.members[name].__get__, self.owner), values[name])
+        return Probe(lambda: name in self(), expected=False)
 
 
 def _select(variables: dict[str, Any], keys: frozenset[str], inverted: bool) -> dict[str, Any]:

@@ -24,7 +24,7 @@ import torch
 
 from . import checks
 from .checks import MISSING, Check
-from .namespace import Namespace, instance_dict, slot_values, slots_of, thread_values
+from .namespace import Namespace, Slots, instance_dict, slots_of, thread_values
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 # Their state is guarded another way, or decides no result.
@@ -150,8 +150,9 @@ class Reads:
         plain, moded = (names, _IGNORED), (names - {"training"}, _IGNORED | {"training"})
         found = list(self._checks)
         for key, namespace in self._namespaces.items():
-            found.append((namespace.check(*(moded if key in self._moded else plain)), namespace.via))
-        found += [(namespace.check(frozenset(named), _IGNORED), "") for namespace, named in self._globals.values()]
+            found += [(check, namespace.via) for check in namespace.checks(*(moded if key in self._moded else plain))]
+        for namespace, named in self._globals.values():
+            found += [(check, "") for check in namespace.checks(frozenset(named), _IGNORED)]
         found += [(checks.Metadata(tensor, self.asks_about_gradients), via) for tensor, via in self._tensors]
         if "grad" in names:
             leaves = [
@@ -256,7 +257,7 @@ class Reads:
         if hasattr(cls, "_kiln_original"):
             self._push([getattr(value, "_kiln_original", None)], via)
         elif hasattr(cls, "__slots__") and (slots := slots_of(cls)):
-            self._open(value, functools.partial(slot_values, value, slots), via)
+            self._open(value, Slots(value, slots), via)
 
     def _visit_contents(self, value: Any, via: str) -> None:
         cls = type(value)
