@@ -87,7 +87,7 @@ class Draft {
 
 void write_atomically(const fs::path& path, std::uint64_t expected_size,
                       const std::function<void(const Sink&)>& produce) {
-  if (path.empty()) throw Error("the path is empty");
+  check_path(path);
   struct stat old{};
   const bool exists = ::stat(path.c_str(), &old) == 0;
   if (!exists && errno != ENOENT) fail_with_errno("opening it");

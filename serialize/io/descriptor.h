@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <filesystem>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -31,6 +32,12 @@ class Descriptor {
  private:
   int number_;
 };
+
+/// The system would end a path at a null character, and so open another file.
+inline void check_path(const std::filesystem::path& path) {
+  if (path.empty()) throw Error("the path is empty");
+  if (path.native().find('\0') != std::string::npos) throw Error("the path holds a null character");
+}
 
 /// Reports `errno` after `action`, such as "reading it".
 [[noreturn]] inline void fail_with_errno(const char* action) {

@@ -114,6 +114,7 @@ std::string Source::read(std::uint64_t offset, std::uint64_t count) {
 }
 
 std::unique_ptr<Source> open_source(const std::filesystem::path& path) {
+  check_path(path);
   Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
   if (!file.is_open() || ::fstat(file.number(), &status) != 0) fail_with_errno("opening it");

@@ -17,6 +17,7 @@ constexpr std::string_view kStartFromModel =
 constexpr std::string_view kStartFromWeights =
     ": weights, but no program. Build the model, load these weights into it, compile it, call it once, and save that "
     "with kiln's save";
+constexpr std::string_view kCheckName = ". Check that it is the file that kiln saved, and that it was copied whole";
 
 std::string it_is(std::string_view what, std::string_view advice) {
   return "it is " + std::string(what) + std::string(advice);
@@ -54,7 +55,7 @@ bool is_onnx(std::string_view start) {
 bool is_web_page(std::string_view start) {
   std::string lower(start);
   std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  return std::ranges::any_of(std::array{"<!doctype html", "<html", "<?xml"},
+  return std::ranges::any_of(std::array{"<!doctype html", "<html", "<head", "<body", "<title", "<h1", "<?xml"},
                              [&](const char* tag) { return lower.find(tag) != std::string::npos; });
 }
 
@@ -79,7 +80,12 @@ std::string describe_foreign_bytes(std::string_view start) {
   if (is_web_page(start)) {
     return it_is("an HTML or XML page, such as a server's error page", ". Check the address and download it again");
   }
-  return "it is not a kiln file: those are zips, and this begins with " + in_quotes(start.substr(0, 24));
+  if (start.starts_with("{")) {
+    return "it is JSON, such as a model's configuration or a server's error, and begins with " +
+           in_quotes(start.substr(0, 60)) + std::string(kCheckName);
+  }
+  return "it is not a kiln file: those are zips, and this begins with " + in_quotes(start.substr(0, 24)) +
+         std::string(kCheckName);
 }
 
 std::string describe_foreign_zip(const ZipReader::Entries& entries) {

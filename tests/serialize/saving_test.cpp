@@ -113,6 +113,9 @@ TEST(Saving, ABadPathOrStreamIsReportedWithItsCause) {
   EXPECT_TRUE(fails_saying<Error>("Is a directory", [&] { save(sample_state(), folder.path()); }));
   EXPECT_TRUE(fails_saying<Error>("path is empty", [&] { save(sample_state(), ""); }));
   EXPECT_TRUE(fails_saying<Error>("absent.pt': opening it failed: No such", [&] { load(folder / "absent.pt"); }));
+  const fs::path with_null = folder.path() / std::string("a\0b", 3);
+  EXPECT_TRUE(fails_saying<Error>("null character", [&] { save(sample_state(), with_null); }));
+  EXPECT_TRUE(fails_saying<Error>("null character", [&] { load(with_null); }));
   EXPECT_TRUE(fails_saying("is a folder", [&] { load(folder.path()); }));
   std::fstream unopened(folder / "absent/net.pt");
   EXPECT_TRUE(fails_saying<Error>("writing to it failed", [&] { save(sample_state(), unopened); }));

@@ -32,6 +32,8 @@ WRITERS = {
     "an ONNX model": lambda net, path: path.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0"),
     "git lfs pull": lambda net, path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
     "an HTML or XML page": lambda net, path: path.write_text("\n<!DOCTYPE HTML>\n<title>404</title>"),
+    "error page": lambda net, path: path.write_text("<h1>403 Forbidden</h1>"),
+    "Entry not found": lambda net, path: path.write_text('{"error":"Entry not found"}'),
     "gzip": lambda net, path: path.write_bytes(gzip.compress(b"PK")),
     "empty": lambda net, path: path.touch(),
     "a folder": lambda net, path: path.mkdir(),
