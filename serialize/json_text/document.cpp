@@ -35,7 +35,8 @@ std::size_t skip_while(std::string_view& rest, const Predicate& holds) {
 
 char32_t read_utf16_unit(std::string_view& rest) {
   std::uint16_t unit = 0;
-  require(rest.size() >= 4 && std::from_chars(rest.data(), rest.data() + 4, unit, 16).ptr == rest.data() + 4);
+  const std::string_view digits = rest.substr(0, 4);
+  require(std::from_chars(digits.data(), digits.data() + digits.size(), unit, 16).ptr - digits.data() == 4);
   rest.remove_prefix(4);
   return unit;
 }
@@ -213,10 +214,11 @@ std::size_t Value::size() const {
   return count;
 }
 
-Document::Document(std::string_view text) : text_(text) {
+Document::Document(std::string_view text) {
   check_limit(text.size(), limits::kProgramBytes, "bytes of program");
   require(is_utf8(text));
   tokens_ = Parser(text).run();
+  text_ = &text.front();
 }
 
 }  // namespace kiln::serialize::json_text

@@ -63,10 +63,10 @@ class Document {
   /// Throws `FormatError` for anything but JSON within the limits on a program. `text` must outlive the document.
   explicit Document(std::string_view text);
 
-  [[nodiscard]] Value root() const { return {text_.data(), tokens_.data()}; }
+  [[nodiscard]] Value root() const { return {text_, tokens_.data()}; }
 
  private:
-  std::string_view text_;
+  const char* text_ = nullptr;
   std::vector<Token> tokens_;
 };
 
