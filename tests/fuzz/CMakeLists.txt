@@ -1,7 +1,12 @@
-# The parsers need little of the compiler, and the rest of it would double the time of an instrumented build.
-add_library(kiln_fuzz_targets STATIC targets.cpp ${PROJECT_SOURCE_DIR}/tools/npy.cpp
-                                     ${PROJECT_SOURCE_DIR}/compiler/ir/dtype.cpp ${PROJECT_SOURCE_DIR}/compiler/ir/layout.cpp)
-target_link_libraries(kiln_fuzz_targets PUBLIC kiln_serialize kiln::torch)
+add_library(kiln_fuzz_targets STATIC targets.cpp ${PROJECT_SOURCE_DIR}/tools/npy.cpp)
+if(KILN_BUILD_FUZZERS)
+  # The parsers need only the IR, and the rest of kiln would multiply the time of an instrumented build.
+  file(GLOB ir_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/compiler/ir/*.cpp)
+  target_sources(kiln_fuzz_targets PRIVATE ${ir_sources})
+  target_link_libraries(kiln_fuzz_targets PUBLIC kiln_serialize kiln::torch)
+else()
+  target_link_libraries(kiln_fuzz_targets PUBLIC kiln_internal)
+endif()
 
 add_executable(fuzz_corpus_tests corpus_test.cpp ../support/scratch_folder.cpp)
 target_link_libraries(fuzz_corpus_tests PRIVATE kiln_fuzz_targets GTest::gtest_main)
