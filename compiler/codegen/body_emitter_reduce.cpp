@@ -17,9 +17,10 @@ lower::LoopSet own_loops(const lower::Instr& reduce) {
   return loops;
 }
 
-void emit_prefetch(Builder& b, llvm::Value* pointer) {
-  // For reading, into the second-level cache, as data.
-  b.CreateIntrinsic(llvm::Intrinsic::prefetch, {b.getPtrTy()}, {pointer, b.getInt32(0), b.getInt32(2), b.getInt32(1)});
+void emit_prefetch(Builder& b, llvm::Value* pointer, bool to_write = false) {
+  // Into the second-level cache, as data.
+  b.CreateIntrinsic(llvm::Intrinsic::prefetch, {b.getPtrTy()},
+                    {pointer, b.getInt32(to_write ? 1 : 0), b.getInt32(2), b.getInt32(1)});
 }
 
 }  // namespace
@@ -169,7 +170,7 @@ void BodyEmitter::prefetch_epilogue() {
         (loops & ~bound_) == 0 && (loops & row_loops_) != 0 && kernel_.stride(index, lane_loop(loops)) == 1;
     for (const Slot slot : fills_tile ? slots(loops) : std::vector<Slot>()) {
       if (slot.vector * width(loops) * ir::size_of(dtype) % kCacheLineBytes == 0)
-        emit_prefetch(b_, access(parameter, dtype, index, slot).pointer);
+        emit_prefetch(b_, access(parameter, dtype, index, slot).pointer, parameter == 0);
     }
   };
   fetch(0, kernel_.body[kernel_.value].dtype, kernel_.destination);

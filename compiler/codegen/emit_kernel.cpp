@@ -193,6 +193,8 @@ void emit_kernel(llvm::Module& module, const std::string& name, const lower::Ker
   auto* function = llvm::Function::Create(signature, llvm::Function::ExternalLinkage, name, module);
   function->setDoesNotThrow();
   function->addFnAttr("target-cpu", target.architecture);
+  // Every CPU with AVX2 has this prefetch, or passes over it.
+  if (target.architecture != ir::Target().architecture) function->addFnAttr("target-features", "+prfchw");
   function->addFnAttr("tune-cpu", target.tune_for);
   // Without these, LLVM splits 512-bit vectors in two for the CPUs that it thinks prefer that.
   function->addFnAttr("prefer-vector-width", "512");

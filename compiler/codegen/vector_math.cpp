@@ -50,9 +50,7 @@ class Float32Math {
     // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits.
     constexpr float kRounder = 0x1.8p23F;
     Value* shifted = fma(x, number(std::numbers::log2e), number(kRounder));
-    Value* n = b_.CreateFSub(shifted, number(kRounder));
-    Value* r = fma(n, number(-kLn2Low), fma(n, number(-kLn2High), x));
-    Value* y = b_.CreateFAdd(fma(polynomial(r, kExpTail), b_.CreateFMul(r, r), r), number(1));
+    Value* y = exp_of_rest(x, b_.CreateFSub(shifted, number(kRounder)));
 
     // Two factors, since 2^n itself may be subnormal or overflow where the result does not.
     Value* exponent =
@@ -61,6 +59,17 @@ class Float32Math {
     y = b_.CreateFMul(y, from_bits(b_.CreateShl(half, kMantissaBits)));
     y = b_.CreateFMul(y, from_bits(b_.CreateShl(b_.CreateSub(exponent, half), kMantissaBits)));
     return b_.CreateSelect(vanishes, number(0), y);
+  }
+
+  Value* decay(Value* x) {
+    Value* vanishes = b_.CreateFCmpOLT(x, number(-87));
+    x = b_.CreateSelect(vanishes, number(0), x);
+    // The bias comes along in the low bits, which a shift then makes the exponent of 2^n.
+    constexpr float kRounder = 0x1.8p23F + kExponentBias;
+    Value* shifted = fma(x, number(std::numbers::log2e), number(kRounder));
+    Value* y = exp_of_rest(x, b_.CreateFSub(shifted, number(kRounder)));
+    return b_.CreateSelect(vanishes, number(0),
+                           b_.CreateFMul(y, from_bits(b_.CreateShl(to_bits(shifted), kMantissaBits))));
   }
 
   Value* log(Value* x) {
@@ -95,6 +104,12 @@ class Float32Math {
   Value* to_bits(Value* x) { return b_.CreateBitCast(x, bits_type_); }
   Value* from_bits(Value* x) { return b_.CreateBitCast(x, type_); }
   Value* fma(Value* x, Value* y, Value* z) { return b_.CreateIntrinsic(llvm::Intrinsic::fmuladd, {type_}, {x, y, z}); }
+
+  /// exp(x) / 2^n.
+  Value* exp_of_rest(Value* x, Value* n) {
+    Value* r = fma(n, number(-kLn2Low), fma(n, number(-kLn2High), x));
+    return b_.CreateFAdd(fma(polynomial(r, kExpTail), b_.CreateFMul(r, r), r), number(1));
+  }
 
   // These two keep a NaN.
   Value* at_most(Value* x, double limit) {
@@ -166,11 +181,12 @@ Value* emit_math(Builder& builder, const ir::Target& target, ir::ScalarOp op, st
   if (x->getType()->getScalarType()->isFloatTy()) {
     Float32Math math(builder, x->getType());
     if (op == ir::ScalarOp::Exp) return math.exp(x);
+    if (op == ir::ScalarOp::Decay) return math.decay(x);
     if (op == ir::ScalarOp::Log) return math.log(x);
     if (op == ir::ScalarOp::Tanh) return math.saturating(x, kTanhAbove, kTanhBelow, 11);
     if (op == ir::ScalarOp::Erf) return math.saturating(x, kErfAbove, kErfBelow, 5);
   }
-  return call_library(builder, target, ir::traits(op), operands);
+  return call_library(builder, target, ir::traits(op == ir::ScalarOp::Decay ? ir::ScalarOp::Exp : op), operands);
 }
 
 }  // namespace kiln::codegen

@@ -40,12 +40,13 @@ struct FlatAttention {
 Value key_positions(Value x, Size count) { return cast(iota(x.graph(), {count}), DType::Int32); }
 
 Value weighted_values(const FlatAttention& in, Value positions) {
-  Value scores = matmul(in.query, in.key) * in.scale;
+  Value scores = matmul(in.query * in.scale, in.key);
   if (in.bias) scores = scores + *in.bias;
   if (in.horizon) scores = where(less(*in.horizon, positions), -kInfinity, scores);
   // Dividing after the product is less work. A row that may see no key gives zeros, as eager's does.
-  const Value weights = exp(scores - finite_peak(scores, {-1}));
-  const Value total = sum(weights, {-1});
+  const Value weights = apply(ScalarOp::Decay, scores - finite_peak(scores, {-1}));
+  // In the dtype itself, as eager and the product below sum them.
+  const Value total = reduce(ScalarOp::Add, weights, {-1});
   return matmul(weights, in.value) * where(equal(total, 0), 0, 1 / total);
 }
 

@@ -1,3 +1,4 @@
+
 #include <algorithm>
 
 #include "compiler/decompose/formulas.h"
@@ -36,8 +37,7 @@ Value padded_image(const OpCall& call, Value image, const Windows& windows) {
     } else if (call.text("padding") == "same") {
       before[d + 1] = reach / 2;
     }
-    const Size needed = (windows.positions[d] - 1) * windows.stride[d] + reach + 1;
-    after[d + 1] = max(needed - before[d + 1] - image.size(d + 1), 0);
+    after[d + 1] = overhang(windows, d, before[d + 1], image.size(d + 1));
   }
   const bool pads = before != Sizes(rank + 2, 0) || after != before;
   if (image.size(-1).typical() <= kFewChannels) return pad(image, before, after, 0.0);
@@ -71,10 +71,8 @@ Value dense(Value patches, Value weight, std::int64_t groups) {
 
 /// Winograd's method, where it applies and pays. It needs weights that are transformed once, not on every call.
 std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, const Windows& windows) {
-  const auto* source = weight.graph()[weight.graph().under_views(weight.id())].as<ir::Source>();
-  const bool applies = call.allows_winograd() && source != nullptr && source->foldable &&
-                       weight.dtype() == DType::Float32 && call.integer("groups") == 1 &&
-                       windows.kernel == Sizes{3, 3} && windows.stride == Sizes{1, 1} &&
+  const bool applies = call.allows_winograd() && call.is_weight("weight") && weight.dtype() == DType::Float32 &&
+                       call.integer("groups") == 1 && windows.kernel == Sizes{3, 3} && windows.stride == Sizes{1, 1} &&
                        windows.dilation == Sizes{1, 1};
   if (!applies) return std::nullopt;
   const Size height = windows.positions[0];
@@ -85,8 +83,7 @@ std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, 
   if (tile == 0) return std::nullopt;
   Windows whole_tiles = windows;
   whole_tiles.positions = {ir::round_up(height, tile), ir::round_up(width, tile)};
-  return slice(slice(winograd_convolution(padded_image(call, image, whole_tiles), weight, tile), 1, 0, height), 2, 0,
-               width);
+  return winograd_convolution(padded_image(call, image, whole_tiles), weight, tile, windows.positions, call.target());
 }
 
 Value directly(const OpCall& call, Value image, Value weight, const Windows& windows) {
@@ -96,10 +93,31 @@ Value directly(const OpCall& call, Value image, Value weight, const Windows& win
   return is_depthwise ? depthwise(patches, weight, call.target()) : dense(patches, weight, groups);
 }
 
+/// The batch norm that is the result's one use, where its statistics can go into the filters.
+std::optional<ChannelAffine> absorb_batch_norm(OpCall& call) {
+  const std::optional<OpCall> norm = call.only_user("aten::batch_norm", "input");
+  if (!norm || norm->flag("training") || !norm->has("running_mean") || !norm->has("running_var")) return std::nullopt;
+  const Value weight = call.tensor("weight");
+  if (!call.is_weight("weight") || std::ssize(call.result_shape()) != weight.rank()) return std::nullopt;
+  for (const std::string_view name : {"weight", "bias", "running_mean", "running_var"}) {
+    if (norm->has(name) && (!norm->is_weight(name) || norm->tensor(name).dtype() != weight.dtype()))
+      return std::nullopt;
+  }
+  call.absorb(*norm);
+  return running_statistics(*norm);
+}
+
 /// Works channels-last, and leaves its result so.
 Results convolution(OpCall& call) {
   support_only(!call.flag("transposed"));
-  const Value weight = floating(call.tensor("weight"));
+  Value weight = floating(call.tensor("weight"));
+  std::optional<Value> bias = call.optional_tensor("bias");
+  if (const std::optional<ChannelAffine> norm = absorb_batch_norm(call)) {
+    Sizes by_filter(weight.shape().size(), 1);
+    by_filter[0] = weight.size(0);
+    weight = weight * reshape(norm->factor, by_filter);
+    bias = bias ? mul_add(*bias, norm->factor, norm->offset) : norm->offset;
+  }
   Value input = call.tensor("input");
   support_only(input.dtype() == weight.dtype());
   if (input.rank() < weight.rank()) input = unsqueeze(input, 0);
@@ -112,7 +130,7 @@ Results convolution(OpCall& call) {
   const Value image = move_dim(input, 1, -1);
   const std::optional<Value> transformed = by_winograd(call, image, weight, windows);
   const Value output = transformed ? *transformed : directly(call, image, weight, windows);
-  return move_dim(scale_and_shift(output, std::nullopt, call.optional_tensor("bias")), -1, 1);
+  return move_dim(scale_and_shift(output, std::nullopt, bias), -1, 1);
 }
 
 }  // namespace

@@ -77,6 +77,15 @@ Value scale_and_shift(Value x, std::optional<Value> weight, std::optional<Value>
   return bias ? x + *bias : x;
 }
 
+ChannelAffine running_statistics(const OpCall& norm) {
+  const Value centre = norm.tensor("running_mean");
+  const Value variance = floating(norm.tensor("running_var"));
+  support_only(centre.dtype() == variance.dtype());
+  const Value factor =
+      scale_and_shift(1 / sqrt(variance + norm.real("eps")), norm.optional_tensor("weight"), std::nullopt);
+  return {factor, scale_and_shift(-centre, factor, norm.optional_tensor("bias"))};
+}
+
 Value matrix_product(Value a, Value b) {
   support_only(is_float(a.dtype()) && a.dtype() == b.dtype());
   if (a.rank() == 1) return select(matrix_product(unsqueeze(a, 0), b), b.rank() == 1 ? -1 : -2, 0);
@@ -103,6 +112,12 @@ Value matrix_product(Value a, Value b) {
 
 Value linear(Value x, Value weight, std::optional<Value> bias) {
   return scale_and_shift(matrix_product(x, weight.rank() == 2 ? transpose(weight, 0, 1) : weight), std::nullopt, bias);
+}
+
+Size overhang(const Windows& windows, std::int64_t d, Size before, Size size) {
+  const Size reach = (windows.positions[d] - 1) * windows.stride[d] + windows.dilation[d] * (windows.kernel[d] - 1) + 1;
+  const Size over = reach - before - size;
+  return generally_at_most(over, 0) ? 0 : generally_at_most(0, over) ? over : max(over, 0);
 }
 
 Value windows_of(Value x, std::int64_t first, const Windows& windows) {

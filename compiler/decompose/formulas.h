@@ -56,6 +56,13 @@ struct Normalized {
 Normalized normalize(Value x, const Dims& dims, double epsilon);
 Value scale_and_shift(Value x, std::optional<Value> weight, std::optional<Value> bias);
 
+/// A batch or instance norm by its running statistics, as vectors to multiply and add along the channels.
+struct ChannelAffine {
+  Value factor;
+  Value offset;
+};
+ChannelAffine running_statistics(const OpCall& norm);
+
 /// `torch.matmul`.
 Value matrix_product(Value a, Value b);
 Value linear(Value x, Value weight, std::optional<Value> bias);
@@ -68,6 +75,8 @@ struct Windows {
   Sizes dilation;
   Sizes positions;
 };
+/// How far the windows reach past the end of `size` elements that have `before` more in front, along dimension `d`.
+Size overhang(const Windows& windows, std::int64_t d, Size before, Size size);
 Value windows_of(Value x, std::int64_t first, const Windows& windows);
 
 }  // namespace kiln::decompose

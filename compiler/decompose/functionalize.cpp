@@ -135,6 +135,10 @@ class Functionalizer {
   }
 
   bool decompose() {
+    if (absorbed_ == index_) {
+      storages_.write(results_.front(), storages_.read(arguments_.front()));
+      return true;
+    }
     const Decomposition* decomposition = sizes_depend_on_values() ? nullptr : find_decomposition(node().op);
     if (decomposition != nullptr && gives_nothing()) {
       for (const ValueId id : results_) {
@@ -158,6 +162,7 @@ class Functionalizer {
     } catch (const Unsupported&) {
       return false;
     }
+    absorbed_ = call.absorbed();
     for (const ir::Node& guard : call.guards()) result_.graph.add(guard);
     for (std::size_t i = 0; i < values.size(); ++i) storages_.write(results_[i], values[i]);
     return true;
@@ -212,6 +217,8 @@ class Functionalizer {
   Functional result_;
   std::set<ir::StorageId> written_;
   Storages storages_;
+  /// A node whose work the one before it has done.
+  std::optional<std::int32_t> absorbed_;
   /// The node at hand, and its tensors.
   std::int32_t index_ = 0;
   std::vector<ValueId> arguments_;

@@ -183,6 +183,13 @@ OpTable movement_ops() {
       {"pixel_unshuffle", unshuffle_pixels},
       {"diff", differences},
   };
+  // The in-place forms count as writes even where they drop nothing. One that draws never gets here.
+  for (const std::string_view name : {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}) {
+    table.emplace(name, [](OpCall& c) {
+      support_only(!c.flag("train") || c.real("p") == 0);
+      return c.tensor(c.has("self") ? "self" : "input");
+    });
+  }
   add_aliases(table, {{"tile", "repeat"}, {"row_stack", "vstack"}, {"column_stack", "hstack"}});
   for (const std::string_view name : {"clone", "contiguous", "reshape", "reshape_as", "flatten", "ravel", "to",
                                       "_to_copy", "type_as", "lift_fresh_copy"}) {

@@ -29,13 +29,16 @@ Results rms_norm(OpCall& call) {
   return scale_and_shift(x * (1 / sqrt(mean_square)), call.optional_tensor("weight"), std::nullopt);
 }
 
-/// A vector argument, shaped to broadcast along `x`'s channels.
-std::optional<Value> by_channel(const OpCall& call, std::string_view name, Value x) {
-  if (!call.has(name)) return std::nullopt;
-  support_only(call.tensor(name).dtype() == x.dtype());
+/// A vector, shaped to broadcast along `x`'s channels.
+Value along_channels(Value vector, Value x) {
+  support_only(vector.dtype() == x.dtype());
   Sizes shape(x.shape().size(), 1);
   shape.at(1) = x.size(1);
-  return reshape(call.tensor(name), shape);
+  return reshape(vector, shape);
+}
+
+std::optional<Value> by_channel(const OpCall& call, std::string_view name, Value x) {
+  return call.has(name) ? std::optional(along_channels(call.tensor(name), x)) : std::nullopt;
 }
 
 Value affine_by_channel(const OpCall& call, Value x) {
@@ -44,12 +47,8 @@ Value affine_by_channel(const OpCall& call, Value x) {
 
 /// The factor and the offset depend on weights alone, so they fold, and one multiply-add is left.
 Value with_running_statistics(const OpCall& call, Value x) {
-  const std::optional<Value> centre = by_channel(call, "running_mean", x);
-  const std::optional<Value> variance = by_channel(call, "running_var", x);
-  if (!centre || !variance) throw Unsupported();
-  const Value factor =
-      scale_and_shift(1 / sqrt(*variance + call.real("eps")), by_channel(call, "weight", x), std::nullopt);
-  return mul_add(x, factor, scale_and_shift(-*centre, factor, by_channel(call, "bias", x)));
+  const auto [factor, offset] = running_statistics(call);
+  return mul_add(x, along_channels(factor, x), along_channels(offset, x));
 }
 
 // One that updates its running statistics writes to them, and so never gets here.

@@ -177,6 +177,21 @@ std::int64_t OpCall::recorded_integer() const {
   return std::get<std::int64_t>(value);
 }
 
+bool OpCall::is_weight(std::string_view name) const {
+  return storages_.is_weight(recording_.values[held<ir::ValueRef>(argument(name)).id].storage);
+}
+
+std::optional<OpCall> OpCall::only_user(std::string_view op, std::string_view argument) const {
+  const std::int32_t next = node_ + 1;
+  if (next == std::ssize(recording_.nodes) || recording_.trace.nodes[next].op != op ||
+      !recording_.nodes[next].writes.empty() || storages_.mentions(recording_.values[result()].storage) != 1) {
+    return std::nullopt;
+  }
+  const OpCall user(graph_, storages_, recording_, next, settings_);
+  return user.has(argument) && user.argument(argument) == Argument{ir::ValueRef{result()}} ? std::optional(user)
+                                                                                           : std::nullopt;
+}
+
 void OpCall::add_guard(Value condition, bool fault) {
   const Value everywhere = storable(reduce(ir::ScalarOp::And, reshape(condition, {condition.count()}), {0}));
   guards_.push_back({ir::Guard{node_, fault}, DType::Bool, {}, {everywhere.id()}});

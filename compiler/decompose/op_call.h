@@ -66,6 +66,14 @@ class OpCall {
   /// What an op that returns an integer or a bool gave when it was recorded.
   [[nodiscard]] std::int64_t recorded_integer() const;
 
+  /// Whether the argument is a weight that the plan may fold.
+  [[nodiscard]] bool is_weight(std::string_view name) const;
+  /// The call of `op` that takes this one's result as `argument`, where nothing else sees that result.
+  [[nodiscard]] std::optional<OpCall> only_user(std::string_view op, std::string_view argument) const;
+  /// This call's result is to be that of `user`, which is then left with nothing to do.
+  void absorb(const OpCall& user) { absorbed_ = user.node_; }
+  [[nodiscard]] std::optional<std::int32_t> absorbed() const { return absorbed_; }
+
   /// Eager raises an error unless `condition` holds in every element.
   void require(ir::Value condition) { add_guard(condition, true); }
   /// The rest of the trace holds only where `condition` does.
@@ -88,6 +96,7 @@ class OpCall {
   std::int32_t node_;
   const Settings& settings_;
   std::vector<ir::Node> guards_;
+  std::optional<std::int32_t> absorbed_;
 };
 
 }  // namespace kiln::decompose

@@ -25,10 +25,8 @@ Value padded_windows(Value x, const Windows& windows, const Sizes& padding, ir::
   Sizes before(x.shape().size(), 0);
   Sizes after = before;
   for (std::int64_t d = 0; d < std::ssize(padding); ++d) {
-    const Size needed =
-        (windows.positions[d] - 1) * windows.stride[d] + windows.dilation[d] * (windows.kernel[d] - 1) + 1;
     before[first + d] = padding[d];
-    after[first + d] = max(needed - padding[d] - x.size(first + d), 0);
+    after[first + d] = overhang(windows, d, padding[d], x.size(first + d));
   }
   return windows_of(pad(x, before, after, fill), first, windows);
 }

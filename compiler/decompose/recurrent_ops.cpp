@@ -1,3 +1,4 @@
+
 #include <utility>
 
 #include "compiler/decompose/formulas.h"
@@ -23,8 +24,7 @@ CellState lstm_cell(Value from_input, Value from_hidden, const CellState& state)
   const Value gates = from_hidden + from_input;
   const Value cell =
       sigmoid(gate(gates, 1, state)) * state[1] + sigmoid(gate(gates, 0, state)) * tanh(gate(gates, 2, state));
-  const Value both = ir::stack({sigmoid(gate(gates, 3, state)) * tanh(cell), cell});
-  return {select(both, 0, 0), select(both, 0, 1)};
+  return {sigmoid(gate(gates, 3, state)) * tanh(cell), cell};
 }
 
 CellState gru_cell(Value from_input, Value from_hidden, const CellState& state) {
@@ -45,11 +45,19 @@ CellState initial_state(const OpCall& call) {
   return call.is_tensor("hx") ? CellState{call.tensor("hx")} : call.tensors("hx");
 }
 
+/// Has one kernel compute all of a state, whose parts share most of their work.
+CellState stored_together(CellState state) {
+  if (state.size() == 1) return state;
+  const Value all = stored(transpose(ir::stack(state), 0, 1));
+  for (std::int64_t part = 0; part < std::ssize(state); ++part) state[part] = select(all, 1, part);
+  return state;
+}
+
 Decomposition one_step(const Cell& cell) {
   return [cell](OpCall& c) {
     const CellState state = initial_state(c);
-    return cell(linear(c.tensor("input"), c.tensor("w_ih"), c.optional_tensor("b_ih")),
-                linear(state[0], c.tensor("w_hh"), c.optional_tensor("b_hh")), state);
+    return stored_together(cell(linear(c.tensor("input"), c.tensor("w_ih"), c.optional_tensor("b_ih")),
+                                linear(state[0], c.tensor("w_hh"), c.optional_tensor("b_hh")), state));
   };
 }
 
@@ -60,17 +68,50 @@ struct CellWeights {
   std::optional<Value> hidden_bias;
 };
 
+/// Into how many groups to cut the hidden units. A task takes one group from its product through its cell, so a time
+/// step has one barrier, and a thread's share of the weights stays in its cache. A large batch shares out better by
+/// rows.
+Size unit_groups(const OpCall& call, Value hidden) {
+  constexpr std::int64_t kLargeBatch = 64;
+  constexpr std::int64_t kEnoughGroups = 4;
+  const std::int64_t lanes = call.target().lanes(hidden.dtype());
+  const std::int64_t units = hidden.size(1).typical() >= kEnoughGroups * 4 * lanes ? 4 * lanes : 2 * lanes;
+  const bool is_small = call.batch_varies() || hidden.size(0).typical() < kLargeBatch;
+  return is_small && hidden.size(1) % units == 0 ? hidden.size(1) / units : 1;
+}
+
 /// Runs one layer in one direction over `inputs`, [time, batch, features], and leaves its last state in `state`.
-Value scan(const Cell& cell, const CellWeights& weights, Value inputs, bool backwards, CellState& state) {
+Value scan(const OpCall& call, const Cell& cell, const CellWeights& weights, Value inputs, bool backwards,
+           CellState& state) {
+  const Size batch = inputs.size(1);
+  const Size width = state[0].size(1);
+  const Size groups = unit_groups(call, state[0]);
+  const Size units = width / groups;
+  // From [rows, gates * width] to [groups, rows, gates * units], and back where there is one gate.
+  const auto grouped = [&](Value x) {
+    const Size gates = x.size(1) / width;
+    return reshape(permute(reshape(x, {x.size(0), gates, groups, units}), {2, 0, 1, 3}),
+                   {groups, x.size(0), gates * units});
+  };
+  const auto ungrouped = [&](Value x) { return reshape(transpose(x, 0, 1), {batch, width}); };
+
   // The inputs' share of every step is one product.
   const Value projected = linear(inputs, weights.input, weights.input_bias);
+  const Value hidden_weights = grouped(transpose(weights.hidden, 0, 1));
+  const auto hidden_bias =
+      weights.hidden_bias ? std::optional(grouped(unsqueeze(*weights.hidden_bias, 0))) : std::nullopt;
   const std::int64_t steps = inputs.size(0).fixed();
   std::vector<Value> outputs(steps, inputs);
+  for (Value& part : state) part = grouped(part);
   for (std::int64_t i = 0; i < steps; ++i) {
     const std::int64_t time = backwards ? steps - 1 - i : i;
-    state = cell(select(projected, 0, time), linear(state[0], weights.hidden, weights.hidden_bias), state);
-    outputs[time] = unsqueeze(state[0], 0);
+    const ir::StripScope strip(call.graph(), groups == 1 ? std::nullopt : std::optional(groups));
+    const Value product = matrix_product(ungrouped(state[0]), hidden_weights);
+    state = stored_together(
+        cell(grouped(select(projected, 0, time)), scale_and_shift(product, std::nullopt, hidden_bias), state));
+    outputs[time] = unsqueeze(ungrouped(state[0]), 0);
   }
+  for (Value& part : state) part = ungrouped(part);
   return concat(outputs, 0);
 }
 
@@ -94,7 +135,7 @@ Decomposition all_steps(const Cell& cell) {
           per_scan == 4 ? CellWeights{own[0], own[1], own[2], own[3]} : CellWeights{own[0], own[1]};
       CellState state;
       for (const Value& all_layers : initial) state.push_back(select(all_layers, 0, i));
-      layer_outputs.push_back(scan(cell, weights, sequence, i % directions == 1, state));
+      layer_outputs.push_back(scan(c, cell, weights, sequence, i % directions == 1, state));
       for (std::size_t part = 0; part < state.size(); ++part) last_states[part].push_back(unsqueeze(state[part], 0));
       if (std::ssize(layer_outputs) == directions) sequence = concat(std::exchange(layer_outputs, {}), 2);
     }

@@ -1,5 +1,7 @@
 #include "compiler/decompose/storages.h"
 
+#include <algorithm>
+
 #include "compiler/ir/internal_error.h"
 
 namespace kiln::decompose {
@@ -8,7 +10,17 @@ using ir::Value;
 
 Storages::Storages(ir::Graph& graph, const ir::Recording& recording, const Geometry& geometry,
                    const std::vector<bool>& foldable)
-    : graph_(graph), recording_(recording), geometry_(geometry), contents_(recording.storages.size()) {
+    : graph_(graph),
+      recording_(recording),
+      geometry_(geometry),
+      contents_(recording.storages.size()),
+      foldable_(foldable),
+      mentions_(recording.storages.size()) {
+  const auto mention = [&](ir::ValueId id) { ++mentions_[recording.values[id].storage]; };
+  std::ranges::for_each(recording.trace.outputs, mention);
+  for (const ir::TraceNode& node : recording.trace.nodes) {
+    for (const ir::NamedArgument& argument : node.arguments) for_each_value(argument.value, mention);
+  }
   for (ir::StorageId id = 0; id < std::ssize(recording.storages); ++id) {
     const ir::ValueId anchor = recording.storages[id].anchor;
     if (anchor < 0) continue;

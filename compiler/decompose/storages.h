@@ -21,6 +21,10 @@ class Storages {
   [[nodiscard]] ir::Value contents(ir::StorageId id) const;
   void set_contents(ir::StorageId id, ir::Value contents) { contents_[id] = contents; }
 
+  [[nodiscard]] bool is_weight(ir::StorageId id) const { return foldable_[id]; }
+  /// How many arguments and outputs of the whole trace lie in the storage.
+  [[nodiscard]] int mentions(ir::StorageId id) const { return mentions_[id]; }
+
   /// Whether kernels can read and write the tensor.
   [[nodiscard]] bool is_plain(ir::ValueId id) const;
   [[nodiscard]] ir::Value read(ir::ValueId id) const;
@@ -36,6 +40,8 @@ class Storages {
   const ir::Recording& recording_;
   const Geometry& geometry_;
   std::vector<std::optional<ir::Value>> contents_;
+  std::vector<bool> foldable_;
+  std::vector<int> mentions_;
 };
 
 }  // namespace kiln::decompose

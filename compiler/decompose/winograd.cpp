@@ -79,13 +79,25 @@ Value transform_squares(Value x, const Transform& transform) {
   return stack(elements);
 }
 
-/// Stores [points, tiles, channels] with a cache line between the points. A transform touches all of them at once, and
-/// a power of two between them would put them all in one set of the cache.
+/// Stores [batch, tiles, channels] with a cache line between the points that make up the batch. A transform touches all
+/// of them at once, and a power of two between them would put them all in one set of the cache.
 Value stored_apart(Value x) {
   constexpr std::int64_t kLine = 16;
-  const Size stride = ir::round_up(x.size(1) * x.size(2), 2 * kLine) + kLine;
-  const ir::Placement layout{x.shape(), {stride, x.size(2), 1}, 0};
-  return view(make(x.graph(), {ir::Assemble{{layout}}, x.dtype(), {x.size(0) * stride}, {x.id()}}), layout);
+  const Size stride = ir::round_up(x.size(-2) * x.size(-1), 2 * kLine) + kLine;
+  const Sizes shape{ir::count_of({x.shape().begin(), x.shape().end() - 2}), x.size(-2), x.size(-1)};
+  const ir::Placement layout{shape, {stride, x.size(-1), 1}, 0};
+  return view(make(x.graph(), {ir::Assemble{{layout}}, x.dtype(), {shape[0] * stride}, {reshape(x, shape).id()}}),
+              layout);
+}
+
+/// How many rows of tiles a thread takes from the first transform to the last, in its own cache; or nothing, where the
+/// filters would not stay there, and had better pass by once.
+std::optional<Size> rows_in_a_task(Size down, Size across, std::int64_t filter_bytes, const ir::Target& target) {
+  constexpr std::int64_t kEnoughTiles = 12;
+  if (filter_bytes > target.l2_bytes * 2 / 3) return std::nullopt;
+  std::int64_t rows = 1;
+  while (down.is_constant() && rows < down && (rows * across.typical() < kEnoughTiles || down % rows != 0)) ++rows;
+  return rows * across.typical() >= kEnoughTiles / 2 ? std::optional<Size>(rows) : std::nullopt;
 }
 
 }  // namespace
@@ -112,7 +124,8 @@ std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels,
   return cost(best) < 0.85 * cost(1) ? best : 0;
 }
 
-Value winograd_convolution(Value image, Value weight, std::int64_t tile) {
+Value winograd_convolution(Value image, Value weight, std::int64_t tile, const Sizes& positions,
+                           const ir::Target& target) {
   const std::int64_t side = tile + 2;
   const Size batch = image.size(0);
   const Size down = (image.size(1) - 2) / tile;
@@ -120,15 +133,22 @@ Value winograd_convolution(Value image, Value weight, std::int64_t tile) {
   const Size channels = weight.size(0);
 
   const Value squares = windows_of(image, 1, {{side, side}, {tile, tile}, {1, 1}, {down, across}});
-  const Value inputs =
-      reshape(transform_squares(squares, transform_input), {side * side, batch * down * across, image.size(3)});
   const Value filters = transform_squares(weight, [&](const Line& g) { return transform_filter(g, tile); });
-  const Value products = stored_apart(matmul(stored_apart(inputs), transpose(filters, 1, 2)));
+  const Value transformed = transform_squares(squares, transform_input);
 
-  const Value by_tile = permute(reshape(products, {side, side, batch, down, across, channels}), {2, 3, 4, 5, 0, 1});
+  const std::optional<Size> rows = rows_in_a_task(down, across, filters.node().bytes().typical(), target);
+  const Size tasks = rows ? batch * (down / *rows) : 1;
+  const Size tiles = rows ? *rows * across : batch * down * across;
+  const ir::StripScope strip(image.graph(), rows ? std::optional(tasks) : std::nullopt);
+  const Value inputs = stored_apart(transpose(reshape(transformed, {side * side, tasks, tiles, image.size(3)}), 0, 1));
+  const Value products = stored_apart(matmul(inputs, transpose(filters, 1, 2)));
+
+  const Value by_tile = permute(reshape(products, {tasks, side, side, tiles, channels}), {0, 3, 4, 1, 2});
   const Value outputs =
       reshape(transform_squares(by_tile, transform_output), {tile, tile, batch, down, across, channels});
-  return reshape(permute(outputs, {2, 3, 0, 4, 1, 5}), {batch, down * tile, across * tile, channels});
+  const Value whole = reshape(permute(outputs, {2, 3, 0, 4, 1, 5}), {batch, down * tile, across * tile, channels});
+  if (positions == Sizes{down * tile, across * tile}) return whole;
+  return slice(slice(stored(whole), 1, 0, positions[0]), 2, 0, positions[1]);
 }
 
 }  // namespace kiln::decompose

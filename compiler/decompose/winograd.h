@@ -12,7 +12,8 @@ namespace kiln::decompose {
 std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels, const ir::Target& target);
 
 /// `image` is [batch, height, width, channels], padded to whole tiles and 2 more, and `weight` is [out, in, 3, 3]. The
-/// result is channels-last, in whole tiles.
-ir::Value winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile);
+/// result is channels-last, with `positions` as its height and width.
+ir::Value winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Sizes& positions,
+                               const ir::Target& target);
 
 }  // namespace kiln::decompose

@@ -30,9 +30,8 @@ AttentionBlocks::AttentionBlocks(Graph& graph, Size batch, Size queries)
       batch_(batch),
       queries_(queries),
       blocks_(count_blocks(queries)),
-      rows_(ceil_div(queries, blocks_)) {
-  graph.begin_strip(tasks());
-}
+      rows_(ceil_div(queries, blocks_)),
+      strip_(graph, tasks()) {}
 
 Value AttentionBlocks::by_query(Value x, Size columns) const {
   const Sizes shape{tasks(), rows_, columns};

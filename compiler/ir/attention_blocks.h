@@ -16,9 +16,6 @@ class AttentionBlocks {
   static Value lay_out_keys(Value keys);
 
   AttentionBlocks(Graph& graph, Size batch, Size queries);
-  ~AttentionBlocks() { graph_.strip = {}; }
-  AttentionBlocks(const AttentionBlocks&) = delete;
-  AttentionBlocks& operator=(const AttentionBlocks&) = delete;
 
   [[nodiscard]] Size tasks() const { return batch_ * blocks_; }
   [[nodiscard]] Size rows() const { return rows_; }
@@ -36,6 +33,7 @@ class AttentionBlocks {
   Size queries_;
   Size blocks_;
   Size rows_;
+  StripScope strip_;
 };
 
 }  // namespace kiln::ir

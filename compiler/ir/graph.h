@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -48,7 +49,8 @@ struct Reduce {
   /// Above 0, this is a contraction: it sums a product whose second factor is laid out for register tiles this wide.
   std::int64_t tile_width = 0;
 };
-/// [batch, m, k] by [batch, k, n]. `pack_contractions` turns it into a `Reduce`.
+/// [batch, m, k] by [batch, k, n], where the second batch may be a factor of the first, and then repeats.
+/// `pack_contractions` turns it into a `Reduce`.
 struct MatMul {};
 /// The first operand's elements at `layout`'s positions, each moved by one index for each further operand.
 struct Gather {
@@ -94,9 +96,9 @@ struct Guard {
 using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble,
                         Update, Reinterpret, Aten, AtenResult, Guard>;
 
-/// Nodes that threads compute piece by piece rather than one after another. Each node of a strip falls into `tasks`
-/// equal runs of elements, and within the strip a run is used only for the runs of the same number. So what is used
-/// only there needs room for one run on each thread.
+/// Nodes that a thread had better take through together, piece by piece, than compute one after another. Each falls
+/// into `tasks` equal runs of elements, of which the runs with one number need only each other. What nothing else uses
+/// then needs room for one run on each thread. It is a hint: lowering checks it, kernel by kernel.
 struct Strip {
   /// 0 for a node that is in none.
   std::int32_t number = 0;
@@ -154,6 +156,20 @@ class Graph {
  private:
   std::deque<Node> nodes_;
   std::int32_t strips_ = 0;
+};
+
+/// The nodes that are added to a graph while this lives are a strip of `tasks` tasks, if that is given.
+class StripScope {
+ public:
+  StripScope(Graph& graph, std::optional<Size> tasks) : graph_(graph) {
+    if (tasks) graph.begin_strip(*tasks);
+  }
+  ~StripScope() { graph_.strip = {}; }
+  StripScope(const StripScope&) = delete;
+  StripScope& operator=(const StripScope&) = delete;
+
+ private:
+  Graph& graph_;
 };
 
 /// Throws `InternalError` where a node breaks its primitive's rules. Above all, no index leaves its operand.

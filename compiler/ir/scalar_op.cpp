@@ -45,6 +45,7 @@ constexpr auto kScalarOps = std::to_array<ScalarOpTraits>({
     {ShiftLeft, "shift_left", 2},
     {ShiftRight, "shift_right", 2},
     library(Exp, "exp", 1, 12),
+    library(Decay, "decay", 1, 10),
     library(Log, "log", 1, 20),
     library(Tanh, "tanh", 1, 16),
     library(Erf, "erf", 1, 16),

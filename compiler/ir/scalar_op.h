@@ -38,6 +38,7 @@ enum class ScalarOp : std::uint8_t {
   ShiftLeft,  ///< By a count outside the type's width, as if by the whole width.
   ShiftRight,
   Exp,
+  Decay,  ///< `Exp` of what is not above 0. A result below the smallest normal number may be 0.
   Log,
   Tanh,
   Erf,

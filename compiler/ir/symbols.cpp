@@ -1,6 +1,8 @@
 #include "compiler/ir/symbols.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <iterator>
 #include <numeric>
 #include <random>
@@ -23,15 +25,39 @@ std::int64_t apply_or_zero(Kind kind, std::int64_t a, std::int64_t b) { return a
 
 std::int64_t apply_exactly(Kind kind, std::int64_t a, std::int64_t b) { return combine(kind, a, b).example(); }
 
+/// A dimension of size 1 broadcasts and has no place in memory order, so it is another program.
+Bounds range_of(const Symbol& symbol, std::int64_t recorded) {
+  return {static_cast<long double>(std::min(std::max<std::int64_t>(symbol.lowest, 2), recorded)),
+          static_cast<long double>(std::max(symbol.highest, recorded))};
+}
+
+Bounds bounds_of(Size size) {
+  const auto value = static_cast<long double>(size.example());
+  return size.is_constant() ? Bounds{value, value} : size.formula()->bounds;
+}
+
+/// For an operation whose extremes lie at its operands' own, as a divisor is positive.
+Bounds apply_to_bounds(Kind kind, Bounds a, Bounds b) {
+  const auto at = [kind](long double x, long double y) {
+    if (kind == Kind::Multiply) return x * y;
+    if (kind == Kind::FloorDivide) return std::floor(x / std::max(y, 1.0L));
+    return kind == Kind::Min ? std::min(x, y) : std::max(x, y);
+  };
+  const auto [lowest, highest] =
+      std::minmax({at(a.lowest, b.lowest), at(a.lowest, b.highest), at(a.highest, b.lowest), at(a.highest, b.highest)});
+  return {lowest, highest};
+}
+
+bool always_at_most(Size a, Size b) { return bounds_of(b - a).lowest >= 0; }
+
 /// Low and high values with all sorts of remainders, in other combinations for each symbol.
 Samples spread_of(const Symbol& symbol, std::int64_t recorded, std::minstd_rand& random) {
-  const std::int64_t lowest = std::min(std::max<std::int64_t>(symbol.lowest, 2), recorded);
+  const auto lowest = static_cast<std::int64_t>(range_of(symbol, recorded).lowest);
   const std::int64_t highest = std::max(std::min<std::int64_t>(symbol.highest, 5000), recorded);
   Samples samples{recorded, std::clamp(std::max(symbol.example, kLeastTypical), lowest, highest), lowest, highest};
   for (std::size_t i = 4; i < samples.size(); ++i) {
-    const std::int64_t step =
-        static_cast<std::int64_t>(random() >> 8) % std::min<std::int64_t>(highest - lowest + 1, 64);
-    samples.at(i) = (random() >> 8) % 2 == 0 ? lowest + step : highest - step;
+    const std::int64_t reach = std::array<std::int64_t, 4>{8, 64, 64, 5000}.at((random() >> 8) % 4);
+    samples.at(i) = lowest + static_cast<std::int64_t>(random() >> 8) % std::min(highest - lowest + 1, reach);
   }
   return samples;
 }
@@ -62,10 +88,14 @@ Symbols::Symbols(std::span<const Symbol> declared, std::span<const std::int64_t>
   for (std::size_t i = 0; i < declared.size(); ++i) {
     symbols_.push_back(is_fixed[i] ? Size(recorded[i])
                                    : add_atom({.symbol = static_cast<std::int32_t>(i),
-                                               .samples = spread_of(declared[i], recorded[i], random)}));
-    // A dimension of size 1 broadcasts and has no place in memory order, so it is another program.
-    if (!is_fixed[i]) ir::assume_not_negative(symbols_.back() - 2);
+                                               .samples = spread_of(declared[i], recorded[i], random),
+                                               .bounds = range_of(declared[i], recorded[i])}));
   }
+}
+
+bool Symbols::admits(std::size_t number, std::int64_t value) const {
+  const Bounds range = bounds_of(symbols_[number]);
+  return range.lowest <= value && value <= range.highest;
 }
 
 std::optional<Size> Symbols::size_of(const Expression& expression) const {
@@ -109,8 +139,8 @@ Size Symbols::compute(Kind kind, Size a, Size b) {
     case Kind::Modulo:
       return a % b;
     default:
-      if (generally_at_most(a, b)) return kind == Kind::Min ? a : b;
-      if (generally_at_most(b, a)) return kind == Kind::Min ? b : a;
+      if (always_at_most(a, b)) return kind == Kind::Min ? a : b;
+      if (always_at_most(b, a)) return kind == Kind::Min ? b : a;
       return sorts_before(a, b) ? opaque(kind, a, b) : opaque(kind, b, a);
   }
 }
@@ -120,7 +150,7 @@ Size Symbols::floor_divide(Size a, Size b) {
   if (!b.is_constant()) {
     ir::assume_not_negative(b - 1);
     const auto [quotient, rest] = split(a, b);
-    return generally_at_most(0, rest) && generally_at_most(rest, b - 1) ? quotient : opaque(Kind::FloorDivide, a, b);
+    return always_at_most(0, rest) && always_at_most(rest, b - 1) ? quotient : opaque(Kind::FloorDivide, a, b);
   }
   Terms whole;
   Terms rest;
@@ -177,6 +207,24 @@ std::pair<Size, Size> Symbols::split(Size a, Size b) {
   return {quotient, a - quotient * b};
 }
 
+void Symbols::add_term(Polynomial& formula, const Monomial& monomial, std::int64_t coefficient) const {
+  // The samples wrap around, but the recorded value is exact.
+  std::array<std::uint64_t, Samples().size()> products{};
+  products.fill(coefficient);
+  std::int64_t recorded = coefficient;
+  Bounds bounds = bounds_of(coefficient);
+  for (const std::int32_t number : monomial) {
+    const Atom& atom = atoms_[number];
+    std::ranges::transform(products, atom.samples, products.begin(), std::multiplies<std::uint64_t>());
+    recorded = apply_exactly(Kind::Multiply, recorded, atom.samples[0]);
+    bounds = apply_to_bounds(Kind::Multiply, bounds, atom.bounds);
+  }
+  recorded = apply_exactly(Kind::Add, formula.samples[0], recorded);
+  std::ranges::transform(products, formula.samples, formula.samples.begin(), std::plus<std::uint64_t>());
+  formula.samples[0] = recorded;
+  formula.bounds = {formula.bounds.lowest + bounds.lowest, formula.bounds.highest + bounds.highest};
+}
+
 Size Symbols::intern(Terms terms) {
   if (terms.empty()) return 0;
   if (terms.begin()->first.empty()) return terms.begin()->second;
@@ -184,15 +232,7 @@ Size Symbols::intern(Terms terms) {
   Polynomial& formula = entry->second;
   if (is_new) {
     formula = {this, static_cast<std::int32_t>(formulas_.size() - 1), &entry->first};
-    for (std::size_t i = 0; i < formula.samples.size(); ++i) {
-      const auto arithmetic = i == 0 ? apply_exactly : apply_or_zero;
-      for (const auto& [monomial, coefficient] : entry->first) {
-        std::int64_t product = coefficient;
-        for (const std::int32_t number : monomial)
-          product = arithmetic(Kind::Multiply, product, atoms_[number].samples.at(i));
-        formula.samples.at(i) = arithmetic(Kind::Add, formula.samples.at(i), product);
-      }
-    }
+    for (const auto& [monomial, coefficient] : entry->first) add_term(formula, monomial, coefficient);
   }
   return {formula.samples[0], &formula};
 }
@@ -206,7 +246,8 @@ Size Symbols::opaque(Kind kind, Size left, Size right) {
   const auto known = std::ranges::find_if(
       atoms_, [&](const Atom& atom) { return atom.kind == kind && atom.left == left && atom.right == right; });
   if (known != atoms_.end()) return intern({{{static_cast<std::int32_t>(known - atoms_.begin())}, 1}});
-  Atom atom{kind, 0, left, right};
+  Atom atom{kind, 0, left, right, {}, apply_to_bounds(kind, bounds_of(left), bounds_of(right))};
+  if (atom.bounds.lowest == atom.bounds.highest) return static_cast<std::int64_t>(atom.bounds.lowest);
   for (std::size_t i = 0; i < atom.samples.size(); ++i) {
     const auto sample = [i](Size size) { return size.is_constant() ? size.example() : size.formula()->samples.at(i); };
     atom.samples.at(i) = apply_or_zero(kind, sample(left), sample(right));
@@ -216,7 +257,7 @@ Size Symbols::opaque(Kind kind, Size left, Size right) {
 
 void Symbols::assume_not_negative(const Polynomial& formula) {
   is_assumed_.resize(formulas_.size());
-  if (is_assumed_[formula.number]) return;
+  if (is_assumed_[formula.number] || formula.bounds.lowest >= 0) return;
   is_assumed_[formula.number] = true;
   assumptions_.push_back(&formula);
   for (std::size_t i = 0; i < formula.samples.size(); ++i) is_ruled_out_.at(i) |= formula.samples.at(i) < 0;
@@ -244,7 +285,7 @@ SizeValues::SizeValues(const Symbols& symbols, std::span<const std::int64_t> val
 
 bool SizeValues::are_served() {
   for (std::size_t i = 0; i < symbols_->symbol_count(); ++i) {
-    if ((*this)(symbols_->symbol(i)) != values_[i]) return false;
+    if (!symbols_->admits(i, values_[i])) return false;
   }
   const auto holds = [&](const Polynomial* formula) { return (*this)({0, formula}) >= 0; };
   return std::ranges::all_of(symbols_->assumptions(), holds) && !has_failed_;

@@ -17,7 +17,13 @@ namespace kiln::ir {
 class Symbols;
 
 /// A formula's values at some sizes: the recorded ones, the typical ones, and a spread over the ranges.
-using Samples = std::array<std::int64_t, 16>;
+using Samples = std::array<std::int64_t, 64>;
+
+/// What a formula lies between, at all sizes in the symbols' ranges.
+struct Bounds {
+  long double lowest = 0;
+  long double highest = 0;
+};
 
 /// A factor that is no sum or product: a symbol, or a quotient, minimum or maximum of two sizes.
 struct Atom {
@@ -26,6 +32,7 @@ struct Atom {
   Size left;
   Size right;
   Samples samples{};
+  Bounds bounds;
 };
 
 /// The atoms of a product, by their numbers, in order.
@@ -44,6 +51,7 @@ struct Polynomial {
   std::int32_t number = 0;
   const Terms* terms = nullptr;
   Samples samples{};
+  Bounds bounds;
 };
 
 /// Owns the formulas of one compilation, and what it assumed of them. One thread builds it; then any may read it.
@@ -68,6 +76,8 @@ class Symbols {
   [[nodiscard]] const std::vector<const Polynomial*>& assumptions() const { return assumptions_; }
   [[nodiscard]] std::size_t formula_count() const { return formulas_.size(); }
   [[nodiscard]] std::size_t symbol_count() const { return symbols_.size(); }
+  /// Whether a symbol may have this value.
+  [[nodiscard]] bool admits(std::size_t number, std::int64_t value) const;
 
  private:
   using Operation = std::tuple<Expression::Kind, const Polynomial*, std::int64_t, const Polynomial*, std::int64_t>;
@@ -77,6 +87,7 @@ class Symbols {
 
   Size compute(Expression::Kind kind, Size a, Size b);
   Size floor_divide(Size a, Size b);
+  void add_term(Polynomial& formula, const Monomial& monomial, std::int64_t coefficient) const;
   Size intern(Terms terms);
   Size add_atom(Atom atom);
   Size opaque(Expression::Kind kind, Size left, Size right);

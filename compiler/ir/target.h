@@ -13,6 +13,8 @@ struct Target {
   std::int64_t vector_registers = 16;
   std::int64_t l1_bytes = 32 << 10;
   std::int64_t l2_bytes = 512 << 10;
+  /// How many threads to tune for. Any number can run the result, and gets the same bits.
+  std::int64_t threads = 1;
   /// LLVM's names for the instructions that may be used, and for the processor to tune for.
   std::string architecture = "x86-64";
   std::string tune_for = "generic";

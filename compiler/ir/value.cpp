@@ -248,7 +248,7 @@ Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width) {
 }
 
 Value matmul(Value a, Value b) {
-  b = reshape(b, {a.size(0), a.size(2), b.size(2)});
+  b = reshape(b, {b.size(0), a.size(2), b.size(2)});
   return make(a.graph(), {MatMul{}, a.dtype(), {a.size(0), a.size(1), b.size(2)}, {a.id(), b.id()}});
 }
 

@@ -68,10 +68,11 @@ bool is_valid(const Graph& graph, const Node& node) {
           },
           [&](const MatMul&) {
             if (arity != 2 || node.shape.size() != 3 || operand(0).shape.size() != 3) return false;
+            if (operand(1).shape.size() != 3 || node.shape[0] % operand(1).shape[0] != 0) return false;
             const Size depth = operand(0).shape[2];
             return operand(0).shape == Sizes{node.shape[0], node.shape[1], depth} &&
-                   operand(1).shape == Sizes{node.shape[0], depth, node.shape[2]} && operand(0).dtype == node.dtype &&
-                   operand(1).dtype == node.dtype;
+                   operand(1).shape == Sizes{operand(1).shape[0], depth, node.shape[2]} &&
+                   operand(0).dtype == node.dtype && operand(1).dtype == node.dtype;
           },
           [&](const Stack&) {
             return !node.shape.empty() && node.shape[0] == arity && std::ranges::all_of(node.operands, [&](NodeId id) {

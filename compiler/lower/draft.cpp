@@ -105,7 +105,10 @@ class DraftAttempt {
       if (whole != 0) quotient.terms.push_back({instr, whole});
       if (left != 0) rest.terms.push_back({instr, left});
     }
-    quotient.constant = kernel().lowest(rest) / divisor;
+    const Size lowest = kernel().lowest(rest);
+    const auto [whole, left] = split(lowest, divisor);
+    const bool is_rest = generally_at_most(0, left) && generally_at_most(left, divisor - 1);
+    quotient.constant = is_rest ? whole : lowest / divisor;
     rest.constant -= quotient.constant * divisor;
     const Size highest = kernel().highest(rest);
     if (generally_at_most(highest, divisor - 1) || is_void() || split_a_loop(rest, divisor)) return {quotient, rest};
@@ -205,8 +208,8 @@ std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, cons
                                   const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip) {
   Splits splits;
   if (strip.number != 0) {
-    splits[kStore] = {strip.tasks, graph[value].count() / strip.tasks};
-    ir::check(count_of(splits[kStore]) == graph[value].count(), "a node does not fall into its strip's tasks");
+    splits[kStore] = {strip.tasks, split(graph[value].count(), strip.tasks).first};
+
     std::erase(splits[kStore], Size(1));
   }
   for (;;) {
@@ -215,6 +218,7 @@ std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, cons
     if (outcome == DraftAttempt::Outcome::TooLarge) return std::nullopt;
     if (outcome != DraftAttempt::Outcome::Done) continue;
     Draft draft = attempt.take();
+    draft.strip = strip;
     for (Size tasks = 1; strip.number != 0 && tasks != strip.tasks;) tasks *= splits[kStore].at(draft.strip_levels++);
     return draft;
   }

@@ -18,7 +18,8 @@ struct Draft {
   std::vector<ir::NodeId> inputs;
   /// Each place at which an inlined node is computed. A node that is read at several positions has several.
   std::vector<std::pair<ir::NodeId, InstrId>> sites;
-  /// In a strip, the nest begins with this many levels that count its tasks.
+  /// In a strip, the nest begins with `strip_levels` levels that count its tasks.
+  ir::Strip strip;
   std::int32_t strip_levels = 0;
 };
 
@@ -26,7 +27,7 @@ struct Draft {
 /// the rest. Gives nothing where the kernel would be too large.
 ///
 /// It starts from one flat loop, and splits a loop wherever that keeps an index affine. So dimensions that no operand
-/// tells apart stay one loop.
+/// tells apart stay one loop. A strip's tasks must divide the value's elements.
 std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Placement& destination,
                                   const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip);
 

@@ -29,7 +29,9 @@ std::vector<ir::NodeId> find_epilogues(const ir::Graph& graph, const std::vector
       const auto* view = graph[id].as<ir::View>();
       const bool rearranges = view != nullptr && view->layout.is_dense() && graph[id].count() == graph[anchor].count();
       const bool is_view = rearranges && (view->layout.is_row_major() || graph[anchor].is<ir::Stack>());
-      if (id != anchor && (taken[id] || (!is_view && !graph[id].is<ir::Pointwise>()))) break;
+      // A sum widens what it adds in its own kernel, so that nothing wide is stored.
+      const bool widens = ir::size_of(graph[id].dtype) > ir::size_of(graph[anchor].dtype);
+      if (id != anchor && (taken[id] || widens || (!is_view && !graph[id].is<ir::Pointwise>()))) break;
       visited.push_back(id);
       if (waiting.empty() && !is_view) ends[anchor] = id;
       if (stored[id]) break;

@@ -11,6 +11,7 @@
 #include "compiler/ir/internal_error.h"
 #include "compiler/lower/epilogue.h"
 #include "compiler/lower/schedule.h"
+#include "compiler/lower/strips.h"
 
 namespace kiln::lower {
 namespace {
@@ -59,7 +60,9 @@ class Fuser {
       for (const NodeId operand : node.operands) {
         const NodeId base = graph_.under_views(operand);
         ++uses_[base];
-        if (graph_[base].strip.number != 0 && graph_[base].strip != node.strip) store(base);
+        // A stack's epilogue may be outside its strip, and is then drawn in.
+        if (graph_[base].strip.number != 0 && graph_[base].strip != node.strip && !graph_[base].is<ir::Stack>())
+          store(base);
       }
       if (!is_computed(node) && !node.is<ir::Constant, ir::Iota>()) store(id);
       if (node.is<ir::Aten, ir::Guard, ir::Reinterpret>())
@@ -113,7 +116,8 @@ class Fuser {
     if (graph_[value].count() < 1) return;
     for (;;) {
       const Group group = gather_group(owner, value);
-      std::optional<Draft> draft = draft_kernel(graph_, value, destination, group, graph_[owner].strip);
+      std::optional<Draft> draft = draft_in_strip(owner, value, destination, group);
+      if (!draft) draft = draft_kernel(graph_, value, destination, group, {});
       const NodeId cut = draft ? schedule_or_cut(*draft, owner) : smallest_middle_node(group, owner);
       if (cut >= 0) {
         store(cut);
@@ -123,6 +127,22 @@ class Fuser {
         return;
       }
     }
+  }
+
+  /// Nothing unless the kernel computes a node of a strip, and can do so task by task.
+  [[nodiscard]] std::optional<Draft> draft_in_strip(NodeId owner, NodeId value, const ir::Placement& destination,
+                                                    const Group& group) const {
+    ir::Strip strip = graph_[owner].strip;
+    for (const NodeId id : group) {
+      if (graph_[id].strip.number > strip.number) strip = graph_[id].strip;
+    }
+    if (strip.number == 0 || split(graph_[value].count(), strip.tasks).second != 0) return std::nullopt;
+    std::optional<Draft> draft = draft_kernel(graph_, value, destination, group, strip);
+    if (draft && picks_by_task(*draft)) return std::nullopt;
+    for (std::size_t i = 0; draft && i < draft->inputs.size(); ++i) {
+      if (graph_[draft->inputs[i]].strip == strip && !reads_within_task(*draft, graph_, i)) return std::nullopt;
+    }
+    return draft;
   }
 
   /// Whether a node is no dearer to compute in every kernel that uses it than to load.
@@ -166,12 +186,14 @@ class Fuser {
   }
 
   /// In a strip, the tasks are given, and a schedule sees only the loops within one.
-  bool schedule_within_task(Draft& draft, NodeId owner, const std::function<bool()>& schedule) const {
-    if (graph_[owner].strip.number == 0) return schedule();
+  bool schedule_within_task(Draft& draft, const std::function<bool(const ir::Target&)>& schedule) const {
+    if (draft.strip.number == 0) return schedule(target_);
+    ir::Target alone = target_;
+    alone.threads = 1;
     std::vector<Level>& nest = draft.kernel.nest;
     const std::vector<Level> tasks(nest.begin(), nest.begin() + draft.strip_levels);
     nest.erase(nest.begin(), nest.begin() + draft.strip_levels);
-    const bool is_scheduled = schedule();
+    const bool is_scheduled = schedule(alone);
     nest.insert(nest.begin(), tasks.begin(), tasks.end());
     draft.kernel.task_levels = draft.strip_levels;
     draft.kernel.prefetch.reset();
@@ -195,14 +217,15 @@ class Fuser {
         if (graph_[id].is<ir::Reduce>() && instr != reduce) return id == owner ? contraction : id;
       }
       if (graph_[owner].is<ir::Stack>()) return contraction;
-      if (schedule_within_task(draft, owner, [&] { return schedule_tiles(draft.kernel, reduce, target_); }))
+      if (schedule_within_task(draft,
+                               [&](const ir::Target& target) { return schedule_tiles(draft.kernel, reduce, target); }))
         return costly_repeat(draft, owner);
       const NodeId end = epilogue_ends_[contraction];
       if (end < owner && !fusion_.stored[end]) return end;
       if (contraction != owner) return contraction;
     }
-    schedule_within_task(draft, owner, [&] {
-      schedule_loops(draft.kernel, target_);
+    schedule_within_task(draft, [&](const ir::Target& target) {
+      schedule_loops(draft.kernel, target);
       return true;
     });
     const NodeId repeated = costly_repeat(draft, owner);
@@ -240,7 +263,7 @@ class Fuser {
   /// A reduction whose place in the nest keeps threads from sharing a long kernel, or -1.
   [[nodiscard]] NodeId serial_reduction(const Draft& draft, NodeId owner) const {
     const Kernel& kernel = draft.kernel;
-    if (graph_[owner].strip.number != 0 || kernel.tasks().typical() >= kFewestTasks ||
+    if (draft.strip.number != 0 || kernel.tasks().typical() >= kFewestTasks ||
         estimate_cycles(kernel, target_) < kCyclesWorthSharing)
       return -1;
     const double stores = kernel.iterations(kernel.loops_of(kernel.destination));

@@ -51,13 +51,17 @@ LoopSet Kernel::loops_of(const Affine& index) const {
 
 Size Kernel::lowest(const Affine& index) const {
   Size value = index.constant;
-  for (const auto& term : index.terms) value += min(term.coefficient, 0) * (body[term.instr].extent - 1);
+  for (const auto& term : index.terms) {
+    if (term.coefficient < 0) value += term.coefficient * (body[term.instr].extent - 1);
+  }
   return value;
 }
 
 Size Kernel::highest(const Affine& index) const {
   Size value = index.constant;
-  for (const auto& term : index.terms) value += max(term.coefficient, 0) * (body[term.instr].extent - 1);
+  for (const auto& term : index.terms) {
+    if (term.coefficient >= 0) value += term.coefficient * (body[term.instr].extent - 1);
+  }
   return value;
 }
 

@@ -2,15 +2,17 @@
 
 #include <algorithm>
 
-#include <iterator>
 #include <map>
+#include <utility>
 
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/overloaded.h"
 
 #include "compiler/lower/buffers.h"
 #include "compiler/lower/fuse.h"
+#include "compiler/lower/parallel_steps.h"
 #include "compiler/lower/schedule.h"
+#include "compiler/lower/strips.h"
 
 namespace kiln::lower {
 namespace {
@@ -19,54 +21,6 @@ constexpr double kBytesCopiedPerCycle = 16;
 
 double cycles_to_copy(Size bytes) { return static_cast<double>(bytes.typical()) / kBytesCopiedPerCycle; }
 
-void append(ComputeStep& step, ComputeStep more) {
-  if (more.cycles > step.cycles) step.work = more.work;
-  std::ranges::move(more.parts, std::back_inserter(step.parts));
-  step.cycles += more.cycles;
-  step.flops += more.flops;
-  step.origins.insert(step.origins.end(), more.origins.begin(), more.origins.end());
-  std::ranges::sort(step.origins);
-  step.origins.erase(std::ranges::unique(step.origins).begin(), step.origins.end());
-}
-
-/// Whether the two are products of one operand, as the projections to queries, keys and values are, and neither needs
-/// the other.
-bool are_parallel_products(const ComputeStep& first, const ComputeStep& second) {
-  if (first.is_strip || second.is_strip || first.flops == 0 || second.flops == 0) return false;
-  bool share_an_operand = false;
-  for (const auto& [left, right] : {std::pair(&first, &second), std::pair(&second, &first)}) {
-    for (const auto& part : left->parts) {
-      const auto* call = std::get_if<KernelCall>(&part);
-      if (call == nullptr) return false;
-      for (const auto& other_part : right->parts) {
-        const auto* other = std::get_if<KernelCall>(&other_part);
-        for (std::size_t i = 0; other != nullptr && i < other->arguments.size(); ++i) {
-          if (other->arguments[i].buffer == call->arguments[0].buffer) return false;
-          share_an_operand |=
-              std::ranges::count(call->arguments, other->arguments[i].buffer, &KernelCall::Argument::buffer) > 0;
-        }
-      }
-    }
-  }
-  return share_an_operand;
-}
-
-/// They then cost one barrier, and share out more evenly. Their weights stay apart, and so do their epilogues.
-void merge_parallel_products(Program& program) {
-  constexpr std::size_t kMostMerged = 4;
-  std::vector<Step> steps;
-  for (Step& step : program.steps) {
-    auto* last = steps.empty() ? nullptr : std::get_if<ComputeStep>(&steps.back());
-    auto* next = std::get_if<ComputeStep>(&step);
-    if (last != nullptr && next != nullptr && last->parts.size() < kMostMerged && are_parallel_products(*last, *next)) {
-      append(*last, std::move(*next));
-    } else {
-      steps.push_back(std::move(step));
-    }
-  }
-  program.steps = std::move(steps);
-}
-
 class ProgramBuilder {
  public:
   ProgramBuilder(const ir::Graph& graph, const ir::Target& target)
@@ -74,15 +28,14 @@ class ProgramBuilder {
         target_(target),
         fusion_(fuse(graph, target)),
         buffer_of_(graph.size(), -1),
-        leaves_strip_(graph.size()) {
-    for (const ir::NodeId output : graph.outputs) leaves_strip_[graph.under_views(output)] = true;
+        readers_(graph.size()) {
+    for (const ir::NodeId output : graph.outputs) ++readers_[graph.under_views(output)];
     for (ir::NodeId id = 0; id < graph.size(); ++id) {
-      if (graph[id].is<ir::View>()) continue;
-      if (fusion_.stored[id]) strips_[graph[id].strip.number].last = id;
-      for (const ir::NodeId operand : graph[id].operands) {
-        const ir::NodeId base = graph.under_views(operand);
-        if (graph[base].strip != graph[id].strip) leaves_strip_[base] = true;
+      for (const Draft& draft : fusion_.kernels[id]) {
+        for (const ir::NodeId input : draft.inputs) ++readers_[input];
       }
+      if (!takes_buffers(graph[id])) continue;
+      for (const ir::NodeId operand : graph[id].operands) ++readers_[graph.under_views(operand)];
     }
   }
 
@@ -90,6 +43,7 @@ class ProgramBuilder {
     for (ir::NodeId id = 0; id < graph_.size(); ++id) {
       if (fusion_.stored[id]) add_node(id);
     }
+    close_strip();
     // Every output is copied out, so that no two share memory. Most of these copies are elided afterwards.
     for (const ir::NodeId output : graph_.outputs) {
       program_.outputs.push_back(add_buffer({Buffer::Kind::Output, graph_[output].bytes()}));
@@ -101,7 +55,9 @@ class ProgramBuilder {
  private:
   [[nodiscard]] BufferId buffer(ir::NodeId id) const { return buffer_of_[graph_.under_reshapes(id)]; }
 
-  [[nodiscard]] bool is_local(ir::NodeId id) const { return graph_[id].strip.number != 0 && !leaves_strip_[id]; }
+  static bool takes_buffers(const ir::Node& node) {
+    return node.is<ir::Aten, ir::Guard, ir::Update, ir::Reinterpret>();
+  }
 
   BufferId add_buffer(Buffer buffer) {
     program_.buffers.push_back(buffer);
@@ -115,6 +71,7 @@ class ProgramBuilder {
 
   void add_node(ir::NodeId id) {
     const ir::Node& node = graph_[id];
+    if (takes_buffers(node)) close_strip();
     if (const auto* source = node.as<ir::Source>()) {
       buffer_of_[id] = add_buffer({Buffer::Kind::Source, node.bytes(), source->storage});
     } else if (const auto* folded = node.as<ir::Folded>()) {
@@ -127,14 +84,13 @@ class ProgramBuilder {
       AtenStep step{aten->node};
       for (std::size_t i = 0; i < aten->storages.size(); ++i)
         step.operands.emplace_back(aten->storages[i], buffer(node.operands[i]));
-      step_of_[id] = program_.steps.size();
+      aten_step_of_[id] = program_.steps.size();
       program_.steps.emplace_back(std::move(step));
     } else if (const auto* result = node.as<ir::AtenResult>()) {
-      buffer_of_[id] = result_buffer(std::get<AtenStep>(program_.steps[step_of_.at(node.operands[0])]), result->storage,
-                                     node.bytes());
+      buffer_of_[id] = result_buffer(std::get<AtenStep>(program_.steps[aten_step_of_.at(node.operands[0])]),
+                                     result->storage, node.bytes());
     } else {
-      buffer_of_[id] = add_buffer(is_local(id) ? Buffer{Buffer::Kind::Local, node.bytes() / node.strip.tasks}
-                                               : Buffer{Buffer::Kind::Scratch, node.bytes()});
+      buffer_of_[id] = add_buffer({Buffer::Kind::Scratch, node.bytes()});
       if (node.is<ir::Update>()) add_copy(buffer_of_[id], buffer(node.operands[0]));
       add_compute_step(id);
     }
@@ -162,29 +118,90 @@ class ProgramBuilder {
       }
     }
     for (Draft& draft : fusion_.kernels[id]) {
-      step.cycles += estimate_cycles(draft.kernel, target_);
-      for (const auto& site : draft.sites) {
-        const ir::Node& inlined = graph_[site.first];
-        step.origins.push_back(inlined.origin);
-        if (inlined.is_contraction()) step.flops += 2 * graph_[inlined.operands[0]].count();
-        if (inlined.count().typical() > step.work.typical()) step.work = inlined.count();
-      }
-      step.parts.emplace_back(call_of(id, draft));
+      if (draft.strip.number != 0) continue;
+      if (std::ranges::any_of(draft.inputs, [&](ir::NodeId input) { return writer_in_strip(input) != nullptr; }))
+        close_strip();
+      append(step, step_of(id, draft));
     }
-    // A strip's step waits for its last node, so that what it needs from outside comes first.
-    auto& [last, whole] = strips_[node.strip.number];
-    append(whole, std::move(step));
-    whole.is_strip = node.strip.number != 0;
-    if (whole.is_strip && id != last) return;
-    if (!whole.parts.empty()) program_.steps.emplace_back(std::move(whole));
-    whole = {};
+    if (!step.parts.empty()) program_.steps.emplace_back(std::move(step));
+    for (Draft& draft : fusion_.kernels[id]) {
+      if (draft.strip.number == 0) continue;
+      if (!continues_strip(draft)) close_strip();
+      strip_.push_back({id, &draft});
+    }
+  }
+
+  struct StripKernel {
+    ir::NodeId owner = 0;
+    Draft* draft = nullptr;
+  };
+
+  [[nodiscard]] const Draft* writer_in_strip(ir::NodeId id) const {
+    const auto writer = std::ranges::find(strip_, id, &StripKernel::owner);
+    return writer == strip_.end() ? nullptr : writer->draft;
+  }
+
+  /// Whether one kernel of the open strip writes all of the node, each task its own share.
+  [[nodiscard]] bool is_written_by_task(ir::NodeId id) const {
+    const Draft& writer = *writer_in_strip(id);
+    const bool is_whole =
+        !graph_[id].is<ir::Update>() && (!graph_[id].is<ir::Assemble>() || graph_[id].operands.size() == 1);
+    return is_whole && within_task(writer, graph_[id], writer.kernel.destination);
+  }
+
+  [[nodiscard]] bool continues_strip(const Draft& draft) const {
+    if (strip_.empty() || strip_.front().draft->strip != draft.strip) return false;
+    for (std::size_t i = 0; i < draft.inputs.size(); ++i) {
+      const ir::NodeId input = draft.inputs[i];
+      if (writer_in_strip(input) != nullptr && !(is_written_by_task(input) && reads_within_task(draft, graph_, i)))
+        return false;
+    }
+    return true;
+  }
+
+  /// A strip's step is held back until something needs it, so that what its later kernels read from outside comes
+  /// first.
+  void close_strip() {
+    if (strip_.empty()) return;
+    for (const auto& [owner, writer] : strip_) {
+      const auto reads = [id = owner](const StripKernel& other) {
+        return std::ranges::count(other.draft->inputs, id) > 0;
+      };
+      if (std::ranges::count_if(strip_, reads) == readers_[owner] && is_written_by_task(owner))
+        program_.buffers[buffer_of_[owner]] = {Buffer::Kind::Local, graph_[owner].bytes() / writer->strip.tasks};
+    }
+    ComputeStep step{.is_strip = true};
+    for (const auto& [owner, draft] : std::exchange(strip_, {})) append(step, step_of(owner, *draft));
+    program_.steps.emplace_back(std::move(step));
+  }
+
+  ComputeStep step_of(ir::NodeId owner, Draft& draft) {
+    ComputeStep step{.cycles = estimate_cycles(draft.kernel, target_),
+                     .work = graph_[owner].count(),
+                     .origins = {graph_[owner].origin}};
+    for (const auto& site : draft.sites) {
+      const ir::Node& inlined = graph_[site.first];
+      step.origins.push_back(inlined.origin);
+      if (inlined.is_contraction()) step.flops += 2 * graph_[inlined.operands[0]].count();
+      if (inlined.count().typical() > step.work.typical()) step.work = inlined.count();
+    }
+    step.parts.emplace_back(call_of(owner, draft));
+    return step;
+  }
+
+  /// A local buffer holds one task's share of its node.
+  void localize(const Draft& draft, ir::NodeId id, Affine& index) const {
+    if (program_.buffers[buffer_of_[id]].kind != Buffer::Kind::Local) return;
+    const std::optional<Affine> local = within_task(draft, graph_[id], index);
+    if (!local) throw ir::InternalError("a task of a strip uses another's elements");
+    index = *local;
   }
 
   /// Moves constant offsets out of the kernel and into its arguments, so that more kernels come out the same.
   KernelCall call_of(ir::NodeId owner, Draft& draft) {
     Kernel& kernel = draft.kernel;
     KernelCall call{static_cast<std::int32_t>(program_.kernels.size()), kernel.tasks()};
-    if (is_local(owner)) within_task(draft, owner, kernel.destination);
+    localize(draft, owner, kernel.destination);
     const Size written_from = std::exchange(kernel.destination.constant, 0);
     call.arguments.push_back({buffer_of_[owner], written_from * ir::size_of(graph_[owner].dtype)});
     for (const ir::NodeId input : draft.inputs) {
@@ -194,7 +211,7 @@ class ProgramBuilder {
       const Size first = std::ranges::find_if(kernel.body, loads_input)->index.constant;
       for (Instr& instr : kernel.body) {
         if (!loads_input(instr)) continue;
-        if (is_local(input)) within_task(draft, input, instr.index);
+        localize(draft, input, instr.index);
         instr.may_overread =
             can_overread(kernel, instr.index, program_.buffers[buffer_of_[input]].bytes / ir::size_of(instr.dtype));
         instr.index.constant -= first;
@@ -206,20 +223,6 @@ class ProgramBuilder {
     return call;
   }
 
-  /// Makes an index into a node of the draft's strip count from the start of the running task's elements.
-  void within_task(const Draft& draft, ir::NodeId id, Affine& index) const {
-    const Kernel& kernel = draft.kernel;
-    const Size elements = graph_[id].count() / graph_[id].strip.tasks;
-    Size stride = elements;
-    for (std::int32_t level = draft.strip_levels; level-- > 0;) {
-      const auto counter = std::ranges::find(kernel.body, loop_bit(kernel.nest[level].loop), &Instr::loops);
-      index.add({0, {{static_cast<InstrId>(counter - kernel.body.begin()), 1}}}, -stride);
-      stride *= kernel.nest[level].count;
-    }
-    ir::check(kernel.lowest(index) >= 0 && kernel.highest(index) < elements,
-              "a task of a strip uses another's elements");
-  }
-
   /// Whether `index` stays in its buffer even where every vector loop runs on to the end of its last vector.
   static bool can_overread(const Kernel& kernel, const Affine& index, Size elements) {
     Size highest = kernel.highest(index);
@@ -229,9 +232,8 @@ class ProgramBuilder {
     }
     for (const auto& term : index.terms) {
       const Instr& counter = kernel.body[term.instr];
-      if (counter.kind != Instr::Kind::Counter) continue;
-      highest += max(term.coefficient, 0) *
-                 (ir::round_up(counter.extent, kernel.loops[counter.number].lanes) - counter.extent);
+      if (counter.kind != Instr::Kind::Counter || term.coefficient < 0) continue;
+      highest += term.coefficient * (ir::round_up(counter.extent, kernel.loops[counter.number].lanes) - counter.extent);
     }
     return has_tail && generally_at_most(highest, elements - 1);
   }
@@ -240,15 +242,11 @@ class ProgramBuilder {
   const ir::Target& target_;
   Fusion fusion_;
   std::vector<BufferId> buffer_of_;
-  /// By node: whether something outside its strip uses it.
-  std::vector<bool> leaves_strip_;
-  struct OpenStrip {
-    ir::NodeId last = 0;
-    ComputeStep step;
-  };
-  std::map<std::int32_t, OpenStrip> strips_;
-
-  std::map<ir::NodeId, std::size_t> step_of_;
+  /// By node: how many kernels, steps and outputs read its buffer.
+  std::vector<int> readers_;
+  /// The kernels of the strip whose step is still to be added.
+  std::vector<StripKernel> strip_;
+  std::map<ir::NodeId, std::size_t> aten_step_of_;
   Program program_;
 };
 

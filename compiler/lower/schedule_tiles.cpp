@@ -1,3 +1,4 @@
+
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -68,6 +69,15 @@ void unroll_depth(Kernel& kernel, const Instr& reduce, std::int64_t sums) {
   }
 }
 
+/// Into how many groups the rows had better fall, one for each thread. A thread that keeps to its rows from layer to
+/// layer finds them in its own cache, but it reads all of b, which enough rows must repay.
+Size row_groups(Size rows, std::int64_t depth, std::int64_t columns, const ir::Target& target) {
+  constexpr std::int64_t kFewestRows = 24;
+
+  const std::int64_t rows_in_group = std::max(kFewestRows, depth * columns / (depth + columns) / 8);
+  return min(max(rows / rows_in_group, 1), target.threads);
+}
+
 /// Orders the nest as: batches, blocks of rows, panels of columns, the rows of a block. A block of `a` then stays in
 /// the second-level cache while every panel of `b` passes over it.
 void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors, LoopId rows,
@@ -94,18 +104,30 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
   // Each block reads all of b. Where b stays in the cache that is cheap, and small blocks keep a nearer still.
   const bool b_is_small = b_bytes <= target.l2_bytes / 2;
   const auto a_bytes = static_cast<std::int64_t>(kernel.iterations(row_loops)) * depth_bytes;
-  const std::int64_t budget =
-      b_is_small && a_bytes > target.l2_bytes / 4 ? target.l1_bytes / 2 : target.l2_bytes * 3 / 2;
+  const bool has_small_blocks = b_is_small && a_bytes > target.l2_bytes / 4;
+  const std::int64_t budget = has_small_blocks ? target.l1_bytes / 2 : target.l2_bytes * 3 / 2;
+
+  Size all_rows = 1;
+  Size tiles_in_group = 1;
+  for (const Level& level : row_levels) {
+    all_rows *= kernel.loops[level.loop].extent;
+    tiles_in_group *= level.count;
+  }
+  if (batches.empty()) {
+    tiles_in_group = ceil_div(
+        tiles_in_group, row_groups(all_rows, depth_bytes / ir::size_of(reduce.dtype), b_bytes / depth_bytes, target));
+  }
 
   std::vector<Level> block;
   Size bytes = depth_bytes * (rows >= 0 ? kernel.loops[rows].rows : 1);
   if ((factors.a.loops & column_loops) != 0) bytes *= static_cast<std::int64_t>(kernel.iterations(column_loops));
   for (const std::vector<Level> all = std::exchange(row_levels, {}); const Level& level : std::views::reverse(all)) {
-    const Size blocks = ceil_div(level.count, max(budget / bytes, 1));
+    const Size blocks = ceil_div(level.count, min(max(budget / bytes, 1), tiles_in_group));
     const Size tiles = ceil_div(level.count, blocks);
     if (tiles != 1 || blocks == 1) block.insert(block.begin(), {level.loop, tiles, 1});
     if (blocks != 1) row_levels.insert(row_levels.begin(), {level.loop, blocks, tiles});
     bytes *= tiles;
+    tiles_in_group = ceil_div(tiles_in_group, tiles);
   }
 
   kernel.nest = batches;
@@ -121,8 +143,7 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
       !factors.b.index.constant.is_constant() || !std::ranges::all_of(reduce.over, has_constant_extent)) {
     return;
   }
-  if (!block.empty() && !columns.empty() &&
-      (!b_is_small || std::ranges::all_of(row_levels, [](const Level& level) { return level.count.typical() == 1; }))) {
+  if (!block.empty() && !columns.empty() && !has_small_blocks) {
     kernel.prefetch = {load, static_cast<std::int32_t>(kernel.nest.size() - block.size()),
                        reduce.number * depth_bytes / size};
   } else if (!batches.empty() && !row_levels.empty()) {

@@ -108,7 +108,9 @@ ir::Graph block_attention(const ir::Graph& graph) {
       return result.add(std::move(node));
     }
     const RowChain chain(graph, graph[id].operands[0], uses);
-    if (chain.empty() || is_by_weight(chain.first()) || graph[chain.first()].strip.number != 0) {
+    if (chain.empty() || is_by_weight(chain.first()) || graph[chain.first()].strip.number != 0 ||
+        graph[graph[id].operands[1]].shape[0] != node.shape[0] ||
+        graph[graph[chain.first()].operands[1]].shape[0] != node.shape[0]) {
       return result.add(std::move(node));
     }
 

@@ -65,6 +65,7 @@ decompose::Settings settings_for(const ir::Recording& recording, const std::vect
                                  const PlanSettings& settings) {
   decompose::Settings source{codegen::host_target(), static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
                              settings.winograd, !settings.symbols.empty(), std::vector<bool>(anchors.size())};
+  source.target.threads = at::get_num_threads();
   for (std::size_t i = 0; i < anchors.size(); ++i) {
     source.foldable[i] =
         recording.storages[i].anchor >= 0 && !anchors[i].is_input && settings.foldable[anchors[i].position];

@@ -18,6 +18,8 @@ namespace {
 /// Sharing a step costs two barriers and some cache lines that change cores. Waking the pool costs far more.
 constexpr double kCyclesWorthABarrier = 2'500;
 constexpr double kCyclesWorthAThread = 15'000;
+/// A step without products mostly moves memory, and another core gains little on what lies in the caller's cache.
+constexpr double kWorthOfStreaming = 0.25;
 /// A thread's part of a step is cut into chunks at least this long, which a thread that has finished can take over.
 constexpr double kCyclesInAChunk = 8'000;
 constexpr double kMostChunks = 32;
@@ -117,7 +119,7 @@ void Region::add(lower::ComputeStep step, StepInfo info) {
     return call == nullptr || call->tasks > 1;
   });
   const bool is_shared = has_tasks && step.cycles >= kCyclesWorthABarrier;
-  if (is_shared) shared_cycles_ += step.cycles;
+  if (is_shared) shared_cycles_ += step.flops == 0 ? step.cycles * kWorthOfStreaming : step.cycles;
   steps_.push_back({std::move(step), std::move(info), is_shared});
 }
 

@@ -110,6 +110,18 @@ TEST_F(Graphs, AProductWithItsBiasActivationAndResidualIsOneKernel) {
   EXPECT_EQ(program.arena_bytes, 0);
 }
 
+TEST_F(Graphs, AttentionIsAFewStepsAndItsMemoryIsLinearInTheLength) {
+  const Value x = input({1, 4096, 32});
+  const Value query = matmul(x, weight({1, 32, 32}));
+  const Value key = matmul(x, weight({1, 32, 32}));
+  const Value value = matmul(x, weight({1, 32, 32}));
+  const Value scores = exp_of(matmul(query, transpose(key, 1, 2)));
+  const lower::Program program = lowered(matmul(scores / reduce(ScalarOp::Add, scores, {2}), value));
+  // The projections, perhaps the keys' layout, the attention itself, and the output's last rows cut off.
+  EXPECT_LE(program.steps.size(), 4U) << to_text(program);
+  EXPECT_LE(program.arena_bytes + program.local_bytes, scores.node().bytes().fixed() / 10);
+}
+
 TEST_F(Graphs, AChainOfLayersTakesTurnsInTwoBuffers) {
   Value x = input({1, 64, 64});
   for (int layer = 0; layer < 10; ++layer) x = maximum(matmul(x, weight({1, 64, 64})), 0);

@@ -216,6 +216,34 @@ TEST_P(Layers, RecurrentLayersAndCellsAgree) {
   expect_generated_as_eager(layers, {random_tensor({3, 5, 7}), random_tensor({1, 5, 33})}, kLongSum);
 }
 
+TEST_P(Layers, RecurrentLayersAgreeWhereTheirUnitsFallIntoGroups) {
+  namespace nn = torch::nn;
+  nn::LSTM lstm(nn::LSTMOptions(7, 96).bidirectional(true));
+  nn::GRU gru(nn::GRUOptions(7, 256));
+  const Function layers = [&](const Tensors& x) {
+    const auto [outputs, state] = lstm(x[0]);
+    return Tensors{outputs, std::get<1>(state), std::get<0>(gru(x[0], x[1]))};
+  };
+  for (const std::int64_t batch : {1, 3})
+    expect_generated_as_eager(layers, {random_tensor({3, batch, 7}), random_tensor({1, batch, 256})}, kLongSum);
+}
+
+TEST_P(Layers, ABatchNormGoesIntoTheFiltersOnlyWhereNothingElseSeesTheConvolution) {
+  torch::nn::Conv2d convolution(torch::nn::Conv2dOptions(5, 17, 3));
+  torch::nn::BatchNorm2d norm(17);
+  norm->eval();
+  const Function layers = [&](const Tensors& x) {
+    const at::Tensor absorbed = norm(convolution(x[0]));
+    const at::Tensor seen = convolution(x[0] * 2);
+    return Tensors{absorbed, norm(seen), seen};
+  };
+  Generated fast(layers, {random_tensor({2, 5, 6, 7})});
+  for (const at::Tensor& changed : {norm->running_mean, norm->running_var, norm->weight, norm->bias}) {
+    changed.uniform_(0.5, 2);
+    fast.expect_as_eager({random_tensor({2, 5, 6, 7})}, kLongSum);
+  }
+}
+
 TEST_P(Layers, IndexingAndMovementAgree) {
   const Function moves = [](const Tensors& x) {
     const at::Tensor indices = x[1].abs() % 17;

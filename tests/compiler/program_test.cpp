@@ -1,8 +1,5 @@
 #include "compiler/lower/program.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstring>
 #include <deque>
 
@@ -15,6 +12,7 @@
 #include "runtime/plan/executable.h"
 #include "runtime/plan/plan.h"
 #include "tests/compiler/agreement.h"
+#include "tests/compiler/fenced_memory.h"
 
 // Runs recordings below the wrapper, where a test can leave out a pass or place the buffers itself.
 namespace kiln::testing {
@@ -71,6 +69,14 @@ std::vector<SmallModel> small_models() {
   models.push_back({"Winograd", {random_tensor({1, 35, 21, 19})}, [w = weights({33, 35, 3, 3}) / 2](const Tensors& x) {
                       return Tensors{at::conv2d(x[0], w, {}, 1, at::IntArrayRef{1}).relu()};
                     }});
+  models.push_back(
+      {"Winograd in whole tiles", {random_tensor({2, 32, 8, 24})}, [w = weights({32, 32, 3, 3}) / 2](const Tensors& x) {
+         const auto layer = [&](const at::Tensor& y) { return at::conv2d(y, w, {}, 1, at::IntArrayRef{1}).relu(); };
+         return Tensors{layer(layer(x[0]) / 2)};
+       }});
+  models.push_back({"a deep product", {random_tensor({9, 6144})}, [w = weights({70, 6144}) / 16](const Tensors& x) {
+                      return Tensors{at::linear(x[0], w)};
+                    }});
   models.push_back({"long attention by hand", {random_tensor({2, 803, 5})}, [](const Tensors& x) {
                       return Tensors{(x[0].matmul(x[0].mT()) / 4).softmax(-1).matmul(x[0])};
                     }});
@@ -85,31 +91,6 @@ trace::Recorded record(const SmallModel& model) {
   EXPECT_EQ(recorded.refusal, "");
   return recorded;
 }
-
-/// Memory that begins or ends at a page which nothing may touch. It is full of NaNs, which a stray read would spread.
-class FencedMemory {
- public:
-  FencedMemory(std::size_t bytes, bool against_the_end) {
-    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-    const std::size_t fence = 256 * page;
-    const std::size_t usable = (bytes + page - 1) / page * page;
-    mapped_ = {static_cast<char*>(mmap(nullptr, usable + 2 * fence, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
-               usable + 2 * fence};
-    char* first = mapped_.data() + fence;
-    EXPECT_EQ(mprotect(first, usable, PROT_READ | PROT_WRITE), 0);
-    std::memset(first, 0xff, usable);
-    data_ = against_the_end ? first + usable - bytes : first;
-  }
-  ~FencedMemory() { munmap(mapped_.data(), mapped_.size()); }
-  FencedMemory(const FencedMemory&) = delete;
-  FencedMemory& operator=(const FencedMemory&) = delete;
-
-  [[nodiscard]] char* data() const { return data_; }
-
- private:
-  std::span<char> mapped_;
-  char* data_ = nullptr;
-};
 
 /// Runs a recording's kernels, those that pack weights included, with each buffer in fenced memory of its own.
 class FencedProgram {
