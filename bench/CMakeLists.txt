@@ -10,3 +10,6 @@ target_link_libraries(long_run PRIVATE kiln::kiln)
 
 add_executable(cpp_bench cpp_bench.cpp)
 target_link_libraries(cpp_bench PRIVATE bench_limits kiln::kiln)
+
+add_executable(many_sizes many_sizes.cpp)
+target_link_libraries(many_sizes PRIVATE kiln::kiln)

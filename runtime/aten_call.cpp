@@ -118,4 +118,20 @@ bool AtenCall::operator()(c10::function_ref<at::Tensor(ir::ValueId)> read,
   return true;
 }
 
+ir::TraceNode with_defaults(const ir::TraceNode& node) {
+  const c10::OperatorHandle op = find_op(node.op);
+  const c10::FunctionSchema& schema = op.schema();
+  ir::TraceNode whole{node.op, {}, node.results, node.grad_enabled};
+  for (const c10::Argument& formal : schema.arguments()) {
+    const auto given = std::ranges::find(node.arguments, formal.name(), &ir::NamedArgument::name);
+    if (given != node.arguments.end()) {
+      whole.arguments.push_back(*given);
+    } else if (const std::optional<c10::IValue>& fallback = formal.default_value()) {
+      const auto no_tensor = [](const at::Tensor&) { return 0; };
+      whole.arguments.push_back({formal.name(), trace::to_argument(*fallback, *formal.real_type(), no_tensor)});
+    }
+  }
+  return whole;
+}
+
 }  // namespace kiln::runtime

@@ -31,4 +31,7 @@ class AtenCall {
   std::shared_ptr<const Resolved> resolved_;
 };
 
+/// The node with all of its schema's arguments, in order, as the recorder lists them.
+ir::TraceNode with_defaults(const ir::TraceNode& node);
+
 }  // namespace kiln::runtime

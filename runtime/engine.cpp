@@ -8,15 +8,16 @@
 #include <functional>
 #include <optional>
 
-#include "compiler/trace/generator_watch.h"
 #include "compiler/trace/recorder.h"
-#include "compiler/trace/undo_log.h"
 #include "runtime/candidates.h"
+#include "runtime/declared.h"
 #include "runtime/fallback.h"
 #include "runtime/lazy_backward.h"
 #include "runtime/planner.h"
 #include "runtime/random_reads.h"
+#include "runtime/ranges.h"
 #include "runtime/replay.h"
+#include "runtime/shape_advice.h"
 #include "runtime/signature.h"
 #include "runtime/trace_budget.h"
 #include "runtime/tracing.h"
@@ -85,7 +86,11 @@ class Engine::Impl {
       budget_.note_guards_missed();
       return fall_back(call, *version, {Fallback::Kind::Untraceable, "the tensor values that steer it keep changing"});
     }
-    if (const auto excess = over_budget(call, candidates, *version)) return fall_back(call, *version, *excess);
+    if (auto outcome = serve_as_declared(call, *version)) return std::move(*outcome);
+    if (!options.compile_on_call) return fall_back(call, *version, Fallback::for_lack_of_warm_up());
+    const auto excess = over_budget(call, candidates, *version);
+    if (has_original) advice_.note_new_shape(name, call, *version, excess.has_value());
+    if (excess) return fall_back(call, *version, *excess);
     return with_source(call, *version, [&](Call& source) { return trace_and_serve(source, *version); });
   }
 
@@ -169,6 +174,7 @@ class Engine::Impl {
     const Store::Version& version = *held;
     EntryPtr completed;
     if (!stored.plan) {
+      if (!options.compile_on_call) return fall_back(call, version, Fallback::for_lack_of_warm_up());
       touch(stored);
       completed = planner_.complete(stored, call, version, &stored);
       if (!completed->is_planned()) return fall_back(call, version, fallback_of(*completed));
@@ -183,6 +189,30 @@ class Engine::Impl {
     // Every thread would write to the trace's own count of references, but the version has one for each lane.
     return Outcome{completed ? entry.guarded : std::shared_ptr<const ir::GuardedTrace>(held, entry.guarded.get()),
                    std::move(result.outputs), entry.guard};
+  }
+
+  /// For a call that no plan serves as it is. Nothing where it is to be traced.
+  std::optional<Outcome> serve_as_declared(Call& call, const Store::Version& version) {
+    if (!has_original) return std::nullopt;
+    const DeclaredFor declared(call, version);
+    if (declared.source == nullptr) {
+      if (declared.outdated != nullptr) advice_.note_outdated_ranges(name, call);
+      if (declared.out_of_range == nullptr) return std::nullopt;
+      return fall_back(call, version, {.reason = describe_misfit(*declared.out_of_range->guarded, call.inputs())});
+    }
+    const std::vector<at::Tensor> copies =
+        restrided(call.inputs(), wanted_specs(*declared.source->guarded, call.inputs()));
+    Replay on_copies(call, copies, *declared.source);
+    const Candidates candidates(on_copies, version);
+    for (const Entry* entry : candidates.planned) {
+      if (!entry->takes_copies) continue;
+      PlanResult result = planner_.run(*entry, on_copies);
+      if (result.status != PlanResult::Status::Done) continue;
+      note_reuse(*entry);
+      ledger.count_compiled_call();
+      return Outcome{entry->guarded, std::move(result.outputs), entry->guard};
+    }
+    return std::nullopt;
   }
 
   /// The source nearly always throws eager's own error here, which `strict` must not hide.
@@ -215,10 +245,22 @@ class Engine::Impl {
     });
   }
 
+  /// Without `keep`, the run is taken back.
+  Tracing record(Call& source, const Store::Version& version, bool keep) const {
+    std::optional<Rehearsal> rehearsal;
+    if (const Entry* declared = has_original ? DeclaredFor(source, version).source : nullptr) {
+      rehearsal.emplace(source, *declared, *version.table);
+    }
+    Tracing tracing = keep && !source.is_tentative() ? trace_call(source, *version.table, !has_original, nullptr)
+                           : trace_revocably(source, *version.table, !has_original, keep);
+    if (rehearsal) tracing.general = rehearsal->confirmed_by(tracing);
+    return tracing;
+  }
+
   /// Nothing where the next call should be recorded afresh.
   std::optional<Entry> entry_from(Tracing& tracing, const Store::Version& version) {
-    if (has_original) ledger.count_trace();
-    Entry entry = tracing.entry;
+    if (has_original && !tracing.general) ledger.count_trace();
+    Entry entry = tracing.general.value_or(tracing.entry);
     if (tracing.met_no_tensor && has_original) {
       refuse(entry, Fallback::for_plain_data().reason);
       entry.is_saved = false;
@@ -236,14 +278,15 @@ class Engine::Impl {
   }
 
   Outcome trace_and_serve(Call& source, const Store::Version& version) {
-    Tracing tracing = source.is_tentative() ? trace_revocably(source, version, /*keep=*/true)
-                                            : trace_call(source, *version.table, !has_original, nullptr);
+    Tracing tracing = record(source, version, /*keep=*/true);
     Outcome outcome;
     if (auto fresh = entry_from(tracing, version)) {
       budget_.borrow(*fresh);
       const EntryPtr entry = planner_.complete(std::move(*fresh), source, version);
       if (!entry->is_planned()) {
         outcome = count_fallback(source, fallback_of(*entry));
+      } else if (!entry->has_effects() && !entry->plan_serves(source.inputs())) {
+        if (auto on_copies = serve_as_declared(source, *store.current())) return std::move(*on_copies);
       } else if (!entry->has_effects()) {
         // The plan's outputs, not the recorded ones, so that the first call agrees with later ones to the bit.
         PlanResult result = planner_.run(*entry, source);
@@ -258,33 +301,20 @@ class Engine::Impl {
     return outcome;
   }
 
-  /// Takes back the run's writes and draws where it throws, and without `keep` in any case.
-  Tracing trace_revocably(Call& source, const Store::Version& version, bool keep = false) {
-    // The state that is restored bears the recorder's mark, which this removes last.
-    const trace::GeneratorWatch generator;
-    trace::UndoLog undo;
-    try {
-      Tracing tracing = trace_call(source, *version.table, !has_original, &undo);
-      if (!keep) undo.roll_back();
-      return tracing;
-    } catch (...) {
-      undo.roll_back();
-      throw;
-    }
-  }
-
   void pin(Call& source, bool with_plan) {
     Store::VersionPtr version = store.current();
-    Tracing tracing = trace_revocably(source, *version);
+    Tracing tracing = record(source, *version, /*keep=*/false);
     auto fresh = entry_from(tracing, *version);
     if (!fresh) {
       version = store.current();
-      tracing = trace_revocably(source, *version);
+      tracing = record(source, *version, /*keep=*/false);
       fresh = entry_from(tracing, *version);
       if (!fresh) return;
     }
-    const auto twin = std::ranges::find_if(
-        version->entries, [&](const EntryPtr& stored) { return stored->is_twin_of(*fresh) && stored->is_current(); });
+    if (fresh->has_symbols() && !with_plan) return;
+    const auto twin = std::ranges::find_if(version->entries, [&](const EntryPtr& stored) {
+      return stored->is_twin_of(*fresh) && stored->is_current() && stored->plan_serves(source.inputs());
+    });
     const Entry* replaced = twin == version->entries.end() ? nullptr : twin->get();
     if (replaced != nullptr) fresh->plan = replaced->plan;
     fresh->is_pinned = true;
@@ -298,7 +328,9 @@ class Engine::Impl {
       const Store::VersionPtr outdated = store.add(entry, version->table.get(), replaced);
     }
     if (entry->service == Service::Refused) announce(source, fallback_of(*entry));
-    if (with_plan && entry->is_planned() && !entry->has_effects()) static_cast<void>(planner_.run(*entry, source));
+    if (with_plan && entry->is_planned() && !entry->has_effects() && entry->plan_serves(source.inputs())) {
+      static_cast<void>(planner_.run(*entry, source));
+    }
   }
 
   /// Calls `serve` with a call whose original is the wrapper's source: the host's own, or the loaded trace that fits.
@@ -309,6 +341,7 @@ class Engine::Impl {
 
   Planner planner_;
   TraceBudget budget_;
+  ShapeAdvice advice_;
   /// A call without tensors made none either, as a label's lookup does, so the like of it is not recorded again.
   std::atomic<bool> passes_plain_data_ = false;
   /// Orders the entries by their last use.
@@ -326,6 +359,22 @@ Outcome Engine::call(Call& call) { return impl_->call(call); }
 void Engine::record_example(Call& call) { impl_->prepare(call, /*with_plan=*/false); }
 
 void Engine::warm_up(Call& call) { impl_->prepare(call, /*with_plan=*/true); }
+
+Tracing Engine::rehearse(Call& call) { return rehearse_original(impl_->name, call, impl_->store); }
+
+std::string Engine::difference(Call& call, Declaration declaration) {
+  return try_declaration(impl_->name, call, std::move(declaration), impl_->store).difference;
+}
+
+void Engine::declare(Call& example, Declaration declaration) {
+  Trial trial = try_declaration(impl_->name, example, std::move(declaration), impl_->store);
+  if (!trial.difference.empty()) {
+    throw NotTraceable(impl_->name + " cannot have dynamic sizes, because on the example " + trial.difference + ".");
+  }
+  impl_->ledger.count_trace();
+  const Store::VersionPtr outdated =
+      impl_->store.add(std::make_shared<const Entry>(std::move(trial.entry)), trial.table.get());
+}
 
 std::string Engine::note_fallback(const std::string& reason) {
   std::string warning = impl_->note({.reason = reason});
@@ -356,7 +405,7 @@ Report Engine::report() const {
   Report report = impl_->ledger.report();
   report.name = impl_->name;
   for (const auto& guarded : traces()) {
-    std::string line = describe(guarded->signature);
+    std::string line = describe(*guarded);
     if (std::ranges::find(report.signatures, line) == report.signatures.end())
       report.signatures.push_back(std::move(line));
   }

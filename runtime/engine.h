@@ -12,6 +12,9 @@
 
 namespace kiln::runtime {
 
+struct Declaration;
+struct Tracing;
+
 /// All of a wrapper that does not depend on its language: it decides for each call whether to run a plan, trace, or
 /// fall back. Any number of threads may use it at once, and a forked child may go on using it.
 ///
@@ -41,6 +44,14 @@ class Engine {
   /// The same, but it builds the plan and packs its weights too, so that the next such call is as quick as any. Without
   /// an original it throws `InputMismatch` where no trace fits.
   void warm_up(Call& call);
+
+  /// These three serve a host that declares ranges of sizes. Each runs the original and takes the run back, and throws
+  /// `NotTraceable` where no trace can stand for it. This one stores nothing.
+  [[nodiscard]] Tracing rehearse(Call& call);
+  /// How the original differs from the declaration on this call, as a clause, or nothing.
+  [[nodiscard]] std::string difference(Call& call, Declaration declaration);
+  /// Stores the declaration for calls like `example`, on which the original must agree with it.
+  void declare(Call& example, Declaration declaration);
 
   /// Counts a call that the host will give to the original itself, as for an argument that no Tree can hold, and throws
   /// `NotTraceable` under `Options::strict`. Returns the warning to give, or nothing where it has been given.

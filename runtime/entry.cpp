@@ -8,6 +8,7 @@
 #include "compiler/trace/eligibility.h"
 #include "compiler/trace/identical.h"
 #include "compiler/trace/memory.h"
+#include "runtime/ranges.h"
 #include "runtime/signature.h"
 
 namespace kiln::runtime {
@@ -55,9 +56,20 @@ std::vector<std::size_t> first_positions(const std::vector<ir::ValueId>& ids) {
 }
 
 bool Entry::matches(Call& call) const {
-  return service != Service::Loaded && fits_but_for_strides(guarded->signature, call) &&
-         has_strides(call.inputs(), guarded->signature.inputs) && repeats_as(call.inputs(), guarded->trace.inputs) &&
-         needs_gradients_as(*this, call.inputs());
+  if (service == Service::Loaded) return false;
+  const std::span<const at::Tensor> inputs = call.inputs();
+  if (has_symbols()) {
+    // An input may repeat: where one is written to, `overlaps` tells.
+    const RangeFit fit(guarded->trace, inputs);
+    return fit.kind == RangeFit::Kind::Within && fits_but_for_shapes(guarded->signature, call) &&
+           (!plan || plan->serves(inputs, fit.symbols)) && needs_gradients_as(*this, inputs);
+  }
+  return fits_but_for_strides(*guarded, call) && has_strides(inputs, guarded->signature.inputs) &&
+         repeats_as(inputs, guarded->trace.inputs) && needs_gradients_as(*this, inputs);
+}
+
+bool Entry::plan_serves(std::span<const at::Tensor> inputs) const {
+  return !has_symbols() || !plan || plan->serves(inputs, RangeFit(guarded->trace, inputs).symbols);
 }
 
 void Entry::add_capture(const at::Tensor& tensor) {

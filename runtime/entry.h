@@ -27,7 +27,7 @@ struct Entry {
     Gradients,
     /// The source runs, because of `refusal`.
     Refused,
-    /// It serves no call. It came from a file, and is a source for replays and for saving.
+    /// It serves no call. It came from a file or a declaration of ranges, and is a source for replays and for saving.
     Loaded,
   };
   struct Usage {
@@ -61,6 +61,11 @@ struct Entry {
   std::vector<ir::InputOverlap> overlaps;
   bool is_random = false;
 
+  /// Where the trace has symbols: their values in `recording`.
+  std::vector<std::int64_t> symbols;
+  /// With symbols: it neither writes to an input nor returns a view of one, so copies can stand for them.
+  bool takes_copies = false;
+
   /// At least one of the two is set where the service is a plan.
   std::shared_ptr<const ir::Recording> recording;
   std::shared_ptr<const Plan> plan;
@@ -69,6 +74,9 @@ struct Entry {
   void add_capture(const at::Tensor& tensor);
   [[nodiscard]] bool is_planned() const { return service == Service::Plan || service == Service::PlanWithLazyBackward; }
   [[nodiscard]] bool has_effects() const { return is_random || !access.empty(); }
+  [[nodiscard]] bool has_symbols() const { return !guarded->trace.symbols.empty(); }
+  /// For inputs within the trace's ranges: whether the plan, if there is one, holds for their sizes and strides.
+  [[nodiscard]] bool plan_serves(std::span<const at::Tensor> inputs) const;
   /// Whether the call is of this entry's kind: the same signature, gradient needs, and sharing among its tensors.
   [[nodiscard]] bool matches(Call& call) const;
   /// Whether the model is still as it was when this entry was made.

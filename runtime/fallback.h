@@ -22,6 +22,9 @@ struct Fallback {
   std::string reason;
 
   static Fallback for_gradients() { return {Kind::Gradients, "gradients are needed"}; }
+  static Fallback for_lack_of_warm_up() {
+    return {.reason = "no warm-up has compiled such a call, and compile_on_call is off"};
+  }
   static Fallback for_plain_data() { return {Kind::PlainData, "it neither takes nor makes a tensor"}; }
 
   /// Whether the user can hardly want anything else, and needs no warning.

@@ -1,10 +1,13 @@
 #include "runtime/interpreter.h"
 
 #include <c10/core/GradMode.h>
+#include <kiln/error.h>
 
+#include "compiler/ir/open_sizes.h"
 #include "compiler/trace/identical.h"
 #include "compiler/trace/undo_log.h"
 #include "runtime/aten_call.h"
+#include "runtime/ranges.h"
 
 namespace kiln::runtime {
 namespace {
@@ -31,12 +34,25 @@ std::size_t nodes_before_last_guard(const ir::Trace& trace) {
   return count;
 }
 
+std::vector<AtenCall> resolve_calls(const ir::Trace& trace, std::span<const at::Tensor> inputs) {
+  if (trace.symbols.empty()) return {trace.nodes.begin(), trace.nodes.end()};
+  const RangeFit fit(trace, inputs);
+  std::vector<AtenCall> calls;
+  calls.reserve(trace.nodes.size());
+  for (const ir::TraceNode& node : trace.nodes) {
+    const auto concrete = ir::specialize(node, fit.symbols);
+    if (!concrete) throw InputMismatch("At these sizes, an argument of " + node.op + " overflows or divides by zero.");
+    calls.emplace_back(*concrete);
+  }
+  return calls;
+}
+
 }  // namespace
 
 std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::span<const at::Tensor> inputs,
                                                  std::span<const at::Tensor> captures) {
   // Resolving every op first means that one which this process lacks leaves nothing half done.
-  const std::vector<AtenCall> calls(trace.nodes.begin(), trace.nodes.end());
+  const std::vector<AtenCall> calls = resolve_calls(trace, inputs);
   const auto dying = last_uses(trace);
   const std::size_t revocable = nodes_before_last_guard(trace);
 

@@ -11,7 +11,8 @@
 namespace kiln::runtime {
 
 /// Replays a trace through ATen, under the caller's modes and so with autograd. `inputs` and `captures` stand beside
-/// the trace's. Returns nothing where a value guard misses, having taken back its writes and random draws.
+/// the trace's, and give any symbols their values. Returns nothing where a value guard misses, having taken back its
+/// writes and random draws.
 std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::span<const at::Tensor> inputs,
                                                  std::span<const at::Tensor> captures);
 

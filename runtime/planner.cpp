@@ -10,6 +10,7 @@
 #include "compiler/codegen/target.h"
 #include "compiler/trace/fork_safety.h"
 #include "runtime/lazy_backward.h"
+#include "runtime/ranges.h"
 #include "runtime/tracing.h"
 
 namespace kiln::runtime {
@@ -26,10 +27,11 @@ std::string first_line_of(const std::exception& error) {
   return std::string(text.substr(0, text.find('\n')));
 }
 
-const Entry* twin_stored_since(const Entry& entry, const Store::Version& seen, const Store::Version& now) {
+const Entry* twin_stored_since(const Entry& entry, const Call& call, const Store::Version& seen,
+                               const Store::Version& now) {
   const auto twin = std::ranges::find_if(now.entries, [&](const EntryPtr& other) {
     return std::ranges::find(seen.entries, other) == seen.entries.end() && other->is_twin_of(entry) &&
-           (other->plan || !entry.is_planned());
+           (other->plan || !entry.is_planned()) && other->plan_serves(call.inputs());
   });
   return twin == now.entries.end() ? nullptr : twin->get();
 }
@@ -47,6 +49,10 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 bool Planner::build(Entry& entry) {
   PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, memory_,
                         options_.winograd};
+  if (entry.has_symbols()) {
+    settings.symbolic = &entry.guarded->trace;
+    settings.symbols = entry.symbols;
+  }
   const ir::Recording& recording = *entry.recording;
   std::vector<bool> is_written(recording.storages.size(), false);
   for (const ir::ObservedNode& node : recording.nodes) {
@@ -62,7 +68,7 @@ bool Planner::build(Entry& entry) {
     const c10::AutoGradMode no_grad(false);
     entry.plan = std::make_shared<const Plan>(recording, settings);
     ledger_->count_plan(entry.plan->op_counts());
-    if (!entry.is_pinned) entry.recording.reset();
+    if (!entry.is_pinned || entry.has_symbols()) entry.recording.reset();
     return true;
   } catch (const std::exception& error) {
     const bool may_pass = is_out_of_memory(error);
@@ -80,7 +86,7 @@ EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, 
     const auto no_fork = trace::delay_fork();
     const std::lock_guard lock(building_);
     latest = store_->current();
-    if (const Entry* twin = twin_stored_since(*completed, seen, *latest)) {
+    if (const Entry* twin = twin_stored_since(*completed, call, seen, *latest)) {
       completed->plan = twin->plan;
     } else if (!completed->is_planned() || build(*completed)) {
       outdated = store_->add(completed, seen.table.get(), replaced);
@@ -97,7 +103,10 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
   call.unlocked([&] {
     const c10::AutoGradMode mode(gradients);
     try {
-      result = entry.plan->run(call.inputs(), entry.captures, trace::in_forked_child() ? 1 : options_.threads);
+      const int threads = trace::in_forked_child() ? 1 : options_.threads;
+      result = entry.has_symbols() ? entry.plan->run(call.inputs(), entry.captures, threads,
+                                                     RangeFit(entry.guarded->trace, call.inputs()).symbols)
+                                   : entry.plan->run(call.inputs(), entry.captures, threads);
     } catch (const std::exception&) {
       result.status = PlanResult::Status::Faulted;
     }

@@ -6,42 +6,16 @@
 #include <kiln/error.h>
 
 #include <algorithm>
-#include <exception>
 #include <set>
 
+#include "compiler/ir/placement.h"
 #include "runtime/interpreter.h"
 #include "runtime/lazy_backward.h"
+#include "runtime/ranges.h"
 #include "runtime/signature.h"
 
 namespace kiln::runtime {
 namespace {
-
-class GuardMissed : public std::exception {};
-
-/// The host's call on `inputs`, with a loaded trace as its original.
-class Replay final : public Call {
- public:
-  Replay(Call& host, std::span<const at::Tensor> inputs, const Entry& loaded)
-      : Call(inputs, host.training()), host_(&host), loaded_(&loaded) {}
-
-  const ir::Tree& arguments() override { return host_->arguments(); }
-  bool has_arguments(const ir::Tree& tree) override { return host_->has_arguments(tree); }
-  void unlocked(c10::function_ref<void()> work) override { host_->unlocked(work); }
-  void warn(const std::string& message) override { host_->warn(message); }
-
-  void run_original() override {
-    auto outputs = interpret(loaded_->guarded->trace, inputs(), loaded_->captures);
-    if (!outputs) throw GuardMissed();
-    outputs_ = std::move(*outputs);
-  }
-  TracedRun end_trace() override { return {loaded_->guarded->results, outputs_}; }
-  Outcome take_result() { return {loaded_->guarded, std::move(outputs_)}; }
-
- private:
-  Call* host_;
-  const Entry* loaded_;
-  std::vector<at::Tensor> outputs_;
-};
 
 /// A trace that was given one tensor twice reads it under one name, so it needs the same again.
 bool has_repeats_of(const ir::Trace& trace, std::span<const at::Tensor> inputs) {
@@ -53,7 +27,7 @@ bool has_repeats_of(const ir::Trace& trace, std::span<const at::Tensor> inputs) 
 std::vector<const Entry*> loaded_entries_for(Call& call, const Store::Version& version) {
   std::vector<const Entry*> fitting;
   for (const EntryPtr& entry : version.entries) {
-    if (entry->service == Entry::Service::Loaded && fits_but_for_strides(entry->guarded->signature, call) &&
+    if (entry->service == Entry::Service::Loaded && fits_but_for_strides(*entry->guarded, call) &&
         has_repeats_of(entry->guarded->trace, call.inputs()) && entry->captures_keep_their_shapes()) {
       fitting.push_back(entry.get());
     }
@@ -64,7 +38,7 @@ std::vector<const Entry*> loaded_entries_for(Call& call, const Store::Version& v
 }
 
 std::string describe_stored(const Entry& loaded) {
-  std::string line = describe(loaded.guarded->signature);
+  std::string line = describe(*loaded.guarded);
   const std::vector<ir::ValueId>& inputs = loaded.guarded->trace.inputs;
   if (std::set(inputs.begin(), inputs.end()).size() != inputs.size()) line += ", with one tensor passed twice";
   if (!loaded.captures_keep_their_shapes()) line += ", for weights of another dtype or shape";
@@ -72,10 +46,13 @@ std::string describe_stored(const Entry& loaded) {
 }
 
 [[noreturn]] void throw_mismatch(const std::string& name, Call& call, const Store::Version& version,
-                                 const std::string& cause = "") {
+                                 std::string cause = "") {
   std::vector<std::string> stored;
   for (const EntryPtr& entry : version.entries) {
     if (entry->service != Entry::Service::Loaded) continue;
+    if (cause.empty() && entry->has_symbols() && fits_but_for_shapes(entry->guarded->signature, call)) {
+      cause = describe_misfit(*entry->guarded, call.inputs());
+    }
     if (std::string line = describe_stored(*entry); std::ranges::find(stored, line) == stored.end()) {
       stored.push_back(std::move(line));
     }
@@ -85,31 +62,6 @@ std::string describe_stored(const Entry& loaded) {
   message += (cause.empty() ? "" : ": " + cause) + ".\n  given:  " + describe(signature_of(call));
   for (const std::string& line : stored) message += "\n  stored: " + line;
   throw InputMismatch(message + "\nLoad it with its original, or make a call like this one before saving it.");
-}
-
-/// The inputs with the strides that `specs` have, copied where they have others. Empty where one cannot be.
-std::vector<at::Tensor> restrided(std::span<const at::Tensor> inputs, const std::vector<ir::InputSpec>& specs) {
-  // The copies need a version counter, which tensors made in inference mode lack.
-  const bool gradients = c10::GradMode::is_enabled();
-  const c10::InferenceMode ordinary(false);
-  const c10::AutoGradMode as_called(gradients);
-
-  const std::vector<std::size_t> firsts = first_positions(number_inputs(inputs));
-  std::vector<at::Tensor> tensors;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const ir::InputSpec& spec = specs[i];
-    const std::size_t first = firsts[i];
-    if (inputs[i].strides() == spec.strides) {
-      tensors.push_back(inputs[i]);
-    } else if (first != i && tensors[first].strides() == spec.strides) {
-      tensors.push_back(tensors[first]);
-    } else if (ir::Layout{spec.sizes, spec.strides}.may_overlap_itself()) {
-      return {};
-    } else {
-      tensors.push_back(inputs[i].new_empty_strided(spec.sizes, spec.strides).copy_(inputs[i]));
-    }
-  }
-  return tensors;
 }
 
 std::vector<std::int64_t> versions_of(std::span<const at::Tensor> tensors) {
@@ -122,7 +74,7 @@ std::vector<std::int64_t> versions_of(std::span<const at::Tensor> tensors) {
 Outcome serve_on_copies(const std::string& name, Call& call, const Store::Version& version,
                         const std::vector<const Entry*>& fitting, const ReplayHandlers& handlers) {
   for (const Entry* loaded : fitting) {
-    const std::vector<at::Tensor> inputs = restrided(call.inputs(), loaded->guarded->signature.inputs);
+    const std::vector<at::Tensor> inputs = restrided(call.inputs(), wanted_specs(*loaded->guarded, call.inputs()));
     if (inputs.empty()) continue;
     const std::vector<std::int64_t> versions = versions_of(inputs);
     Replay adapted(call, inputs, *loaded);
@@ -168,11 +120,49 @@ Outcome serve_without_gradients(const std::string& name, Call& call, const Entry
 
 }  // namespace
 
+void Replay::run_original() {
+  auto outputs = interpret(loaded_->guarded->trace, traced_inputs(), loaded_->captures);
+  if (!outputs) throw GuardMissed();
+  outputs_ = std::move(*outputs);
+}
+
+void Replay::begin_trace() {
+  if (!loaded_->has_symbols() || !distinct_.empty()) return;
+  // The plan is for all calls, so it must not learn that two inputs were one tensor.
+  const std::vector<std::size_t> firsts = first_positions(number_inputs(inputs()));
+  for (std::size_t i = 0; i < firsts.size(); ++i)
+    distinct_.push_back(firsts[i] == i ? inputs()[i] : inputs()[i].alias());
+}
+
+std::vector<at::Tensor> restrided(std::span<const at::Tensor> inputs, const std::vector<ir::InputSpec>& specs) {
+  // The copies need a version counter, which tensors made in inference mode lack.
+  const bool gradients = c10::GradMode::is_enabled();
+  const c10::InferenceMode ordinary(false);
+  const c10::AutoGradMode as_called(gradients);
+
+  const std::vector<std::size_t> firsts = first_positions(number_inputs(inputs));
+  std::vector<at::Tensor> tensors;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const ir::InputSpec& spec = specs[i];
+    const std::size_t first = firsts[i];
+    if (inputs[i].strides() == spec.strides) {
+      tensors.push_back(inputs[i]);
+    } else if (first != i && tensors[first].strides() == spec.strides) {
+      tensors.push_back(tensors[first]);
+    } else if (ir::Placement::of({spec.sizes, spec.strides}).may_overlap_itself()) {
+      return {};
+    } else {
+      tensors.push_back(inputs[i].new_empty_strided(spec.sizes, spec.strides).copy_(inputs[i]));
+    }
+  }
+  return tensors;
+}
+
 Outcome serve_from_loaded(const std::string& name, Call& call, const Store::Version& version, ReplayHandlers handlers) {
   const std::vector<const Entry*> fitting = loaded_entries_for(call, version);
   bool any_has_strides = false;
   for (const Entry* loaded : fitting) {
-    if (!has_strides(call.inputs(), loaded->guarded->signature.inputs)) continue;
+    if (!has_strides(call.inputs(), wanted_specs(*loaded->guarded, call.inputs()))) continue;
     any_has_strides = true;
     if (!loaded->guarded->differentiable && wants_gradients(call, *loaded)) {
       return serve_without_gradients(name, call, *loaded, handlers);

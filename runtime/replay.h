@@ -2,12 +2,45 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <exception>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "runtime/call.h"
 #include "runtime/store.h"
 
 namespace kiln::runtime {
+
+class GuardMissed : public std::exception {};
+
+/// The host's call on `inputs`, with a loaded trace as its original. Running that may throw `GuardMissed`.
+class Replay final : public Call {
+ public:
+  Replay(Call& host, std::span<const at::Tensor> inputs, const Entry& loaded)
+      : Call(inputs, host.training()), host_(&host), loaded_(&loaded) {}
+
+  const ir::Tree& arguments() override { return host_->arguments(); }
+  bool has_arguments(const ir::Tree& tree) override { return host_->has_arguments(tree); }
+  void unlocked(c10::function_ref<void()> work) override { host_->unlocked(work); }
+  void warn(const std::string& message) override { host_->warn(message); }
+  [[nodiscard]] const Entry* replayed() const override { return loaded_; }
+
+  void run_original() override;
+  void begin_trace() override;
+  std::span<const at::Tensor> traced_inputs() override { return distinct_.empty() ? inputs() : distinct_; }
+  TracedRun end_trace() override { return {loaded_->guarded->results, outputs_}; }
+  Outcome take_result() { return {loaded_->guarded, std::move(outputs_)}; }
+
+ private:
+  Call* host_;
+  const Entry* loaded_;
+  std::vector<at::Tensor> distinct_;
+  std::vector<at::Tensor> outputs_;
+};
+
+/// The inputs with the strides that `specs` have, copied where they have others. Empty where one cannot be.
+std::vector<at::Tensor> restrided(std::span<const at::Tensor> inputs, const std::vector<ir::InputSpec>& specs);
 
 struct ReplayHandlers {
   /// Is given the host's call with a loaded trace as its original. Where a value guard of that trace misses, the run

@@ -36,7 +36,7 @@ std::vector<std::string> save_warnings(const serialize::State& state) {
       continue;
     }
     warnings.push_back("The saved " + state.name + " depends on tensor values (" + guard->op +
-                       "), and holds only one side of that value guard for " + describe(guarded->signature) +
+                       "), and holds only one side of that value guard for " + describe(*guarded) +
                        ". Without its original, a call that goes the other way raises InputMismatch. Make such a call "
                        "before saving.");
     break;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "compiler/ir/text.h"
+#include "runtime/ranges.h"
 
 namespace kiln::runtime {
 namespace {
@@ -22,10 +23,13 @@ std::string describe_shape(const ir::Shape& shape) {
   return "[" + comma_separated(shape, [](std::int64_t size, std::size_t) { return std::to_string(size); }) + "]";
 }
 
-std::string describe_input(const ir::InputSpec& input) {
-  const bool is_known = ir::dtype_numbered(static_cast<int>(input.dtype)).has_value();
-  std::string text(is_known ? ir::name_of(input.dtype) : c10::toString(static_cast<c10::ScalarType>(input.dtype)));
-  text += describe_shape(input.sizes);
+std::string describe_dtype(ir::DType dtype) {
+  const bool is_known = ir::dtype_numbered(static_cast<int>(dtype)).has_value();
+  return std::string(is_known ? ir::name_of(dtype) : c10::toString(static_cast<c10::ScalarType>(dtype)));
+}
+
+std::string describe_spec(const ir::InputSpec& input) {
+  std::string text = describe_dtype(input.dtype) + describe_shape(input.sizes);
   if (input.strides != ir::row_major_strides(input.sizes)) text += " with strides " + describe_shape(input.strides);
   return text;
 }
@@ -39,11 +43,11 @@ std::string describe_label(const ir::Tree& parent, std::size_t child) {
 }
 
 /// Takes the tree's tensors off the front of `inputs`.
-std::string describe_tree(const ir::Tree& tree, std::span<const ir::InputSpec>& inputs) {
+std::string describe_tree(const ir::Tree& tree, std::span<const std::string>& inputs) {
   using Kind = ir::Tree::Kind;
   if (tree.kind == Kind::Constant) return describe(tree.constant);
   if (tree.kind == Kind::Tensor) {
-    const std::string text = describe_input(inputs.front());
+    const std::string& text = inputs.front();
     inputs = inputs.subspan(1);
     return tree.type.empty() ? text : tree.type.substr(tree.type.find(':') + 1) + " as " + text;
   }
@@ -60,6 +64,15 @@ std::string describe_modes(const std::vector<bool>& training) {
   std::string text = training.front() ? " in training mode" : " in eval mode";
   if (const auto others = std::ranges::count(training, !training.front()); others != 0) {
     text += ", but for " + std::to_string(others) + " of its modules";
+  }
+  return text;
+}
+
+std::string describe_call(const ir::Signature& signature, std::span<const std::string> inputs) {
+  std::string text = describe_tree(signature.arguments, inputs) + describe_modes(signature.training);
+  if (!signature.overlaps.empty()) text += ", with overlapping inputs";
+  if (signature.default_dtype != ir::DType::Float32) {
+    text += c10::str(", with ", ir::name_of(signature.default_dtype), " as the default dtype");
   }
   return text;
 }
@@ -90,9 +103,19 @@ bool has_shape_and_strides(const at::Tensor& tensor, const ir::InputSpec& spec) 
   return has_shape(tensor, spec) && tensor.strides() == spec.strides;
 }
 
-bool fits_but_for_strides(const ir::Signature& signature, Call& call) {
-  return std::ranges::equal(call.inputs(), signature.inputs, has_shape) && signature.training == call.training() &&
+bool has_dtypes(std::span<const at::Tensor> tensors, std::span<const ir::InputSpec> specs) {
+  return std::ranges::equal(tensors, specs, [](const at::Tensor& tensor, const ir::InputSpec& spec) {
+    return tensor.defined() && tensor.scalar_type() == static_cast<c10::ScalarType>(spec.dtype);
+  });
+}
+
+bool fits_but_for_shapes(const ir::Signature& signature, Call& call) {
+  return has_dtypes(call.inputs(), signature.inputs) && signature.training == call.training() &&
          signature.default_dtype == default_dtype() && call.has_arguments(signature.arguments);
+}
+
+bool fits_but_for_strides(const ir::GuardedTrace& guarded, Call& call) {
+  return takes_shapes_of(guarded, call.inputs()) && fits_but_for_shapes(guarded.signature, call);
 }
 
 bool has_strides(std::span<const at::Tensor> tensors, std::span<const ir::InputSpec> specs) {
@@ -101,7 +124,8 @@ bool has_strides(std::span<const at::Tensor> tensors, std::span<const ir::InputS
   });
 }
 
-std::string describe(const ir::Argument& argument) {
+std::string describe(const ir::Argument& argument, std::span<const ir::Symbol> symbols) {
+  if (const auto* expression = std::get_if<ir::Expression>(&argument.value)) return ir::spell(*expression, symbols);
   if (const auto* flag = std::get_if<bool>(&argument.value)) return *flag ? "True" : "False";
   if (const auto* integer = std::get_if<std::int64_t>(&argument.value)) return std::to_string(*integer);
   if (const auto* real = std::get_if<double>(&argument.value)) {
@@ -114,19 +138,40 @@ std::string describe(const ir::Argument& argument) {
   }
   if (const auto* text = std::get_if<std::string>(&argument.value)) return "'" + *text + "'";
   if (const auto* list = std::get_if<ir::Argument::List>(&argument.value)) {
-    return "[" + comma_separated(*list, [](const ir::Argument& item, std::size_t) { return describe(item); }) + "]";
+    return "[" +
+           comma_separated(*list, [&](const ir::Argument& item, std::size_t) { return describe(item, symbols); }) + "]";
   }
   if (const auto* ref = std::get_if<ir::ValueRef>(&argument.value)) return "%" + std::to_string(ref->id);
   return "None";
 }
 
+std::string describe(const ir::Symbol& symbol) {
+  if (symbol.highest == ir::Symbol::kNoLimit) return c10::str(symbol.name, " from ", symbol.lowest, " up");
+  return c10::str(symbol.name, " from ", symbol.lowest, " to ", symbol.highest);
+}
+
+std::string describe_input(const ir::GuardedTrace& guarded, std::size_t input) {
+  const ir::Trace& trace = guarded.trace;
+  const ir::InputSpec& spec = guarded.signature.inputs[input];
+  if (trace.symbols.empty()) return describe_dtype(spec.dtype) + describe_shape(spec.sizes);
+  const auto spell = [&](const ir::Expression& size, std::size_t) { return ir::spell(size, trace.symbols); };
+  return describe_dtype(spec.dtype) + "[" + comma_separated(trace.sizes[trace.inputs[input]], spell) + "]";
+}
+
 std::string describe(const ir::Signature& signature) {
-  std::span<const ir::InputSpec> inputs = signature.inputs;
-  std::string text = describe_tree(signature.arguments, inputs) + describe_modes(signature.training);
-  if (!signature.overlaps.empty()) text += ", with overlapping inputs";
-  if (signature.default_dtype != ir::DType::Float32) {
-    text += ", with " + std::string(ir::name_of(signature.default_dtype)) + " as the default dtype";
-  }
+  std::vector<std::string> inputs(signature.inputs.size());
+  std::ranges::transform(signature.inputs, inputs.begin(), describe_spec);
+  return describe_call(signature, inputs);
+}
+
+std::string describe(const ir::GuardedTrace& guarded) {
+  const ir::Trace& trace = guarded.trace;
+  if (trace.symbols.empty()) return describe(guarded.signature);
+  std::vector<std::string> inputs(trace.inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = describe_input(guarded, i);
+  std::string text = describe_call(guarded.signature, inputs) + ", for " +
+                     comma_separated(trace.symbols, [](const ir::Symbol& one, std::size_t) { return describe(one); });
+  for (const ir::Expression& condition : trace.conditions) text += ", where " + ir::spell(condition, trace.symbols);
   return text;
 }
 

@@ -62,7 +62,7 @@ EntryPtr rebound(const Entry& entry, const Store::Table& table, const std::vecto
 bool supersedes(const Entry& fresh, const Entry& loaded) {
   const ir::GuardedTrace& now = *fresh.guarded;
   const ir::GuardedTrace& then = *loaded.guarded;
-  return trace::identical(now.signature, then.signature) &&
+  return !fresh.has_symbols() && !loaded.has_symbols() && trace::identical(now.signature, then.signature) &&
          (fresh.grad_enabled == then.differentiable || now.differentiable) &&
          !trace::part_at_value_guard(now.trace, then.trace);
 }
@@ -139,13 +139,13 @@ Store::VersionPtr Store::add(const EntryPtr& entry, const Table* table, const En
 
 void Store::make_room(std::vector<EntryPtr>& entries) const {
   const auto takes_room = [](const EntryPtr& entry) {
-    return entry->service != Service::Loaded && (!entry->is_pinned || entry->plan);
+    return entry->service != Service::Loaded && (!entry->is_pinned || entry->plan || entry->has_symbols());
   };
   if (std::cmp_less_equal(std::ranges::count_if(entries, takes_room), capacity_)) return;
   const auto oldest = std::ranges::min_element(entries, {}, [&](const EntryPtr& entry) {
     return takes_room(entry) ? entry->usage->last_call.load() : UINT64_MAX;
   });
-  if ((*oldest)->is_pinned) {
+  if ((*oldest)->is_pinned && !(*oldest)->has_symbols()) {
     auto without_plan = std::make_shared<Entry>(**oldest);
     without_plan->plan.reset();
     *oldest = std::move(without_plan);

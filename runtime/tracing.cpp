@@ -5,7 +5,10 @@
 #include <algorithm>
 #include <map>
 
+#include "compiler/trace/generator_watch.h"
 #include "compiler/trace/recorder.h"
+#include "compiler/trace/undo_log.h"
+#include "runtime/generalize.h"
 #include "runtime/random_reads.h"
 #include "runtime/signature.h"
 
@@ -143,7 +146,24 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
   adopt(entry, *guarded, std::move(recorded));
   call.note_captures(entry.captures);
   if (!refusal.empty()) refuse(entry, std::move(refusal));
+  if (const Entry* source = call.replayed()) tracing.general = generalize(entry, *source, call.inputs());
   return tracing;
+}
+
+Tracing trace_revocably(Call& call, const Store::Table& table, bool is_replay, bool keep) {
+  // The state that is restored bears the recorder's mark, which this removes last.
+  const trace::GeneratorWatch generator;
+  trace::UndoLog undo;
+  try {
+    Tracing tracing = trace_call(call, table, is_replay, &undo);
+    if (keep) return tracing;
+    for (at::Tensor& output : tracing.outputs) output = output.variable_data().clone();
+    undo.roll_back();
+    return tracing;
+  } catch (...) {
+    undo.roll_back();
+    throw;
+  }
 }
 
 }  // namespace kiln::runtime

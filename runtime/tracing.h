@@ -2,6 +2,7 @@
 
 #include <ATen/core/TensorBody.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,8 @@ namespace kiln::runtime {
 struct Tracing {
   /// It has its recording but no plan yet.
   Entry entry;
+  /// What to store in its place: one that serves a range of sizes, this call's among them.
+  std::optional<Entry> general;
   std::vector<at::Tensor> outputs;
   /// The entry is a refusal that the next call may not meet.
   bool may_settle = false;
@@ -31,6 +34,10 @@ struct Tracing {
 /// Runs `call.run_original()` under the recorder. `is_replay` tells that the source is a stored trace, which does
 /// nothing unseen. `undo`, if given, learns how to take the run back.
 Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace::UndoLog* undo);
+
+/// The same, but it takes back the run's writes and random draws where it throws, and without `keep` in any case. The
+/// outputs are then copies of what they were.
+Tracing trace_revocably(Call& call, const Store::Table& table, bool is_replay, bool keep = false);
 
 /// Whether a call with gradients enabled looks like inference whose caller forgot `no_grad`.
 bool looks_like_inference(const Call& call);

@@ -7,6 +7,7 @@
 
 #include "runtime/decimals.h"
 #include "runtime/plan/profile.h"
+#include "runtime/ranges.h"
 #include "runtime/signature.h"
 #include "tools/commands.h"
 #include "tools/output.h"
@@ -72,7 +73,12 @@ Measurements measure(const CallOptions& options, double seconds) {
   measured.calls = time_calls(call, seconds);
   measured.steps = time_steps(call, seconds / 4);
 
-  measured.signature = state.name + runtime::describe(prepared.trace->signature);
+  measured.signature = state.name + runtime::describe(*prepared.trace);
+  const ir::Trace& trace = prepared.trace->trace;
+  for (std::size_t s = 0; s < trace.symbols.size(); ++s) {
+    const std::int64_t value = runtime::RangeFit(trace, prepared.inputs).symbols[s];
+    measured.signature += (s == 0 ? "; at " : ", ") + trace.symbols[s].name + "=" + std::to_string(value);
+  }
   measured.threads = std::min(at::get_num_threads(), state.options.threads > 0 ? state.options.threads : INT_MAX);
   measured.report = engine.report();
   return measured;

@@ -39,14 +39,24 @@ std::string_view kind_name(const serialize::TableEntry& entry) {
 }
 
 json trace_summary(const ir::GuardedTrace& guarded) {
+  const ir::Trace& trace = guarded.trace;
   json inputs = json::array();
   for (const std::string& name : runtime::leaf_names(guarded.signature.arguments)) {
     const ir::InputSpec& spec = guarded.signature.inputs[inputs.size()];
     inputs.push_back(
         {{"name", name}, {"dtype", ir::name_of(spec.dtype)}, {"sizes", spec.sizes}, {"strides", spec.strides}});
+    if (trace.symbols.empty()) continue;
+    for (const ir::Expression& size : trace.sizes[trace.inputs[inputs.size() - 1]]) {
+      inputs.back()["dynamic_sizes"].push_back(ir::spell(size, trace.symbols));
+    }
   }
-  return {{"signature", runtime::describe(guarded.signature)},
+  json ranges = json::array();
+  for (const ir::Symbol& symbol : trace.symbols) {
+    ranges.push_back({{"name", symbol.name}, {"min", symbol.lowest}, {"max", symbol.highest}});
+  }
+  return {{"signature", runtime::describe(guarded)},
           {"inputs", inputs},
+          {"ranges", ranges},
           {"outputs", runtime::leaf_names(guarded.results)},
           {"differentiable", guarded.differentiable},
           {"ops", count_ops(guarded.trace)}};
@@ -76,7 +86,7 @@ void print_traces(const State& state) {
   print_line(state.traces.empty() ? "traces: none, so only its original can run" : "");
   for (std::size_t index = 0; index < state.traces.size(); ++index) {
     const ir::GuardedTrace& guarded = *state.traces[index];
-    print_line("trace ", index, ": ", runtime::describe(guarded.signature));
+    print_line("trace ", index, ": ", runtime::describe(guarded));
     print_line("  inputs: " + listed(runtime::leaf_names(guarded.signature.arguments)));
     print_line("  outputs: " + listed(runtime::leaf_names(guarded.results)));
     for (const auto& [op, count] : count_ops(guarded.trace)) {

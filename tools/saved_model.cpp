@@ -12,8 +12,10 @@
 #include <iostream>
 #include <numeric>
 
+#include "compiler/ir/placement.h"
 #include "compiler/ir/internal_error.h"
 #include "compiler/trace/identical.h"
+#include "runtime/ranges.h"
 #include "runtime/signature.h"
 #include "runtime/wrapper/forms.h"
 #include "serialize/allowlist.h"
@@ -46,8 +48,9 @@ std::string list_signatures(const State& state, const std::vector<std::size_t>& 
   std::string list;
   for (const std::size_t index : traces) {
     const ir::Signature& signature = state.traces[index]->signature;
-    list += "\n  " + serialize::printable("trace " + std::to_string(index) + ": " + runtime::describe(signature) +
-                                          "; its inputs are named " + listed(runtime::leaf_names(signature.arguments)));
+    list += "\n  " +
+            serialize::printable("trace " + std::to_string(index) + ": " + runtime::describe(*state.traces[index]) +
+                                 "; its inputs are named " + listed(runtime::leaf_names(signature.arguments)));
   }
   return list;
 }
@@ -60,8 +63,9 @@ void prefer_eval_mode(const State& state, std::vector<std::size_t>& traces) {
 }
 
 /// The tensors in the signature's order, where they fit it.
-std::optional<std::vector<at::Tensor>> fit_inputs(const ir::Signature& signature, const std::vector<TensorFile>& files,
+std::optional<std::vector<at::Tensor>> fit_inputs(const ir::GuardedTrace& guarded, const std::vector<TensorFile>& files,
                                                   const std::vector<at::Tensor>& tensors) {
+  const ir::Signature& signature = guarded.signature;
   const auto positions = assign_files(files, runtime::leaf_names(signature.arguments));
   if (!positions || files.size() != signature.inputs.size()) return std::nullopt;
   std::vector<at::Tensor> inputs(files.size());
@@ -70,9 +74,8 @@ std::optional<std::vector<at::Tensor>> fit_inputs(const ir::Signature& signature
     at::Tensor& input = inputs[(*positions)[file]];
     const bool stands_in = !numpy_has(spec.dtype) && tensors[file].scalar_type() == at::kFloat;
     input = stands_in ? tensors[file].to(static_cast<at::ScalarType>(spec.dtype)) : tensors[file];
-    if (!runtime::has_shape(input, spec)) return std::nullopt;
   }
-  return inputs;
+  return runtime::takes_shapes_of(guarded, inputs) ? std::optional(inputs) : std::nullopt;
 }
 
 }  // namespace
@@ -93,6 +96,7 @@ std::vector<std::size_t> traces_to_consider(const State& state, std::optional<st
 State load_to_run(const CallOptions& options) {
   for (const std::string& op : options.allowed_ops) serialize::allow_op(op);
   State state = serialize::load(options.file, {.map = options.map});
+  state.options.compile_on_call = true;
   if (options.threads > 0) {
     at::set_num_threads(options.threads);
     state.options.threads = options.threads;
@@ -121,8 +125,7 @@ PreparedCall call_on_files(const State& state, const CallOptions& options) {
   }
 
   std::vector<std::size_t> fitting = considered;
-  std::erase_if(fitting,
-                [&](std::size_t index) { return !fit_inputs(state.traces[index]->signature, files, tensors); });
+  std::erase_if(fitting, [&](std::size_t index) { return !fit_inputs(*state.traces[index], files, tensors); });
   if (fitting.empty()) {
     throw InputMismatch("no trace takes the inputs given (" + listed(given) +
                         "). Pass --input NAME=PATH for each input of one of:" + list_signatures(state, considered));
@@ -138,7 +141,7 @@ PreparedCall call_on_files(const State& state, const CallOptions& options) {
   if (std::any_of(fitting.begin() + 1, fitting.end(), is_another_call)) {
     throw InputMismatch("several traces take these inputs. Choose one with --trace:" + list_signatures(state, fitting));
   }
-  return {first, *fit_inputs(first->signature, files, tensors)};
+  return {first, *fit_inputs(*first, files, tensors)};
 }
 
 PreparedCall call_on_made_up_inputs(const State& state, const CallOptions& options) {
@@ -150,7 +153,7 @@ PreparedCall call_on_made_up_inputs(const State& state, const CallOptions& optio
     const auto dtype = static_cast<at::ScalarType>(spec.dtype);
     const at::Tensor values =
         (at::isFloatingType(dtype) ? at::randn(spec.sizes, generator) : at::ones(spec.sizes)).to(dtype);
-    const bool can_have_strides = !ir::Layout{spec.sizes, spec.strides}.may_overlap_itself();
+    const bool can_have_strides = !ir::Placement::of({spec.sizes, spec.strides}).may_overlap_itself();
     call.inputs.push_back(can_have_strides ? values.new_empty_strided(spec.sizes, spec.strides).copy_(values) : values);
   }
   return call;

@@ -29,11 +29,11 @@ struct Statement {
   bool is_op = false;
 };
 
-Statement statement_of(const ir::TraceNode& node) {
+Statement statement_of(const ir::TraceNode& node, const ir::Trace& trace) {
   Statement statement{.is_op = true};
   const std::string arguments = joined(node.arguments, [&](const ir::NamedArgument& argument) {
     ir::for_each_value(argument.value, [&](ir::ValueId id) { statement.uses.push_back(id); });
-    return argument.name + "=" + argument_text(argument.value);
+    return argument.name + "=" + runtime::describe(argument.value, trace.symbols);
   });
   for (const ir::Argument& result : node.results) {
     ir::for_each_value(result, [&](ir::ValueId id) { statement.defines.push_back(id); });
@@ -54,9 +54,8 @@ std::vector<Statement> statements_of(const serialize::State& state, const ir::Gu
   std::vector<Statement> statements;
   const std::vector<std::string> inputs = runtime::leaf_names(guarded.signature.arguments);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const ir::InputSpec& spec = guarded.signature.inputs[i];
     statements.push_back(
-        {.text = value_text(trace.inputs[i]) + " = input " + inputs[i] + ": " + describe_tensor(spec.dtype, spec.sizes),
+        {.text = value_text(trace.inputs[i]) + " = input " + inputs[i] + ": " + runtime::describe_input(guarded, i),
          .defines = {trace.inputs[i]}});
   }
   for (const ir::Capture& capture : trace.captures) {
@@ -65,7 +64,7 @@ std::vector<Statement> statements_of(const serialize::State& state, const ir::Gu
         {.text = value_text(capture.value) + " = weight " + entry.name + ": " + describe_tensor(entry.tensor),
          .defines = {capture.value}});
   }
-  for (const ir::TraceNode& node : trace.nodes) statements.push_back(statement_of(node));
+  for (const ir::TraceNode& node : trace.nodes) statements.push_back(statement_of(node, trace));
   const std::vector<std::string> outputs = runtime::leaf_names(guarded.results);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     statements.push_back(
@@ -91,12 +90,8 @@ std::string listed(const std::vector<std::string>& names) {
   return names.empty() ? "none" : joined(names, [](const std::string& name) { return name; });
 }
 
-std::string describe_tensor(ir::DType dtype, const ir::Shape& sizes) {
-  return c10::str(ir::name_of(dtype), "[", joined(sizes, [](std::int64_t size) { return std::to_string(size); }), "]");
-}
-
 std::string describe_tensor(const at::Tensor& tensor) {
-  return describe_tensor(static_cast<ir::DType>(tensor.scalar_type()), tensor.sizes().vec());
+  return c10::str(ir::name_of(static_cast<ir::DType>(tensor.scalar_type())), "[", c10::Join(", ", tensor.sizes()), "]");
 }
 
 std::string trace_as_text(const serialize::State& state, std::size_t index) {

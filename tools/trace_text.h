@@ -11,7 +11,6 @@ namespace kiln::tools {
 std::string listed(const std::vector<std::string>& names);
 
 /// "float32[2, 3]".
-std::string describe_tensor(ir::DType dtype, const ir::Shape& sizes);
 std::string describe_tensor(const at::Tensor& tensor);
 
 /// In both, names from the file are made `printable`.

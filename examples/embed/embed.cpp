@@ -1,7 +1,7 @@
 // Embeds token ids with the model that export.py saved. It needs neither Python nor the model's class.
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/ones.h>
 #include <c10/core/GradMode.h>
 #include <kiln/kiln.h>
 
@@ -16,16 +16,9 @@
 namespace {
 
 at::Tensor embed(kiln::Compiled& model, std::span<char*> tokens) {
-  const std::int64_t length = model->signatures().at(0).inputs.at(0).sizes.at(1);
-  if (std::ssize(tokens) > length)
-    throw std::runtime_error("the model takes at most " + std::to_string(length) + " ids");
-
-  const at::Tensor ids = at::zeros({1, length}, at::kLong);
-  const at::Tensor mask = at::zeros({1, length}, at::kLong);
-  for (std::int64_t position = 0; position < std::ssize(tokens); ++position) {
-    ids[0][position] = std::stol(tokens[position]);
-    mask[0][position] = 1;
-  }
+  const at::Tensor ids = at::ones({1, std::ssize(tokens)}, at::kLong);
+  const at::Tensor mask = at::ones(ids.sizes(), at::kLong);
+  for (std::int64_t position = 0; position < std::ssize(tokens); ++position) ids[0][position] = std::stol(tokens[position]);
   const c10::NoGradGuard no_grad;
   return model->run(std::map<std::string, at::Tensor>{{"input_ids", ids}, {"attention_mask", mask}}).at(0)[0];
 }

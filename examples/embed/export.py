@@ -6,12 +6,13 @@ usage: python export.py minilm.pt "A sentence to embed."
 import sys
 
 import torch
+from torch.export import Dim
 from transformers import AutoModel, AutoTokenizer
 
 import kiln
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-LENGTH = 32
+LENGTH = 256
 
 
 class Embedder(torch.nn.Module):
@@ -25,14 +26,15 @@ class Embedder(torch.nn.Module):
 
 
 def main(path: str, sentence: str) -> None:
-    embedder = kiln.compile(Embedder().eval(), strict=True)
-    ids, whole = torch.zeros(1, LENGTH, dtype=torch.int64), torch.ones(1, LENGTH, dtype=torch.int64)
-    with torch.no_grad():
-        # BERT takes another path when nothing is padded, so the file needs a trace of each.
-        for mask in (whole, whole.tril()):
-            embedder(ids, mask)
+    tokens = AutoTokenizer.from_pretrained(NAME)(sentence, truncation=True, max_length=LENGTH, return_tensors="pt")
+    sizes = {0: Dim("batch", max=64), 1: Dim("length", max=LENGTH)}
+    embedder = kiln.compile(
+        Embedder().eval(),
+        example_inputs=(tokens.input_ids, tokens.attention_mask),
+        dynamic_shapes={"input_ids": sizes, "attention_mask": sizes},
+    )
     kiln.save(embedder, path)
-    print(*AutoTokenizer.from_pretrained(NAME)(sentence, truncation=True, max_length=LENGTH).input_ids)
+    print(*tokens.input_ids[0].tolist())
 
 
 if __name__ == "__main__":

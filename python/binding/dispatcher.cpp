@@ -117,17 +117,18 @@ py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason
   return site.host.attr(site.flattened.tensors.empty() ? "run_with_children" : "run_original")(site.args, site.kwargs);
 }
 
-void Dispatcher::record_example(py::handle host, const py::tuple& args, const py::dict& kwargs) {
+void Dispatcher::with_example(py::handle host, const py::tuple& args, const py::dict& kwargs,
+                              c10::function_ref<void(runtime::Call&)> use) {
   refresh(host);
   const std::shared_ptr<const Binding> binding = binding_;
   CallSite site{host, args, kwargs};
   site.describe(binding->parameters);
   if (!site.flattened.unlisted.empty()) {
-    throw NotTraceable("kiln.compile: example_inputs cannot be recorded: " + unlisted_argument(site.flattened) +
+    throw NotTraceable("kiln: example_inputs cannot be recorded: " + unlisted_argument(site.flattened) +
                        ". Pass tensors, numbers, strings, and tuples, lists, dicts or dataclasses of them.");
   }
   PythonCall call(*this, site, binding->training, false);
-  engine_.record_example(call);
+  use(call);
 }
 
 serialize::State Dispatcher::snapshot(py::handle host) {

@@ -22,7 +22,9 @@ class Dispatcher {
 
   /// `module` is the wrapper, where this is its `__call__` and so must run its hooks, and otherwise None.
   py::object call(py::handle host, py::handle module, py::handle args, py::handle kwargs);
-  void record_example(py::handle host, const py::tuple& args, const py::dict& kwargs);
+  /// Hands `use` a call on these arguments that the user has not made.
+  void with_example(py::handle host, const py::tuple& args, const py::dict& kwargs,
+                    c10::function_ref<void(runtime::Call&)> use);
   serialize::State snapshot(py::handle host);
 
   /// Takes the host's account of the original's tensors, modes and parameters, which stands while `checks` hold.

@@ -3,6 +3,7 @@
 #include <sstream>
 #include <utility>
 
+#include "python/binding/declaring.h"
 #include "python/binding/dispatcher.h"
 #include "python/binding/profile_binding.h"
 #include "python/binding/state_binding.h"
@@ -68,8 +69,9 @@ void bind_report(py::module_& module) {
 }
 
 void bind_dispatcher(py::module_& module) {
-  py::class_<Dispatcher>(module, "Dispatcher", py::custom_type_setup(make_collectable))
-      .def(py::init<serialize::State, bool, const py::list&>())
+  py::class_<Dispatcher> dispatcher(module, "Dispatcher", py::custom_type_setup(make_collectable));
+  bind_declaring(dispatcher);
+  dispatcher.def(py::init<serialize::State, bool, const py::list&>())
       .def("bind",
            [](Dispatcher& self, const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
               const py::list& checks) {
@@ -77,7 +79,8 @@ void bind_dispatcher(py::module_& module) {
            })
       .def("record_example",
            [](py::handle self, const py::tuple& args, const py::dict& kwargs) {
-             self.cast<Dispatcher&>().record_example(self, args, kwargs);
+             auto& host = self.cast<Dispatcher&>();
+             host.with_example(self, args, kwargs, [&](runtime::Call& call) { host.engine().record_example(call); });
            })
       .def("snapshot", [](py::handle self) { return self.cast<Dispatcher&>().snapshot(self); })
       .def("report", [](Dispatcher& self) { return self.engine().report(); })

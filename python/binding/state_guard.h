@@ -102,6 +102,10 @@ class StateGuard final : public runtime::HostGuard {
   StateGuard& operator=(const StateGuard&) = delete;
 
   [[nodiscard]] bool holds() const override;
+  [[nodiscard]] bool holds_for_the_model() const override {
+    const CallScope no_call(nullptr);
+    return holds();
+  }
   /// The positions of the checks that do not hold.
   [[nodiscard]] std::vector<std::size_t> failing() const;
 

@@ -9,6 +9,7 @@ from ._loading import _rebuild, load  # noqa: F401  Pickles name `kiln._rebuild`
 from ._profile import profile
 from ._report import Report, explain
 from ._saving import save
+from ._warming import warm_up
 
 __all__ = [
     "Error",
@@ -28,4 +29,5 @@ __all__ = [
     "profile",
     "reset",
     "save",
+    "warm_up",
 ]

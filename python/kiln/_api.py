@@ -17,12 +17,27 @@ from ._wrapper import Wrapper, host_of
 _NO_TARGET: Any = object()
 _EQUIVALENTS = {
     "fullgraph": "use strict=True, which raises where a call would fall back to the original",
-    "dynamic": "leave it out, and each new shape is traced; dynamic_shapes is reserved for ranges of sizes",
+    "dynamic": "give example_inputs and dynamic_shapes, or leave it out, and each new shape is traced",
     "mode": "kiln always runs its fastest kernels; the nearest option is frozen_weights=True",
     "backend": "kiln has one backend, its own",
-    "options": "kiln has example_inputs, dynamic_shapes, frozen_weights, strict, threads, max_plans and winograd",
+    "options": "kiln has example_inputs, dynamic_shapes, frozen_weights, strict, threads, max_plans, winograd and "
+    "compile_on_call",
     "disable": "call kiln.original(fast) to run the model without kiln",
 }
+
+
+@overload
+def compile(
+    target: torch.export.ExportedProgram,
+    *,
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    frozen_weights: bool = False,
+    strict: bool = False,
+    threads: int = 0,
+    max_plans: int = 64,
+    winograd: bool = True,
+    compile_on_call: bool = True,
+) -> torch.nn.Module: ...
 
 
 @overload
@@ -36,6 +51,7 @@ def compile[Target: Callable[..., Any]](
     threads: int = 0,
     max_plans: int = 64,
     winograd: bool = True,
+    compile_on_call: bool = True,
 ) -> Target: ...
 
 
@@ -49,6 +65,7 @@ def compile[Target: Callable[..., Any]](
     threads: int = 0,
     max_plans: int = 64,
     winograd: bool = True,
+    compile_on_call: bool = True,
 ) -> Callable[[Target], Target]: ...
 
 
@@ -62,6 +79,7 @@ def compile(
     threads: int = 0,
     max_plans: int = 64,
     winograd: bool = True,
+    compile_on_call: bool = True,
     **unknown: Any,
 ) -> Any:
     """Returns a faster `target` that can still be pickled, copied and saved. It is also a decorator.
@@ -70,25 +88,29 @@ def compile(
     call is traced and compiled when it is first made.
 
     Args:
-        target: A module or any other callable.
+        target: A module, an `ExportedProgram` or any other callable.
         example_inputs: A tuple of arguments, or a dict of keyword arguments. Their inference trace is recorded at
             once, so that a wrapper which is saved before any call runs without its class.
-        dynamic_shapes: Reserved for ranges of sizes in `torch.export`'s form, which are not supported yet.
+        dynamic_shapes: Ranges for the sizes of `example_inputs`, in `torch.export`'s form. One trace serves them all.
         frozen_weights: Promises that weights which kiln cannot watch, as in shared memory, do not change.
         strict: Raises `NotTraceable` where a call would otherwise fall back to the original.
         threads: The most threads that one call uses; 0 follows `torch.get_num_threads()`.
         max_plans: How many compiled plans are kept.
         winograd: Lets 3x3 convolutions use Winograd's method, which is faster and rounds a little worse.
+        compile_on_call: With False, only `kiln.warm_up` compiles, and a call that finds no plan falls back.
     """
     for name in unknown:
         advice = f"it is torch.compile's; {_EQUIVALENTS[name]}" if name in _EQUIVALENTS else _EQUIVALENTS["options"]
         raise TypeError(f"kiln.compile has no option {name!r}: {advice}")
-    if dynamic_shapes is not None:
-        raise Error("kiln.compile: dynamic_shapes is not supported yet. Leave it out, and each new shape is traced.")
+    if dynamic_shapes is not None and example_inputs is None:
+        raise Error("kiln.compile: dynamic_shapes needs example_inputs, whose sizes it leaves open")
     options = _options(frozen_weights, strict, threads, max_plans, winograd)
+    options.compile_on_call = bool(compile_on_call)
     if target is _NO_TARGET:
-        return functools.partial(_compile, options=options, example_inputs=example_inputs)
-    return _compile(target, options, example_inputs)
+        return functools.partial(
+            _compile, options=options, example_inputs=example_inputs, dynamic_shapes=dynamic_shapes
+        )
+    return _compile(target, options, example_inputs, dynamic_shapes)
 
 
 def original(fast: Any) -> Any:
@@ -100,6 +122,8 @@ def reset(fast: Any) -> None:
     """Forgets the plans, and the traces too where there is an original. It is for changes that no guard can see."""
     for host in host_of(fast, "reset").with_descendants():
         host.reset()
+        if host.declared is not None:
+            _declare(host, *host.declared)
 
 
 def _options(frozen_weights: bool, strict: bool, threads: int, max_plans: int, winograd: bool) -> _C.Options:
@@ -112,29 +136,48 @@ def _options(frozen_weights: bool, strict: bool, threads: int, max_plans: int, w
     return options
 
 
-def _compile(target: Any, options: _C.Options, example_inputs: Any) -> Wrapper:
+def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shapes: Any) -> Wrapper:
+    if isinstance(target, torch.export.ExportedProgram):
+        from ._dynamic.programs import compile_program
+
+        if dynamic_shapes is not None:
+            raise TypeError("kiln.compile: an ExportedProgram has the ranges that it was exported with")
+        return compile_program(target, options, None if example_inputs is None else _as_call(example_inputs))
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
         raise TypeError(f"kiln.compile takes a module, not the class {target.__name__}: pass an instance of it")
     if not callable(target):
         raise TypeError(f"kiln.compile takes a module or another callable, not a {type(target).__name__}")
     if isinstance(target, Wrapper) and target._kiln_original is None:
+        if dynamic_shapes is not None:
+            raise Error("kiln.compile: dynamic_shapes needs the original, and this model runs from its traces")
         return target
     wrapper = wrap(target._kiln_original if isinstance(target, Wrapper) else target, options)
-    if example_inputs is not None:
-        _record(wrapper._kiln, *_as_call(example_inputs))
+    host = wrapper._kiln
+    if dynamic_shapes is not None:
+        host.declared = (*_as_call(example_inputs), dynamic_shapes)
+        _declare(host, *host.declared)
+    elif example_inputs is not None:
+        _record(host, functools.partial(host.record_example, *_as_call(example_inputs)))
     return wrapper
 
 
+def _declare(host: Host, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> None:
+    from ._dynamic.declaring import Declaration
+
+    with torch.inference_mode(False):
+        _record(host, Declaration(host, args, kwargs, dynamic_shapes))
+
+
 @torch.no_grad()
-def _record(host: Host, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _record(host: Host, record: Callable[[], None]) -> None:
     """A module that is in eval mode already keeps the modes of its parts, such as a dropout that was left on."""
     if host.module is not None and host.module.training:
         with _in_eval_mode(host.module):
-            host.record_example(args, kwargs)
+            record()
         if host.last_run.depended_on_mode:
             return
     # A model that never asks its mode is often left in training mode, and its file should run as it is.
-    host.record_example(args, kwargs)
+    record()
 
 
 def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:

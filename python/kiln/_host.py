@@ -35,6 +35,8 @@ class Host(_C.Dispatcher):
         self.forward_override: Callable[..., Any] | None = None
         self.children = Children(_compile_child, self.options())
         self.last_run = LastRun()
+        # What `kiln.compile` was given with `dynamic_shapes`, which a reset declares again.
+        self.declared: tuple[Args, Kwargs, Any] | None = None
 
     @property
     def module(self) -> torch.nn.Module | None:

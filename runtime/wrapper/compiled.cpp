@@ -13,13 +13,22 @@ namespace {
 using runtime::Wrapper;
 
 Signature public_signature(const ir::GuardedTrace& guarded) {
+  const ir::Trace& trace = guarded.trace;
   const std::vector<bool>& training = guarded.signature.training;
   Signature signature{{}, runtime::leaf_names(guarded.results), !training.empty() && training.front()};
   const std::vector<std::string> names = runtime::leaf_names(guarded.signature.arguments);
   for (std::size_t i = 0; i < names.size(); ++i) {
     const ir::InputSpec& spec = guarded.signature.inputs[i];
     signature.inputs.push_back({names[i], static_cast<c10::ScalarType>(spec.dtype), spec.sizes, spec.strides});
+    if (trace.symbols.empty()) continue;
+    const std::vector<ir::Expression>& sizes = trace.sizes[trace.inputs[i]];
+    for (std::int64_t d = 0; d < std::ssize(sizes); ++d) {
+      if (sizes[d].kind == ir::Expression::Kind::Constant) continue;
+      signature.inputs.back().dynamic_sizes[d] = ir::spell(sizes[d], trace.symbols);
+    }
   }
+  for (const ir::Symbol& symbol : trace.symbols)
+    signature.ranges.push_back({symbol.name, symbol.lowest, symbol.highest});
   return signature;
 }
 
@@ -59,6 +68,10 @@ std::vector<at::Tensor> CompiledImpl::run(const std::map<std::string, at::Tensor
 void CompiledImpl::warm_up(const std::vector<at::Tensor>& inputs) { wrapper_->warm_up(inputs); }
 
 void CompiledImpl::warm_up() { wrapper_->warm_up_stored(); }
+
+void CompiledImpl::declare_dynamic_batch(const std::vector<at::Tensor>& example, const DynamicBatch& batch) {
+  wrapper_->declare_dynamic_batch(example, batch);
+}
 
 std::vector<Signature> CompiledImpl::signatures() const {
   std::vector<Signature> signatures;

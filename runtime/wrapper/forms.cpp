@@ -6,6 +6,7 @@
 #include <set>
 
 #include "compiler/trace/identical.h"
+#include "runtime/ranges.h"
 #include "runtime/signature.h"
 
 namespace kiln::runtime {
@@ -60,7 +61,7 @@ const Form& choose(const std::vector<const Form*>& forms, const Fits& fits) {
   if (rival != nullptr) {
     throw InputMismatch(
         "Two stored traces fit these tensors, and differ in arguments that C++ cannot pass:\n  " +
-        describe(best->guarded->signature) + "\n  " + describe(rival->guarded->signature) +
+        describe(*best->guarded) + "\n  " + describe(*rival->guarded) +
         "\nPass the inputs by name if their names differ, or save a model that has only one of the two.");
   }
   return best != nullptr ? *best : *forms.front();
@@ -68,7 +69,7 @@ const Form& choose(const std::vector<const Form*>& forms, const Fits& fits) {
 
 bool takes(const Form& form, std::span<const at::Tensor> inputs, const std::vector<bool>& training) {
   const ir::Signature& signature = form.guarded->signature;
-  return signature.training == training && std::ranges::equal(inputs, signature.inputs, has_shape);
+  return signature.training == training && takes_shapes_of(*form.guarded, inputs);
 }
 
 }  // namespace

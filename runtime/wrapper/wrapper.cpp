@@ -7,8 +7,8 @@
 #include <unordered_map>
 
 #include "compiler/trace/fork_safety.h"
-#include "compiler/trace/identical.h"
-#include "runtime/entry.h"
+#include "runtime/examples.h"
+#include "runtime/wrapper/dynamic_batch.h"
 #include "runtime/wrapper/tensor_call.h"
 
 namespace kiln::runtime {
@@ -45,21 +45,6 @@ std::shared_ptr<torch::nn::Module> try_clone(const torch::nn::Module& module,
     if (error.msg().find("clone") == std::string::npos) throw;
     return nullptr;
   }
-}
-
-std::vector<at::Tensor> filled_inputs(const ir::GuardedTrace& guarded, std::int64_t value) {
-  std::vector<at::Tensor> inputs;
-  for (const std::size_t first : first_positions(guarded.trace.inputs)) {
-    const ir::InputSpec& spec = guarded.signature.inputs[first];
-    if (first < inputs.size()) {
-      inputs.push_back(inputs[first]);
-      continue;
-    }
-    const auto options = c10::TensorOptions(static_cast<c10::ScalarType>(spec.dtype));
-    inputs.push_back(
-        at::full({ir::Layout{spec.sizes, spec.strides}.end()}, value, options).as_strided(spec.sizes, spec.strides));
-  }
-  return inputs;
 }
 
 }  // namespace
@@ -137,18 +122,19 @@ void Wrapper::warm_up_stored() {
   const auto tree = synchronise();
   for (const auto& guarded : engine_.traces()) {
     if (guarded->signature.training != modes(*tree)) continue;
-    const bool has_guards = std::ranges::any_of(guarded->trace.nodes, trace::is_value_guard);
-    for (const std::int64_t value : {1, 0}) {
-      try {
-        warm_up_as(filled_inputs(*guarded, value), original_ ? nullptr : &guarded->signature.arguments);
-        if (!has_guards) break;
-      } catch (const InputMismatch&) {
-        continue;  // These values lead to a side that was not saved.
-      } catch (const c10::Error&) {
-        continue;  // The model rejects these values, as it may an index of 1 or a singular matrix.
-      }
-    }
+    warm_up_on_examples(*guarded, [&](const std::vector<at::Tensor>& inputs) {
+      warm_up_as(inputs, original_ ? nullptr : &guarded->signature.arguments);
+    });
   }
+}
+
+void Wrapper::declare_dynamic_batch(std::span<const at::Tensor> example, const DynamicBatch& batch) {
+  if (!original_) throw Error("declare_dynamic_batch needs the original, and this model runs from its traces.");
+  const c10::AutoGradMode no_grad(false);
+  const auto tree = synchronise();
+  declare_batch(engine_, example, batch, [&](std::span<const at::Tensor> inputs) {
+    return std::make_unique<TensorCall>(inputs, modes(*tree), original(), nullptr);
+  });
 }
 
 serialize::State Wrapper::snapshot() {

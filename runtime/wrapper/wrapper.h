@@ -33,6 +33,7 @@ class Wrapper {
   std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
   void warm_up(std::span<const at::Tensor> inputs);
   void warm_up_stored();
+  void declare_dynamic_batch(std::span<const at::Tensor> example, const DynamicBatch& batch);
 
   /// Warns of what the state would lack once loaded.
   [[nodiscard]] serialize::State snapshot_to_save();

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import torch
+from torch.export import Dim
 from torch.testing import assert_close
 
 import kiln
@@ -58,6 +59,22 @@ def test_minilm_agrees_with_eager_with_and_without_padding():
                 output = wrapper(**batch)
             assert type(output) is type(model(**batch))
             assert_agrees(output, model(**batch))
+
+
+def test_minilm_exported_once_serves_every_batch_with_and_without_padding():
+    from transformers import AutoModel, AutoTokenizer
+
+    model, tokenizer = AutoModel.from_pretrained(require(MINILM)), AutoTokenizer.from_pretrained(MINILM)
+    encode = functools.partial(tokenizer, padding=True, return_tensors="pt")
+    example, sizes = encode(FIRST[:1]), {0: Dim("batch", max=32), 1: Dim("length", max=512)}
+    fast = kiln.compile(model, example_inputs=example, dynamic_shapes=dict.fromkeys(example, sizes), strict=True)
+    for wrapper in (fast, kiln.load(saved(fast))):
+        for batch in map(encode, (FIRST, SECOND + FIRST, [FIRST[0] * 5] * 3)):
+            with compiled_calls(wrapper):
+                output = wrapper(**batch)
+            assert type(output) is type(model(**batch))
+            assert_agrees(output, model(**batch))
+        assert_one_plan(wrapper)
 
 
 def test_sentence_transformers_encode_reaches_one_plan():

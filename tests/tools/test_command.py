@@ -169,3 +169,22 @@ def test_bench_reports_compiled_calls_and_their_steps(command):
     assert measured["threads"] == 1
     assert measured["steps"]
     assert "float32[5, 3]" in command("bench", "scorer.pt", "--seconds", 0, "-i", "x.npy", "-i", "mask.npy")
+
+
+def test_a_file_with_ranges_is_shown_run_and_timed(command, tmp_path):
+    model, rows = Scorer().eval(), {0: torch.export.Dim("rows", max=9)}
+    example = (torch.randn(1, 3), torch.randn(1, 4))
+    kiln.save(kiln.compile(model, example_inputs=example, dynamic_shapes=(rows, rows)), tmp_path / "ranges.pt")
+    assert "mask: float32[rows, 4]) in eval mode, for rows from 1 to 9" in command("inspect", "ranges.pt")
+    assert "input x: float32[rows, 3]" in command("inspect", "ranges.pt", "--graph", "text")
+    (trace,) = json.loads(command("inspect", "ranges.pt", "--json"))["traces"]
+    assert trace["ranges"] == [{"name": "rows", "min": 1, "max": 9}]
+    assert trace["inputs"][0]["dynamic_sizes"] == ["rows", "3"]
+
+    x, mask = torch.randn(10, 3), torch.rand(10, 4)
+    for name, tensor in {"x": x[:7], "mask": mask[:7], "long_x": x, "long_mask": mask}.items():
+        np.save(tmp_path / f"{name}.npy", tensor)
+    command("run", "ranges.pt", "-i", "x.npy", "-i", "mask.npy", "-o", "scores=scores.npy")
+    torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "scores.npy")), model(x, mask)["scores"][:7])
+    assert "rows from 1 to 9" in command("run", "ranges.pt", "-i", "long_x.npy", "-i", "long_mask.npy", code=1)
+    assert "at rows=7" in command("bench", "ranges.pt", "-i", "x.npy", "-i", "mask.npy", "--seconds", "0")

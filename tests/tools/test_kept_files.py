@@ -26,6 +26,7 @@ FILES = [
     ("module", "kiln_save"),
     ("module", "torch_save"),
     ("branching", "kiln_save"),
+    ("dynamic", "kiln_save"),
 ]
 
 

@@ -1,0 +1,162 @@
+"""Gives a wrapper a trace that serves the ranges of sizes which `dynamic_shapes` declares."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from .._errors import Error, FormatError, NotTraceable
+from .._host import Host
+from .._table import rows_of
+from .example import Example, OpenDim, Place, open_dims, sizes_above_one
+from .exporting import export
+from .expressions import Unsupported
+from .importing import NO_LIMIT, SymbolicTrace, import_program
+
+
+class Declaration:
+    """Calling it declares the ranges for the modes that the module is in. It exports the model only the first time."""
+
+    def __init__(self, host: Host, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> None:
+        self._host = host
+        self._dims = open_dims(host.forward, Example(args, kwargs), dynamic_shapes)
+        self._example = Example(args, kwargs).resized({})
+        self._trace: SymbolicTrace | None = None
+        # Calls at the low ends of the ranges, on which the model does something else than its exported graph.
+        self._exceptions: list[Example] = []
+
+    def __call__(self) -> None:
+        host = self._host
+        try:
+            if self._trace is None and self._dims:
+                self._trace = self._export()
+            if self._trace is None or not self._trace.symbols:
+                host.record_example(self._example.args, self._example.kwargs)
+                return
+            declare(host, self._example if _fits(self._trace, self._example) else self._exported, self._trace)
+        except (Unsupported, FormatError) as reason:
+            message = f"kiln.compile: {host.report().name} cannot have these dynamic sizes, because {reason}"
+            raise NotTraceable(message + _advice(host)) from reason
+        for example in self._exceptions:
+            host.record_example(example.args, example.kwargs)
+
+    def _export(self) -> SymbolicTrace:
+        self._exported, captures = self._enlarged_example()
+        tensors = [*(row.tensor for row in rows_of(self._host.module)), *captures]
+        weights = list({id(tensor): tensor for tensor in tensors}.values())
+        program = export(self._host.forward, self._exported, self._dims, weights)
+        trace = import_program(program, program.module(check_guards=False), weights)
+        _name_symbols(trace, self._dims)
+        self._check_low_ends(trace)
+        return trace
+
+    def _enlarged_example(self) -> tuple[Example, list[torch.Tensor]]:
+        """With the tensors that the model reads. A size of 1 under `Dim.AUTO` stays where the model insists on it."""
+        sizes = sizes_above_one(self._example, self._dims)
+        optional = {one.place for one in self._dims if one.root is None and one.dim.type == torch.export.Dim.AUTO.type}
+        optional &= sizes.keys()
+        *attempts, last = [set[Place](), {place for place in optional if place[1] > 0}, optional]
+        for kept in (kept for kept in attempts if kept != last):
+            example = self._example.resized({place: size for place, size in sizes.items() if place not in kept})
+            with contextlib.suppress(RuntimeError, ValueError, AssertionError):
+                return example, self._host.rehearse(example.args, example.kwargs)
+        example = self._example.resized({place: size for place, size in sizes.items() if place not in last})
+        try:
+            return example, self._host.rehearse(example.args, example.kwargs)
+        except Exception as error:
+            if isinstance(error, Error) or sizes.keys() == last:
+                raise
+            raise Unsupported(f"it fails when the example's sizes of 1 are made 2: {error}") from error
+
+    def _check_low_ends(self, trace: SymbolicTrace) -> None:
+        """Export assumes that no size is 1, so it follows `if len(x) > 1` without a guard."""
+        typical = _symbol_values(trace, self._exported)
+        lowest = {symbol: one.lowest for symbol, one in trace.symbols.items() if one.lowest < typical[symbol]}
+        agreeing = {symbol: value for symbol, value in lowest.items() if self._check(trace, typical, {symbol: value})}
+        if len(agreeing) > 1:
+            self._check(trace, typical, agreeing)
+
+    def _check(self, trace: SymbolicTrace, typical: Mapping[Any, int], low: Mapping[Any, int]) -> bool:
+        values = {**typical, **low}
+        if not _meets_conditions(trace, values):
+            return False
+        example = self._exported.resized(_sizes_at(trace, values))
+        # Where the model raises an error, its trace is not to give an answer.
+        with contextlib.suppress(Exception):
+            order = _input_order(self._host, example)
+            if not self._host.difference(example.args, example.kwargs, trace.text(order), trace.captures):
+                return True
+            self._exceptions.append(example)
+        trace.conditions.append(sympy.Or(*(sympy.Ne(symbol, value) for symbol, value in low.items())))
+        return False
+
+
+def declare(host: Host, example: Example, trace: SymbolicTrace) -> None:
+    """The trace's inputs stand beside the example's tensors."""
+    host.declare(example.args, example.kwargs, trace.text(_input_order(host, example)), trace.captures)
+
+
+def _input_order(host: Host, example: Example) -> list[int]:
+    positions = {id(tensor): position for position, tensor in enumerate(example.tensors)}
+    return [positions[id(tensor)] for tensor in host.inputs_of(example.args, example.kwargs)]
+
+
+def _name_symbols(trace: SymbolicTrace, dims: Sequence[OpenDim]) -> None:
+    """The first `Dim` that a symbol stands for decides, or else the first hint."""
+    for one in sorted(reversed(dims), key=lambda one: one.root is not None):
+        size = trace.inputs[one.place[0]][1][one.place[1]]
+        if one.root is not None and size.free_symbols:
+            (symbol,) = size.free_symbols
+            found = trace.symbols[symbol]
+            found.name, found.lowest = one.root.__name__, max(one.root.min, 1)
+            found.highest = int(min(one.root.max, NO_LIMIT))
+        elif size.is_Symbol:
+            found = trace.symbols[size]
+            found.name = f"{one.path}_{one.place[1]}"
+            if found.lowest <= 2:
+                found.lowest = max(one.dim.min or 1, 1)
+
+
+def _symbol_values(trace: SymbolicTrace, example: Example) -> dict[Any, Any]:
+    values: dict[Any, Any] = {}
+    for (_, sizes), tensor in zip(trace.inputs, example.tensors, strict=True):
+        for size, actual in zip(sizes, tensor.shape, strict=True):
+            if len(size.free_symbols) == 1 and size.is_polynomial():
+                (symbol,) = size.free_symbols
+                start = size.subs(symbol, 0)
+                values.setdefault(symbol, (actual - start) // (size.subs(symbol, 1) - start))
+    return values
+
+
+def _sizes_at(trace: SymbolicTrace, values: Mapping[Any, int]) -> dict[Place, int]:
+    return {
+        (position, dim): int(size.subs(values))
+        for position, (_, sizes) in enumerate(trace.inputs)
+        for dim, size in enumerate(sizes)
+    }
+
+
+def _meets_conditions(trace: SymbolicTrace, values: Mapping[Any, int]) -> bool:
+    with contextlib.suppress(ZeroDivisionError):
+        return all(condition.subs(values) is sympy.true for condition in trace.conditions)
+    return False
+
+
+def _fits(trace: SymbolicTrace, example: Example) -> bool:
+    values = _symbol_values(trace, example)
+    tensors = example.tensors
+    return (
+        all(one.lowest <= values[symbol] <= one.highest for symbol, one in trace.symbols.items())
+        and all(tensors[position].shape[dim] == size for (position, dim), size in _sizes_at(trace, values).items())
+        and _meets_conditions(trace, values)
+    )
+
+
+def _advice(host: Host) -> str:
+    if any(isinstance(module, torch.nn.RNNBase) for module in host.modules()):
+        return "\nAn LSTM, GRU or RNN is unrolled over its sequence, so its batch can be dynamic but not its length."
+    if any(isinstance(module, torch.jit.ScriptModule) for module in host.modules()):
+        return "\nTorchScript fixes each size that it reads. Leave dynamic_shapes out, and each new shape is traced."
+    return ""

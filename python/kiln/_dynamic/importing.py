@@ -1,0 +1,180 @@
+"""Turns the graph of an exported program into a trace, with one node for each call that the recorder would see."""
+
+import json
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from .expressions import Unsupported, as_sympy, read_guard, spell, spell_float
+
+# As the compiler's `Symbol::kNoLimit`.
+NO_LIMIT = 2**31 - 1
+
+_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
+# They check what the signature and the conditions already fix.
+_CHECKS = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size")
+
+
+@dataclass
+class Range:
+    name: str
+    lowest: int
+    highest: int
+
+
+@dataclass
+class SymbolicTrace:
+    """Its ranges and conditions may still be changed before it is spelt."""
+
+    # For each of the call's tensors, in the program's order: its value, and its sizes in terms of the symbols.
+    inputs: list[tuple[int, list[Any]]]
+    symbols: dict[sympy.Symbol, Range]
+    conditions: list[Any] = field(default_factory=list)
+    captures: list[torch.Tensor] = field(default_factory=list)
+    body: dict[str, Any] = field(default_factory=dict)
+
+    def text(self, input_order: Sequence[int]) -> str:
+        """In the file format's JSON, with the inputs at these positions of `inputs`."""
+        conditions = [condition for condition in dict.fromkeys(self.conditions) if condition is not sympy.true]
+        header = {
+            "inputs": [self.inputs[position][0] for position in input_order],
+            "symbols": [vars(one) | {"example": one.lowest} for one in self.symbols.values()],
+            "conditions": [spell(condition, list(self.symbols)) for condition in conditions],
+        }
+        return json.dumps(header | self.body)
+
+
+def import_program(program: ExportedProgram, module: GraphModule, weights: Sequence[torch.Tensor]) -> SymbolicTrace:
+    """`module` is the program's own. Its last inputs stand for `weights`, and its other tensors are the call's."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    given = placeholders[: len(placeholders) - len(weights)]
+    if any(isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat) for node in given):
+        raise Unsupported("one of its arguments is a dynamic number, and only tensors' sizes can be dynamic")
+    inputs = [node for node in given if isinstance(node.meta.get("val"), torch.Tensor)]
+
+    importer = _Importer(_ranges_of(program, inputs))
+    trace = importer.trace
+    known: dict[Node, Any] = dict(zip(placeholders[len(given) :], weights, strict=True))
+    for node in inputs:
+        known[node] = importer.define(node.meta["val"])
+        trace.inputs.append((known[node]["value"], [as_sympy(size) for size in node.meta["val"].shape]))
+    results = importer.run(module, [known.get(node, node.meta.get("val")) for node in placeholders])
+    importer.finish(results)
+
+    args, kwargs = program.call_spec.in_spec.unflatten([node.meta.get("val") for node in placeholders])
+    names = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
+    trace.conditions += [
+        read_guard(code, dict(zip(names, args, strict=False)) | kwargs) for code in program._guards_code
+    ]
+    return trace
+
+
+def _ranges_of(program: ExportedProgram, inputs: Sequence[Node]) -> dict[sympy.Symbol, Range]:
+    ranges: dict[sympy.Symbol, Range] = {}
+    for node in inputs:
+        for dim, size in enumerate(node.meta["val"].shape):
+            for symbol in as_sympy(size).free_symbols - ranges.keys():
+                bounds = program.range_constraints[symbol]
+                ranges[symbol] = Range(
+                    f"{node.name}_{dim}", int(max(bounds.lower, 1)), int(min(bounds.upper, NO_LIMIT))
+                )
+    return ranges
+
+
+class _Importer:
+    """A node stands for a value's JSON, a tensor that is not captured yet, a number, or a list of those."""
+
+    def __init__(self, ranges: dict[sympy.Symbol, Range]) -> None:
+        self.trace = SymbolicTrace([], ranges)
+        self._symbols = list(ranges)
+        self._nodes: list[dict[str, Any]] = []
+        self._sizes: list[list[Any]] = []
+        self._captured: dict[int, dict[str, int]] = {}
+
+    def define(self, result: Any) -> Any:
+        if isinstance(result, list | tuple):
+            return [self.define(item) for item in result]
+        if isinstance(result, torch.Tensor):
+            self._sizes.append([spell(as_sympy(size), self._symbols) for size in result.shape])
+            return {"value": len(self._sizes) - 1}
+        if result is not None:
+            raise Unsupported("one of its ops returns a number beside its tensors")
+        return None
+
+    def run(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
+        known = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        *calls, output = module.graph.nodes
+        for node in calls:
+            if node.op == "get_attr":
+                known[node] = operator.attrgetter(node.target)(module)
+            elif node.op != "placeholder":
+                known[node] = self._call(node, *torch.fx.map_arg((node.args, node.kwargs), known.__getitem__))
+        return torch.fx.map_arg(output.args[0], known.__getitem__)
+
+    def finish(self, results: Sequence[Any]) -> None:
+        if any(isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool) for result in results):
+            raise Unsupported("it returns a number that depends on its sizes. Return it in a tensor")
+        outputs = [self._argument(result)["value"] for result in results if isinstance(result, dict | torch.Tensor)]
+        self.trace.body = {
+            "captures": [found | {"tensor": row} for row, found in enumerate(self._captured.values())],
+            "nodes": self._nodes,
+            "outputs": outputs,
+            "value_count": len(self._sizes),
+            "sizes": self._sizes,
+        }
+
+    def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        target, result = node.target, node.meta.get("val")
+        if isinstance(result, _NUMBERS):
+            spell(as_sympy(result), self._symbols)
+            return result
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            return self.run(args[1], args[2:])
+        if not isinstance(target, torch._ops.OpOverload):
+            raise Unsupported(f"it calls {getattr(target, '__name__', target)}, which is not an ATen op")
+        schema = target._schema
+        if schema.name == "aten::_assert_scalar":
+            self.trace.conditions.append(as_sympy(args[0]))
+            return None
+        if schema.name in _CHECKS or target.namespace == "profiler":
+            return None
+        # The two are what `torch.tensor` leaves in a graph.
+        if schema.name == "aten::detach_" and node.all_input_nodes[0].target is torch.ops.aten.lift_fresh_copy.default:
+            return args[0]
+        op = "aten::clone" if schema.name == "aten::lift_fresh_copy" else target.name()
+
+        named = dict(zip((formal.name for formal in schema.arguments), args, strict=False)) | kwargs
+        arguments = [[name, self._argument(value)] for name, value in named.items()]
+        defined = self.define(result) if schema.returns else []
+        self._nodes.append(
+            {"op": op, "arguments": arguments, "results": [defined] if len(schema.returns) == 1 else defined}
+        )
+        return defined
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in self._captured:
+                self._captured[id(value)] = self.define(value)
+                self.trace.captures.append(value)
+            return self._captured[id(value)]
+        if value is None or isinstance(value, dict | bool | int | str):
+            return value
+        if isinstance(value, list | tuple):
+            return [self._argument(item) for item in value]
+        if isinstance(value, float):
+            return spell_float(value)
+        if isinstance(value, complex):
+            return {"complex": [repr(value.real), repr(value.imag)]}
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return spell(as_sympy(value), self._symbols)
+        if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
+            return str(value).removeprefix("torch.")
+        raise Unsupported(f"it gives an op a {type(value).__name__}")

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/signature.h"
+
+namespace kiln::runtime {
+
+/// How tensors stand to a trace that has symbols.
+struct RangeFit {
+  enum class Kind : std::uint8_t {
+    Within,
+    /// They are within the ranges, but one of the trace's conditions fails.
+    Excluded,
+    OutOfRange,
+    /// A rank or a fixed size differs, or sizes that are declared to go together do not.
+    OtherShape,
+  };
+
+  RangeFit(const ir::Trace& trace, std::span<const at::Tensor> inputs);
+
+  Kind kind = Kind::OtherShape;
+  /// Complete unless the shape is another.
+  c10::SmallVector<std::int64_t, 4> symbols;
+  /// Where the fault lies, if in one size.
+  std::size_t input = 0;
+  std::int64_t dimension = -1;
+};
+
+/// Whether the tensors have the dtypes of the trace's inputs, and its sizes or sizes within its ranges.
+bool takes_shapes_of(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs);
+
+/// What the trace wants inputs of these sizes to be like. One with symbols holds for dense tensors whose dimensions lie
+/// in memory in the order of its example's.
+std::vector<ir::InputSpec> wanted_specs(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs);
+ir::InputSpec resized_spec(const ir::InputSpec& example, ir::Shape sizes);
+
+/// A clause that says why a trace with symbols does not take these sizes, or nothing where no one size is at fault. It
+/// does not quote them, so that it is the same for all that have the same fault.
+std::string describe_misfit(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs);
+
+}  // namespace kiln::runtime

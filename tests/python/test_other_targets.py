@@ -1,0 +1,103 @@
+"""Models that people already hold: exported programs and TorchScript modules."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+import kiln
+import models
+from support import assert_as_eager, compiled_calls, ignoring, saved
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def through_a_file(program, library=torch.export):
+    file = io.BytesIO()
+    library.save(program, file)
+    file.seek(0)
+    return library.load(file)
+
+
+class Blend(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cnn = models.Cnn()
+
+    def forward(self, images, *, shift, gain):
+        logits = self.cnn(images)
+        return {"logits": logits * gain + shift, "flipped": logits.flip(0) if len(logits.shape) else None}
+
+
+@pytest.mark.parametrize("change", [lambda same: same, through_a_file, torch.export.ExportedProgram.run_decompositions])
+def test_an_exported_program_keeps_its_ranges_and_its_keys(change):
+    model, batch = Blend().eval(), {0: Dim("batch", max=16)}
+    keywords = {"gain": torch.randn(5), "shift": torch.randn(2, 5)}
+    shapes = {"images": batch, "gain": None, "shift": batch}
+    fast = kiln.compile(change(torch.export.export(model, (models.images(),), keywords, dynamic_shapes=shapes)))
+    assert fast.state_dict().keys() == model.state_dict().keys()
+    for wrapper in (fast, kiln.load(saved(fast)), pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast).eval()):
+        for count in (3, 1, 16):
+            images, keywords = models.images(count), {"shift": torch.randn(count, 5), "gain": torch.randn(5)}
+            with compiled_calls(wrapper):
+                assert_close(wrapper(images, **keywords), model(images, **keywords))
+        assert kiln.explain(wrapper).compilations == 2
+        with pytest.raises(kiln.InputMismatch, match="from 1 to 16"):
+            wrapper(models.images(17), shift=torch.randn(17, 5), gain=torch.randn(5))
+
+
+def test_a_static_program_shares_its_weights_and_writes_its_buffers():
+    counter, x = models.Counter(), torch.randn(3)
+    fast = kiln.compile(torch.export.export(counter, (x,)))
+    for count in (1, 2, 3):
+        assert_close(fast(x), x * count)
+    assert counter.count == 3
+    assert kiln.explain(fast).compiled_calls == 2
+    with pytest.raises(kiln.InputMismatch):
+        fast(torch.randn(4))
+
+
+def test_a_loaded_programs_guards_still_hold():
+    class Parity(nn.Module):
+        def forward(self, x):
+            return x.sin() if x.shape[0] % 3 == 0 else x.cos()
+
+    program = torch.export.export(Parity(), (torch.randn(6),), dynamic_shapes=({0: Dim.AUTO},))
+    fast, x = kiln.compile(through_a_file(program)), torch.randn(9)
+    assert_close(fast(x), x.sin())
+    with pytest.raises(kiln.InputMismatch, match="%3 == 0"):
+        fast(torch.randn(8))
+
+
+def test_a_program_whose_values_decide_a_size_runs_with_its_module_as_the_original():
+    class Positive(nn.Module):
+        def forward(self, x):
+            return x[x > 0] * 2
+
+    fast = kiln.compile(torch.export.export(Positive(), (torch.tensor([1.0, -1, 2]),)))
+    for values in ([3.0, -1, 2], [-1.0, -1, 2], [4.0, -2, -1]):
+        with compiled_calls(fast):
+            assert_close(fast(torch.tensor(values)), Positive()(torch.tensor(values)))
+    with ignoring(kiln.SaveWarning):
+        bare = kiln.load(saved(fast))
+    assert_close(bare(torch.tensor([-1.0, 5, 6])), torch.tensor([10.0, 12]))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["script", "trace", "loaded", "frozen"])
+def test_a_torchscript_module_runs_compiled_and_saves(kind):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 2)).eval()
+    script = torch.jit.trace(model, models.images()) if kind == "trace" else torch.jit.script(model)
+    script = through_a_file(script, torch.jit) if kind == "loaded" else script
+    script = torch.jit.freeze(script) if kind == "frozen" else script
+    fast = kiln.compile(script, strict=True)
+    for count in (2, 3, 4, 5):
+        assert_as_eager(fast, models.images(count), eager=model)
+    assert not kiln.explain(fast).aten_ops
+    for twin in (kiln.load(saved(fast)), pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast)):
+        assert_as_eager(twin, models.images(3), eager=model)
