@@ -59,7 +59,7 @@ def _measure(settings: Settings, arguments: argparse.Namespace) -> int:
         print(table.details(measured, run.limits), end="\n\n")
         if arguments.profile and "kiln" in measured.engines and measured.engines["kiln"].profile:
             print(measured.engines["kiln"].profile, end="\n\n")
-    print(table.LEGEND, table.summary(run), sep="\n\n")
+    print(table.LEGEND, *([table.restarts(run)] if kiln_results else []), table.summary(run), sep="\n\n")
     print(f"\nWrote {arguments.json} and {arguments.chart}", file=sys.stderr)
     return int(any(result.failure for result in kiln_results))
 

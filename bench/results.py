@@ -24,6 +24,8 @@ class EngineResult:
     cold_is_from_earlier_run: bool = False
     # From a saved artefact or a warm cache to the first result, in a new process, imports aside.
     restart_seconds: float | None = None
+    # The part of kiln's restart that each phase of compiling took.
+    restart_phases: dict[str, float] | None = None
     # Resident, above the imports, the weights included.
     peak_memory_mb: float | None = None
     # kiln's share of time in generated code, and its steps.

@@ -97,6 +97,7 @@ def _restart_kiln(settings: Settings, workload: str, result: EngineResult) -> No
     with Process(settings, workload, "kiln") as process:
         process.ask("import_libraries", False)
         result.restart_seconds = process.ask("load")
+        result.restart_phases = process.ask("compile_seconds")
         process.ask("check")
 
 

@@ -84,6 +84,21 @@ def summary(run: Run) -> str:
     return "\n".join([*lines, "", markdown(rows)])
 
 
+def restarts(run: Run) -> str:
+    """kiln's time from its file to the first result, by phase, beside that of two peers."""
+    phases = ("trace", "optimise", "generate", "pack")
+    peers = [engine for engine in ("compile", "onnxruntime") if engine in run.workloads[0].engines]
+    rows = [["restart, ms", "kiln", *phases, "the rest", *(ENGINES[engine].title for engine in peers)]]
+    for workload in run.workloads:
+        kiln = workload.engines["kiln"]
+        if kiln.restart_seconds is not None and kiln.restart_phases is not None:
+            parts = [kiln.restart_phases[phase] for phase in phases]
+            others = [workload.engines[engine].restart_seconds for engine in peers]
+            seconds = [kiln.restart_seconds, *parts, kiln.restart_seconds - sum(parts), *others]
+            rows.append([workload.name, *("-" if one is None else f"{one * 1000:.0f}" for one in seconds)])
+    return markdown(rows)
+
+
 def _kiln_cells(workload: WorkloadResult, limits: Limits | None) -> list[str]:
     kiln, lead = workload.engines["kiln"], workload.lead()
     if kiln.failure:

@@ -62,6 +62,12 @@ class Worker:
         self.call(self.arguments[0])
         return time.perf_counter() - start
 
+    def compile_seconds(self) -> dict[str, float]:
+        """For kiln alone."""
+        import kiln
+
+        return kiln.explain(self.call).compile_seconds
+
     def settle(self) -> float:
         """Lets engines that optimise on their second or third call do so. Gives the peak memory above the imports."""
         for _ in range(3):

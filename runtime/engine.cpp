@@ -247,6 +247,7 @@ class Engine::Impl {
 
   /// Without `keep`, the run is taken back.
   Tracing record(Call& source, const Store::Version& version, bool keep) const {
+    const PhaseTimes::Span recording(*ledger.times(), PhaseTimes::Phase::Trace);
     std::optional<Rehearsal> rehearsal;
     if (const Entry* declared = has_original ? DeclaredFor(source, version).source : nullptr) {
       rehearsal.emplace(source, *declared, *version.table);

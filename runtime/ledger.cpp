@@ -29,6 +29,7 @@ Report Ledger::report() const {
   report.traces = traces_;
   report.compiled_calls = compiled_calls_.total();
   report.fallback_calls = fallback_calls_;
+  report.compile_seconds = times_->by_name();
   return report;
 }
 

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "runtime/lanes.h"
@@ -21,12 +22,14 @@ class Ledger {
   /// Whether the reason is new.
   bool add_reason(const std::string& reason);
 
+  [[nodiscard]] const std::shared_ptr<PhaseTimes>& times() const { return times_; }
   [[nodiscard]] Report report() const;
 
  private:
   LaneCounter compiled_calls_;
   std::atomic<std::int64_t> traces_ = 0;
   std::atomic<std::int64_t> fallback_calls_ = 0;
+  std::shared_ptr<PhaseTimes> times_ = std::make_shared<PhaseTimes>();
   /// The rest, under the ledger's brief lock.
   Report rest_;
 };

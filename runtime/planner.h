@@ -32,7 +32,7 @@ class Planner {
   Options options_;
   Store* store_;
   Ledger* ledger_;
-  std::shared_ptr<PlanMemory> memory_ = make_plan_memory();
+  std::shared_ptr<PlanMemory> memory_ = make_plan_memory(ledger_->times());
   /// Threads that make their first call together build one plan between them.
   std::mutex building_;
 };

@@ -96,6 +96,7 @@ nlohmann::json measurements_as_json(const Measurements& measured) {
           {"threads", measured.threads},
           {"load_ms", measured.load},
           {"first_call_ms", measured.first_call},
+          {"compile_seconds", measured.report.compile_seconds},
           {"calls", measured.calls.size()},
           {"min_ms", measured.calls.front()},
           {"median_ms", percentile(measured.calls, 50)},
@@ -110,6 +111,10 @@ void print_measurements(const Measurements& measured) {
   print_line(measured.signature, "; threads: ", measured.threads);
   print_line("load        ", with_decimals(measured.load, 4, 10), " ms");
   print_line("first call  ", with_decimals(measured.first_call, 4, 10), " ms, which compiles");
+  for (const std::string phase : {"trace", "optimise", "generate", "pack"}) {
+    print_line("  ", phase, std::string(10 - phase.size(), ' '),
+               with_decimals(1000 * measured.report.compile_seconds.at(phase), 4, 10), " ms");
+  }
   print_line("latency     ", with_decimals(percentile(measured.calls, 50), 4, 10), " ms, the median of ",
              measured.calls.size(), " calls (least ", with_decimals(measured.calls.front(), 4), ", 99th percentile ",
              with_decimals(percentile(measured.calls, 99), 4), ")");

@@ -28,6 +28,8 @@ struct Report {
   std::map<std::string, std::int64_t> aten_ops;
   /// The calls that the stored traces serve, as text.
   std::vector<std::string> signatures;
+  /// What getting ready has cost so far, by phase: "trace", "optimise", "generate" and "pack".
+  std::map<std::string, double> compile_seconds;
 };
 
 KILN_API std::ostream& operator<<(std::ostream& stream, const Report& report);

@@ -65,6 +65,7 @@ void bind_report(py::module_& module) {
       .def_readwrite("jit_ops", &Report::jit_ops)
       .def_readwrite("aten_ops", &Report::aten_ops)
       .def_readwrite("signatures", &Report::signatures)
+      .def_readwrite("compile_seconds", &Report::compile_seconds)
       .def("__str__", text);
 }
 

@@ -39,6 +39,7 @@ class Report:
     jit_ops: dict[str, int]
     aten_ops: dict[str, int]
     signatures: list[str]
+    compile_seconds: dict[str, float]
 
 class Profile:
     class Step:

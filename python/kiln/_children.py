@@ -100,5 +100,5 @@ def _callable_children(parent: object) -> Iterator[torch.nn.Module]:
             and type(child).forward is torch.nn.Module.forward
         ):
             yield from _callable_children(child)
-        elif not hasattr(type(child), "_kiln") and not isinstance(child, torch.jit.ScriptModule):
+        elif not hasattr(type(child), "_kiln"):
             yield child

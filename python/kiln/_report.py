@@ -28,6 +28,8 @@ class Report:
     aten_ops: dict[str, int]
     # The calls that the stored traces serve.
     signatures: list[str]
+    # What getting ready has cost so far, by phase: "trace", "optimise", "generate" and "pack".
+    compile_seconds: dict[str, float]
 
     def __str__(self) -> str:
         native = _C.Report()
@@ -49,4 +51,5 @@ def explain(fast: Any) -> Report:
         jit_ops=dict(sum((Counter(report.jit_ops) for report in reports), Counter[str]())),
         aten_ops=dict(sum((Counter(report.aten_ops) for report in reports), Counter[str]())),
         signatures=root.signatures,
+        compile_seconds={phase: sum(one.compile_seconds[phase] for one in reports) for phase in root.compile_seconds},
     )

@@ -8,7 +8,11 @@
 
 namespace kiln::runtime {
 
-std::shared_ptr<PlanMemory> make_plan_memory() { return std::make_shared<PlanMemory>(); }
+std::shared_ptr<PlanMemory> make_plan_memory(std::shared_ptr<PhaseTimes> times) {
+  auto memory = std::make_shared<PlanMemory>();
+  memory->times = std::move(times);
+  return memory;
+}
 
 void Folds::add(const ir::Graph& graph, Executable executable, const std::vector<Anchor>& anchors) {
   Fold fold{std::move(executable)};
@@ -33,6 +37,7 @@ std::shared_ptr<const Folds::Values> Folds::current(const CallArguments& call, P
   std::shared_ptr<const Values> known = values_->load();
   if (known && known->watches.unchanged(call.captures, call.threads)) return known;
 
+  const PhaseTimes::Span packing(*memory_->times, PhaseTimes::Phase::Pack);
   auto values = std::make_shared<Values>();
   values->watches = watch_weights(call, known.get());
   values->folded.resize(folds_.size());

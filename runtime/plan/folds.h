@@ -18,6 +18,7 @@ struct FoldedValue {
 };
 
 struct PlanMemory {
+  std::shared_ptr<PhaseTimes> times;
   ArenaPool arenas;
   /// By what they were computed from and how. Guarded by `trace::brief_lock` on this object.
   std::unordered_map<std::string, std::weak_ptr<const FoldedValue>> folds;

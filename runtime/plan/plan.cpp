@@ -74,6 +74,7 @@ decompose::Settings settings_for(const ir::Recording& recording, const std::vect
 }
 
 Compilation compile(const ir::Recording& recording, decompose::Geometry geometry, const PlanSettings& settings) {
+  std::optional<PhaseTimes::Span> phase(std::in_place, *settings.memory->times, PhaseTimes::Phase::Optimise);
   Compilation result{{.geometry = std::move(geometry), .anchors = find_anchors(recording)},
                      {settings.memory, settings.frozen_weights}};
   Blueprint& blueprint = result.blueprint;
@@ -90,6 +91,7 @@ Compilation compile(const ir::Recording& recording, decompose::Geometry geometry
   programs.push_back(lower::lower(optimized.main, source.target));
   if (ir::dumping()) ir::dump("fuse_and_reuse_buffers.program", lower::to_text(programs.back()));
 
+  phase.emplace(*settings.memory->times, PhaseTimes::Phase::Generate);
   // All kernels are compiled together, so that the threads share them out.
   std::vector<const lower::Kernel*> kernels;
   for (const lower::Program& program : programs) {

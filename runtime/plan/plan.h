@@ -10,12 +10,13 @@
 #include <vector>
 
 #include "compiler/ir/recording.h"
+#include "runtime/plan/phase_times.h"
 
 namespace kiln::runtime {
 
 /// What the plans of one wrapper share: packed and folded weights, and arenas. Safe to use from many threads.
 struct PlanMemory;
-std::shared_ptr<PlanMemory> make_plan_memory();
+std::shared_ptr<PlanMemory> make_plan_memory(std::shared_ptr<PhaseTimes> times = std::make_shared<PhaseTimes>());
 
 struct PlanSettings {
   /// Beside `trace.captures`: whether the plan may pack or fold that tensor. The others are read on every call.

@@ -36,7 +36,9 @@ def test_engines_are_checked_and_measured_and_one_that_is_wrong_is_shown_as_fail
         assert result["error"] < 1e-5
         assert len(result["round_ms"]) == 2
     assert kiln["generated_share"] > 0
-    assert kiln["restart_seconds"] is not None
+    assert kiln["restart_phases"].keys() == {"trace", "optimise", "generate", "pack"}
+    assert min(kiln["restart_phases"].values()) > 0
+    assert sum(kiln["restart_phases"].values()) < kiln["restart_seconds"]
     assert workload["fastest_peer"] == "eager"
     assert workload["kiln_speed_up"] == eager["median_ms"] / kiln["median_ms"]
 

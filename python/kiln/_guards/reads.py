@@ -85,6 +85,11 @@ class Reads:
     def add(self, check: Check, via: str) -> None:
         self._checks.append((check, via))
 
+    def probe(self, read: Any, via: str, ambient: bool = False) -> None:
+        expected = read()
+        self.add(checks.Probe(read, expected, ambient), via)
+        self._push([expected], via)
+
     def name_attributes(self, names: Iterable[str]) -> None:
         if new := set(names) - self.names - _IGNORED:
             self.names |= new
@@ -270,9 +275,9 @@ class Reads:
         elif issubclass(cls, tuple | frozenset):
             self._push(tuple.__iter__(value) if issubclass(cls, tuple) else value, via)
         elif issubclass(cls, set | collections.deque):
-            self._probe(functools.partial(tuple, value), via)
+            self.probe(functools.partial(tuple, value), via)
         elif cls is contextvars.ContextVar:
-            self._probe(functools.partial(value.get, MISSING), via, ambient=True)
+            self.probe(functools.partial(value.get, MISSING), via, ambient=True)
         elif issubclass(cls, weakref.ref):
             self._push([weakref.ref.__call__(value)], via)
         elif issubclass(cls, _HOLDERS):
@@ -283,7 +288,7 @@ class Reads:
             self._caches.append((value, via))
             self._follow_cache(value, via)
         elif hasattr(cls, "__buffer__") and (cls.__module__ != "numpy" or hasattr(cls, "__setitem__")):
-            self._probe(functools.partial(_memory_of, value), via)
+            self.probe(functools.partial(_memory_of, value), via)
         elif isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
             self.iterators.append((value, via))
 
@@ -295,7 +300,7 @@ class Reads:
             self._queue.append((item, key if via in _MODULE_TABLES and key.isidentifier() else via))
         if isinstance(mapping, collections.OrderedDict) and len(check.expected) > 1:
             # `move_to_end` leaves the underlying dict as it was.
-            self._probe(functools.partial(tuple, collections.OrderedDict.keys(mapping)), via)
+            self.probe(functools.partial(tuple, collections.OrderedDict.keys(mapping)), via)
         if isinstance(mapping, collections.defaultdict):
             self._push([mapping.default_factory], via)
 
@@ -303,11 +308,6 @@ class Reads:
         """What a memoised function returns is state, though its table of results may grow without harm."""
         for held in gc.get_referents(cache):
             self._push(held.values() if type(held) is dict else [held], via)
-
-    def _probe(self, read: Any, via: str, ambient: bool = False) -> None:
-        expected = read()
-        self.add(checks.Probe(read, expected, ambient), via)
-        self._push([expected], via)
 
 
 def _memory_of(value: Any) -> object:

@@ -8,14 +8,14 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from . import bytecode, checks, monitor, purity
+from . import bytecode, checks, monitor, purity, script
 from .changes import Change, separate_changes
 from .location import KILN_FOLDER, is_users, users_line
 from .reads import Reads
@@ -75,11 +75,12 @@ class LastRun:
 
 class Watch:
     def __init__(
-        self, original: object, forward: Callable[..., Any], modules: Iterable[torch.nn.Module], last: LastRun
+        self, original: object, forward: Callable[..., Any], modules: Collection[torch.nn.Module], last: LastRun
     ) -> None:
         self._last = last
         self._forward = forward
         self.quiet_frame: FrameType | None = None
+        self._modules = modules
         self._reads = Reads(modules)
         self._reads.reach(original, "self")
         if hasattr(forward, "__wrapped__"):
@@ -99,13 +100,15 @@ class Watch:
         self._refusal = ""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        monitor.listen(self)
-        try:
-            _announce()
-            return self._forward(*args, **kwargs)
-        finally:
-            monitor.stop()
-            self.quiet_frame = None
+        # TorchScript's executor would rewrite its graphs into kernels that the recorder cannot see.
+        with torch.jit.optimized_execution(False):
+            monitor.listen(self)
+            try:
+                _announce()
+                return self._forward(*args, **kwargs)
+            finally:
+                monitor.stop()
+                self.quiet_frame = None
 
     def reach(self, value: object) -> None:
         """Notes something that the run is given and the call's signature does not describe, such as a class."""
@@ -276,11 +279,20 @@ class Watch:
                 self._reads.read_attribute_of(first_argument)
             else:
                 self._reads.read_whole(first_argument)
+        elif script.is_script(function):
+            self._on_script_call(function)
         elif name := purity.native_name(function):
             self._uses_grad_mode |= "grad_enabled" in name or "inference" in name.lower()
             if function is torch.is_grad_enabled and is_users(frame.f_code):
                 self._differentiable = False
             self._on_native_call(name, function, first_argument)
+
+    def _on_script_call(self, function: Any) -> None:
+        state = script.ScriptState(function, self._modules)
+        if state.objection:
+            self._refuse(state.objection)
+        self._reads.name_attributes(state.names)
+        self._reads.probe(state, f"an attribute of {function.name}'s TorchScript module")
 
     def _on_native_call(self, name: str, function: Any, first_argument: Any) -> None:
         if objection := purity.objection_to(name):

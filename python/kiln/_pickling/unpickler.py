@@ -13,7 +13,7 @@ from .._wrapper import Wrapper
 from .definitions import code_fingerprint
 from .left_out import LeftOut
 
-OPTION_NAMES = ("frozen_weights", "strict", "threads", "max_plans", "winograd")
+OPTION_NAMES = ("frozen_weights", "strict", "threads", "max_plans", "winograd", "compile_on_call")
 
 
 class _Unpickler(pickle.Unpickler):

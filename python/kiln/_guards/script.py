@@ -1,0 +1,77 @@
+"""TorchScript runs without Python's events, so its graph is read to learn what state a call of it can reach."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+_OBJECTIONS = {
+    "prim::PythonOp": "it calls Python from TorchScript",
+    "prim::CallMethod": "it calls a method that TorchScript cannot inline",
+    "prim::Print": "it prints from TorchScript",
+    "prim::fork": "it forks a task in TorchScript",
+    "prim::tolist": "it calls tolist() in TorchScript",
+    "aten::save": "it writes a file from TorchScript",
+    "aten::manual_seed": "it seeds the generator from TorchScript",
+}
+_ACCESSES = ("prim::GetAttr", "prim::SetAttr")
+# What a graph asks of autograd, as the attribute that Python code would name.
+_ATTRIBUTES = {"prim::requires_grad": "requires_grad", "prim::grad": "grad", "aten::is_grad_enabled": "requires_grad"}
+
+
+def is_script(function: object) -> bool:
+    return type(function) in (torch.ScriptMethod, torch.jit.ScriptFunction)
+
+
+class ScriptState:
+    """The attributes that a script function names. Calling it gives their present values."""
+
+    def __init__(self, function: Any, moded: Collection[torch.nn.Module]) -> None:
+        """The `training` flags of the `moded` modules are left out, since they are part of a call's signature."""
+        self.objection = ""
+        self.names: set[str] = set()
+        self._moded = {hash(module._c) for module in moded if isinstance(module, torch.jit.ScriptModule)}
+        self._owner = getattr(function, "owner", None)
+        # Each is an attribute of what an earlier one holds. The owner is number 0.
+        self._reads: dict[tuple[int, str], int] = {}
+        self._objects: dict[int, Any] = {0: self._owner}
+        graph = function.inlined_graph
+        self._visit(graph, {next(graph.inputs()).unique(): 0} if self._owner is not None else {})
+
+    def __call__(self) -> tuple[object, ...]:
+        values = [self._owner]
+        for holder, name in self._reads:
+            values.append(values[holder].getattr(name))
+        return tuple(_frozen(value) for number, value in enumerate(values) if number not in self._objects)
+
+    def _visit(self, block: Any, numbers: dict[int, int]) -> None:
+        for node in block.nodes():
+            kind = node.kind()
+            self.objection = self.objection or _OBJECTIONS.get(kind, "")
+            if kind in _ATTRIBUTES:
+                self.names.add(_ATTRIBUTES[kind])
+            if kind in _ACCESSES:
+                self._access(node, numbers)
+            for inner in node.blocks():
+                self._visit(inner, numbers)
+
+    def _access(self, node: Any, numbers: dict[int, int]) -> None:
+        holder, name = numbers.get(node.inputsAt(0).unique(), -1), node.s("name")
+        if holder not in self._objects:
+            self.objection = self.objection or f"it uses `{name}` of an object that TorchScript makes or chooses"
+            return
+        if name == "training":
+            self.names.add(name)
+            if hash(self._objects[holder]) in self._moded:
+                return
+        number = self._reads.setdefault((holder, name), len(self._reads) + 1)
+        if isinstance(value := self._objects[holder].getattr(name), torch.ScriptModule):
+            self._objects[number] = value
+        numbers.update((output.unique(), number) for output in node.outputs())
+
+
+def _frozen(value: object) -> object:
+    """TorchScript gives a new list or dict for each read, so only their contents can be compared."""
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
+    return value
