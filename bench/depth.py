@@ -68,7 +68,9 @@ def main() -> None:
         for kind in LAYERS:
             results = [pool.submit(measure, kind, depth).result() for depth in depths]
             rows += [[f"{depth} {kind}", *map(table.figure, one)] for depth, one in zip(depths, results, strict=True)]
-            growth = (f"{last / first:.1f}x" if first else "-" for first, last in zip(results[0], results[-1], strict=True))
+            growth = (
+                f"{last / first:.1f}x" if first else "-" for first, last in zip(results[0], results[-1], strict=True)
+            )
             rows.append(["growth", *growth])
     print(table.markdown(rows))
 

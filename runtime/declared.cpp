@@ -31,6 +31,17 @@ bool agree_but_for_rounding(const at::Tensor& actual, const at::Tensor& expected
   return actual.to(wide).allclose(reference, tolerance, tolerance * scale, /*equal_nan=*/true);
 }
 
+bool has_the_effects_of(const Tracing& replay, const Tracing& original) {
+  const auto is_repeated = [&](const Tracing::Written& expected) {
+    return std::ranges::any_of(replay.written, [&](const Tracing::Written& actual) {
+      return actual.input == expected.input && (actual.input || actual.tensor.is_set_to(expected.tensor)) &&
+             agree_but_for_rounding(actual.values, expected.values);
+    });
+  };
+  return replay.entry.is_random == original.entry.is_random && replay.written.size() == original.written.size() &&
+         std::ranges::all_of(original.written, is_repeated);
+}
+
 /// A file holds a copy of a global tensor, say, while the original reads the global itself.
 bool reads_a_tensor_unknown_to(const Entry& original, const Entry& source) {
   for (std::size_t i = 0; i < original.captures.size(); ++i) {
@@ -133,7 +144,7 @@ std::string Rehearsal::difference_from(const Tracing& original) const {
       return c10::str("its output ", i, " differs from its trace's");
     }
   }
-  return {};
+  return has_the_effects_of(replay_, original) ? "" : "its writes or random draws differ from its trace's";
 }
 
 std::optional<Entry> Rehearsal::confirmed_by(const Tracing& original) const {
@@ -151,6 +162,7 @@ std::optional<Entry> Rehearsal::confirmed_by(const Tracing& original) const {
   }
   Entry entry = *replay_.general;
   entry.guard = truth.guard;
+  entry.confirmed_inputs = truth.guarded->trace.inputs;
   return entry;
 }
 

@@ -144,11 +144,15 @@ class Engine::Impl {
   bool is_hopeless() { return !options.strict && budget_.guards_keep_missing() && !budget_.is_time_to_retry(); }
 
   std::optional<Fallback> over_budget(Call& call, const Candidates& candidates, const Store::Version& version) {
-    if (!has_original) return std::nullopt;
-    if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
-    if (const Entry* refused = refused_for_random_reads(call, version)) return fallback_of(*refused);
-    if (candidates.outdated >= TraceBudget::kMostOutdated && !budget_.is_time_to_retry()) {
-      return Fallback{.reason = "its attributes or the shapes of its weights change between calls"};
+    if (has_original) {
+      if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
+      if (const Entry* refused = refused_for_random_reads(call, version)) return fallback_of(*refused);
+      if (candidates.outdated >= TraceBudget::kMostOutdated && !budget_.is_time_to_retry()) {
+        return Fallback{.reason = "its attributes or the shapes of its weights change between calls"};
+      }
+    } else if (DeclaredFor(call, version).source == nullptr) {
+      // A file has only so many signatures, but a range may need a plan for each of its sizes.
+      return std::nullopt;
     }
     if (!options.strict && !budget_.admits_all() && !budget_.admits(hash_of(signature_of(call)))) {
       return Fallback{.reason = "its arguments' shapes or scalars keep changing; one that comes again is compiled"};
@@ -253,7 +257,7 @@ class Engine::Impl {
       rehearsal.emplace(source, *declared, *version.table);
     }
     Tracing tracing = keep && !source.is_tentative() ? trace_call(source, *version.table, !has_original, nullptr)
-                           : trace_revocably(source, *version.table, !has_original, keep);
+                                                     : trace_revocably(source, *version.table, !has_original, keep);
     if (rehearsal) tracing.general = rehearsal->confirmed_by(tracing);
     return tracing;
   }

@@ -59,7 +59,9 @@ bool Entry::matches(Call& call) const {
   if (service == Service::Loaded) return false;
   const std::span<const at::Tensor> inputs = call.inputs();
   if (has_symbols()) {
-    // An input may repeat: where one is written to, `overlaps` tells.
+    if (!confirmed_inputs.empty() &&
+        !(inputs.size() == confirmed_inputs.size() && repeats_as(inputs, confirmed_inputs)))
+      return false;
     const RangeFit fit(guarded->trace, inputs);
     return fit.kind == RangeFit::Kind::Within && fits_but_for_shapes(guarded->signature, call) &&
            (!plan || plan->serves(inputs, fit.symbols)) && needs_gradients_as(*this, inputs);
@@ -113,7 +115,7 @@ bool Entry::has_trace_of(const Entry& other) const {
 
 bool Entry::is_twin_of(const Entry& other) const {
   return service == other.service && grad_enabled == other.grad_enabled && requires_grad == other.requires_grad &&
-         overlaps == other.overlaps && has_trace_of(other);
+         overlaps == other.overlaps && confirmed_inputs == other.confirmed_inputs && has_trace_of(other);
 }
 
 }  // namespace kiln::runtime

@@ -65,6 +65,8 @@ struct Entry {
   std::vector<std::int64_t> symbols;
   /// With symbols: it neither writes to an input nor returns a view of one, so copies can stand for them.
   bool takes_copies = false;
+  /// With symbols and an original, which may ask whether two inputs are one tensor: `number_inputs` of its watched run.
+  std::vector<ir::ValueId> confirmed_inputs;
 
   /// At least one of the two is set where the service is a plan.
   std::shared_ptr<const ir::Recording> recording;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "runtime/aten_call.h"
+#include "runtime/plan/aten_call.h"
 #include "runtime/ranges.h"
 
 namespace kiln::runtime {

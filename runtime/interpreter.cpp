@@ -6,7 +6,7 @@
 #include "compiler/ir/open_sizes.h"
 #include "compiler/trace/identical.h"
 #include "compiler/trace/undo_log.h"
-#include "runtime/aten_call.h"
+#include "runtime/plan/aten_call.h"
 #include "runtime/ranges.h"
 
 namespace kiln::runtime {

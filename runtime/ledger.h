@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/lanes.h"
+#include "runtime/plan/lanes.h"
 #include "runtime/plan/plan.h"
 
 namespace kiln::runtime {

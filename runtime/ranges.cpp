@@ -5,7 +5,7 @@
 #include "compiler/ir/open_sizes.h"
 #include "compiler/ir/placement.h"
 #include "runtime/signature.h"
-#include "runtime/wrapper/forms.h"
+#include "serialize/limits.h"
 
 namespace kiln::runtime {
 namespace {
@@ -18,7 +18,8 @@ bool has_rank(const at::Tensor& tensor, std::size_t rank) {
 
 RangeFit::RangeFit(const ir::Trace& trace, std::span<const at::Tensor> inputs) : symbols(trace.symbols.size()) {
   if (inputs.size() != trace.inputs.size()) return;
-  // A symbol takes its value from the first size that gives it. A file has few enough for one word.
+  // A symbol takes its value from the first size that gives it.
+  static_assert(serialize::limits::kSymbols <= 64);
   std::uint64_t is_bound = 0;
   bool is_in_range = true;
   for (std::size_t i = 0; i < inputs.size(); ++i) {

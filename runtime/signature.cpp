@@ -77,7 +77,28 @@ std::string describe_call(const ir::Signature& signature, std::span<const std::s
   return text;
 }
 
+std::string key_name(const ir::Tree& parent, std::size_t child) {
+  if (child < parent.keys.size()) {
+    if (const auto* name = std::get_if<std::string>(&parent.keys[child].value)) return *name;
+    if (const auto* number = std::get_if<std::int64_t>(&parent.keys[child].value)) return std::to_string(*number);
+  }
+  return std::to_string(child);
+}
+
+void collect_leaf_names(const ir::Tree& tree, const std::string& path, std::vector<std::string>& names) {
+  if (tree.kind == ir::Tree::Kind::Tensor) names.push_back(path.empty() ? "0" : path);
+  for (std::size_t i = 0; i < tree.children.size(); ++i) {
+    collect_leaf_names(tree.children[i], (path.empty() ? "" : path + ".") + key_name(tree, i), names);
+  }
+}
+
 }  // namespace
+
+std::vector<std::string> leaf_names(const ir::Tree& tree) {
+  std::vector<std::string> names;
+  collect_leaf_names(tree, "", names);
+  return names;
+}
 
 ir::InputSpec spec_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};

@@ -25,6 +25,9 @@ bool fits_but_for_shapes(const ir::Signature& signature, Call& call);
 bool fits_but_for_strides(const ir::GuardedTrace& guarded, Call& call);
 bool has_strides(std::span<const at::Tensor> tensors, std::span<const ir::InputSpec> specs);
 
+/// The dotted path to each tensor of a tree: "mask", "batch.ids", "0". A tree that is one tensor calls it "0".
+std::vector<std::string> leaf_names(const ir::Tree& tree);
+
 /// As Python spells it, with a tensor as "%3".
 std::string describe(const ir::Argument& argument, std::span<const ir::Symbol> symbols = {});
 /// "batch from 1 to 64".

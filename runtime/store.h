@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/entry.h"
-#include "runtime/published.h"
+#include "runtime/plan/published.h"
 #include "serialize/state.h"
 
 namespace kiln::runtime {

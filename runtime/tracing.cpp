@@ -58,6 +58,16 @@ void note_effects(Entry& entry, const trace::Recorded& recorded, std::span<const
   entry.overlaps = trace::written_overlaps(inputs, recorded.captures, recorded.access);
 }
 
+std::vector<Tracing::Written> written_by(const Entry& entry, std::span<const at::Tensor> inputs) {
+  std::vector<Tracing::Written> written;
+  for (std::size_t i = 0; i < entry.access.size(); ++i) {
+    if (entry.access[i] == Access::Read) continue;
+    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : entry.captures[i - inputs.size()];
+    written.push_back({i < inputs.size() ? std::optional(i) : std::nullopt, tensor, tensor});
+  }
+  return written;
+}
+
 void drop_history(std::vector<at::Tensor>& outputs) {
   const std::vector<std::size_t> firsts = first_positions(number_inputs(outputs));
   for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -145,6 +155,7 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
   entry.is_saved = !is_replay && refusal.empty();
   adopt(entry, *guarded, std::move(recorded));
   call.note_captures(entry.captures);
+  tracing.written = written_by(entry, call.inputs());
   if (!refusal.empty()) refuse(entry, std::move(refusal));
   if (const Entry* source = call.replayed()) tracing.general = generalize(entry, *source, call.inputs());
   return tracing;
@@ -158,6 +169,7 @@ Tracing trace_revocably(Call& call, const Store::Table& table, bool is_replay, b
     Tracing tracing = trace_call(call, table, is_replay, &undo);
     if (keep) return tracing;
     for (at::Tensor& output : tracing.outputs) output = output.variable_data().clone();
+    for (Tracing::Written& one : tracing.written) one.values = one.values.variable_data().clone();
     undo.roll_back();
     return tracing;
   } catch (...) {

@@ -23,6 +23,13 @@ struct Tracing {
   /// What to store in its place: one that serves a range of sizes, this call's among them.
   std::optional<Entry> general;
   std::vector<at::Tensor> outputs;
+  /// An input, by its position, or else a capture; and what the run left in it.
+  struct Written {
+    std::optional<std::size_t> input;
+    at::Tensor tensor;
+    at::Tensor values;
+  };
+  std::vector<Written> written;
   /// The entry is a refusal that the next call may not meet.
   bool may_settle = false;
   /// The outputs gave up their history, and need the entry's lazy backward whatever becomes of the entry.
@@ -36,7 +43,7 @@ struct Tracing {
 Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace::UndoLog* undo);
 
 /// The same, but it takes back the run's writes and random draws where it throws, and without `keep` in any case. The
-/// outputs are then copies of what they were.
+/// outputs and the written values are then copies of what they were.
 Tracing trace_revocably(Call& call, const Store::Table& table, bool is_replay, bool keep = false);
 
 /// Whether a call with gradients enabled looks like inference whose caller forgot `no_grad`.

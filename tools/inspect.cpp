@@ -3,7 +3,6 @@
 
 #include "runtime/decimals.h"
 #include "runtime/signature.h"
-#include "runtime/wrapper/forms.h"
 #include "serialize/allowlist.h"
 #include "serialize/file.h"
 #include "serialize/program/spelling.h"

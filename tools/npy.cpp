@@ -6,8 +6,8 @@
 #include <set>
 
 #include "serialize/bytes.h"
+#include "serialize/layout.h"
 #include "serialize/limits.h"
-#include "serialize/program/verify.h"
 #include "serialize/text.h"
 
 namespace kiln::tools {

@@ -3,7 +3,7 @@
 
 #include <iostream>
 
-#include "runtime/wrapper/forms.h"
+#include "runtime/signature.h"
 #include "serialize/text.h"
 #include "tools/commands.h"
 #include "tools/saved_model.h"

@@ -12,12 +12,11 @@
 #include <iostream>
 #include <numeric>
 
-#include "compiler/ir/placement.h"
 #include "compiler/ir/internal_error.h"
+#include "compiler/ir/placement.h"
 #include "compiler/trace/identical.h"
 #include "runtime/ranges.h"
 #include "runtime/signature.h"
-#include "runtime/wrapper/forms.h"
 #include "serialize/allowlist.h"
 #include "serialize/file.h"
 #include "serialize/text.h"

@@ -5,7 +5,6 @@
 #include <map>
 
 #include "runtime/signature.h"
-#include "runtime/wrapper/forms.h"
 #include "serialize/text.h"
 
 namespace kiln::tools {
@@ -86,9 +85,7 @@ std::string graphviz_label(const std::string& text) {
 
 }  // namespace
 
-std::string listed(const std::vector<std::string>& names) {
-  return names.empty() ? "none" : joined(names, [](const std::string& name) { return name; });
-}
+std::string listed(const std::vector<std::string>& names) { return names.empty() ? "none" : c10::Join(", ", names); }
 
 std::string describe_tensor(const at::Tensor& tensor) {
   return c10::str(ir::name_of(static_cast<ir::DType>(tensor.scalar_type())), "[", c10::Join(", ", tensor.sizes()), "]");

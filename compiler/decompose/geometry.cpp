@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <set>
 
 #include "compiler/decompose/op_table.h"
 #include "compiler/decompose/view_rules.h"
 #include "compiler/ir/internal_error.h"
+#include "compiler/ir/open_sizes.h"
 
 namespace kiln::decompose {
 namespace {
@@ -25,6 +27,14 @@ std::vector<ValueId> values_in(const std::vector<Argument>& results) {
 
 void fix_all(const Sizes& sizes) {
   for (const Size size : sizes) static_cast<void>(size.fixed());
+}
+
+/// Assumes that the two stay equal, or that the same one stays the larger.
+void assume_order_of(Size a, Size b) { static_cast<void>(agree(a, b) || a < b || a > b); }
+
+bool asks_for_dense(const ir::TraceNode& node) {
+  const auto format = std::ranges::find(node.arguments, "memory_format", &ir::NamedArgument::name);
+  return format != node.arguments.end() && !std::holds_alternative<std::monostate>(format->value.value);
 }
 
 /// Dense in the observed order of dimensions. One that was expanded stays so.
@@ -74,10 +84,17 @@ class Generalizer {
 
   Geometry run() {
     ir::Trace& trace = recording_.trace;
-    require(trace.inputs.size() == symbolic_.inputs.size() && trace.nodes.size() == symbolic_.nodes.size());
+    require(trace.inputs.size() == symbolic_.inputs.size());
     for (std::size_t i = 0; i < trace.inputs.size(); ++i)
       place_first(trace.inputs[i], sizes_of(symbolic_.inputs[i], trace.inputs[i]));
-    for (std::size_t i = 0; i < trace.nodes.size(); ++i) add_node(i);
+    auto general = symbolic_.nodes.begin();
+    for (std::size_t i = 0; i < trace.nodes.size(); ++i) {
+      const bool is_paired = general != symbolic_.nodes.end() && general->op == trace.nodes[i].op;
+      // The recorder notes the sizes of a custom op's results, which its step checks against the formulas instead.
+      require(is_paired || trace.nodes[i].op == "aten::size.int");
+      if (is_paired) add_node(i, *general++);
+    }
+    require(general == symbolic_.nodes.end());
     return std::move(geometry_);
   }
 
@@ -128,13 +145,11 @@ class Generalizer {
     }
   }
 
-  void add_node(std::size_t index) {
+  void add_node(std::size_t index, const ir::TraceNode& general) {
     ir::TraceNode& node = recording_.trace.nodes[index];
-    const ir::TraceNode& general = symbolic_.nodes[index];
     const std::vector<ValueId> results = values_in(node.results);
     const std::vector<ValueId> general_results = values_in(general.results);
-    require(node.op == general.op && node.results.size() == general.results.size() &&
-            results.size() == general_results.size());
+    require(node.results.size() == general.results.size() && results.size() == general_results.size());
 
     Sizes varying;
     for (const ir::NamedArgument& argument : general.arguments) {
@@ -142,8 +157,6 @@ class Generalizer {
       require(recorded != node.arguments.end());
       restore_expressions(recorded->value, argument.value, varying);
     }
-    for (std::size_t i = 0; i < node.results.size(); ++i)
-      restore_expressions(node.results[i], general.results[i], varying);
 
     std::vector<Sizes> sizes;
     for (std::size_t i = 0; i < results.size(); ++i) sizes.push_back(sizes_of(general_results[i], results[i]));
@@ -151,6 +164,7 @@ class Generalizer {
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (views) {
         place(results[i], {sizes[i], (*views)[i].strides, (*views)[i].offset});
+        if (asks_for_dense(node)) keep_it_a_view(results[i]);
       } else if (!placed_.contains(storage_of(results[i]))) {
         place_first(results[i], sizes[i]);
         if (copies_only_if_needed(table_name(node.op))) keep_it_a_copy(node, results[i]);
@@ -189,15 +203,39 @@ class Generalizer {
     fix_all(sizes);
     fix_all(varying);
     fix_all({geometry_.storage_bytes[storage_of(id)]});
+    const auto fix_base = [&](ValueId argument) {
+      if (storage_of(argument) != storage_of(id)) return;
+      const Placement& base = geometry_.values[argument];
+      for (const Sizes& numbers : {base.sizes, base.strides, Sizes{base.offset}}) fix_all(numbers);
+    };
+    for (const ir::NamedArgument& argument : recording_.trace.nodes[index].arguments)
+      for_each_value(argument.value, fix_base);
   }
 
-  /// With a dimension of size 1 eager might give a view instead, which a write or the caller could tell.
+  /// It returned its argument because that was dense, which a slice may be at one size alone.
+  void keep_it_a_view(ValueId id) const {
+    const Placement& view = geometry_.values[id];
+    const Placement dense = laid_out_as(recording_.values[id].layout, view.sizes);
+    for (std::size_t d = 0; d < view.sizes.size(); ++d) {
+      if (view.sizes[d] != 1) assume_order_of(view.strides[d], dense.strides[d]);
+    }
+  }
+
+  /// Eager might give a view instead where a size is 1 or a gap closes, which a write or the caller could tell.
   void keep_it_a_copy(const ir::TraceNode& node, ValueId copy) const {
     const ValueId source = std::get<ir::ValueRef>(node.arguments.at(0).value.value).id;
     const bool is_callers = recording_.storages[storage_of(source)].anchor >= 0;
     if (!is_callers && !written_.contains(storage_of(source)) && !written_.contains(storage_of(copy))) return;
-    for (const Size size : geometry_.values[source].sizes) {
+    if (recording_.values[source].dtype != recording_.values[copy].dtype) return;
+    const Placement& layout = geometry_.values[source];
+    for (const Size size : layout.sizes) {
       if (size < 2) fix_all({size});
+    }
+    Size reach = 1;
+    for (const std::int64_t d : layout.dimension_order() | std::views::reverse) {
+      if (layout.sizes[d] == 1) continue;
+      assume_order_of(layout.strides[d], reach);
+      reach = layout.strides[d] * layout.sizes[d];
     }
   }
 
@@ -230,16 +268,6 @@ class Generalizer {
   std::set<ir::StorageId> written_;
 };
 
-void substitute(Argument& argument, std::span<const std::int64_t> symbols) {
-  if (const auto* expression = std::get_if<ir::Expression>(&argument.value)) {
-    const std::optional<std::int64_t> value = evaluate(*expression, symbols);
-    if (!value) throw ir::InternalError("an argument overflows at these sizes");
-    argument.value = *value;
-  } else if (auto* list = std::get_if<Argument::List>(&argument.value)) {
-    for (Argument& item : *list) substitute(item, symbols);
-  }
-}
-
 }  // namespace
 
 Geometry observed_geometry(const ir::Recording& recording) {
@@ -264,8 +292,9 @@ ir::Recording specialize(ir::Recording general, const Geometry& geometry, ir::Si
   for (std::size_t id = 0; id < general.storages.size(); ++id)
     general.storages[id].bytes = sizes(geometry.storage_bytes[id]);
   for (ir::TraceNode& node : general.trace.nodes) {
-    for (ir::NamedArgument& argument : node.arguments) substitute(argument.value, symbols);
-    for (Argument& result : node.results) substitute(result, symbols);
+    std::optional<ir::TraceNode> concrete = ir::specialize(std::move(node), symbols);
+    if (!concrete) throw ir::InternalError("an argument overflows at these sizes");
+    node = std::move(*concrete);
   }
   return general;
 }

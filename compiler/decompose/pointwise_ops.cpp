@@ -92,7 +92,8 @@ Decomposition dividing(const Binary& f) {
   return [f](OpCall& c) {
     const DType dtype = c.promoted({"self", "other"});
     const Value divisor = c.operand("other", dtype);
-    if (!is_float(dtype) && c.is_tensor("other")) c.require(not_equal(divisor, 0));
+    if (!is_float(dtype) && (c.is_tensor("other") || !divisor.node().is<ir::Constant>()))
+      c.require(not_equal(divisor, 0));
     return f(c.operand("self", dtype), divisor);
   };
 }

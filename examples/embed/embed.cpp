@@ -18,7 +18,8 @@ namespace {
 at::Tensor embed(kiln::Compiled& model, std::span<char*> tokens) {
   const at::Tensor ids = at::ones({1, std::ssize(tokens)}, at::kLong);
   const at::Tensor mask = at::ones(ids.sizes(), at::kLong);
-  for (std::int64_t position = 0; position < std::ssize(tokens); ++position) ids[0][position] = std::stol(tokens[position]);
+  for (std::int64_t position = 0; position < std::ssize(tokens); ++position)
+    ids[0][position] = std::stol(tokens[position]);
   const c10::NoGradGuard no_grad;
   return model->run(std::map<std::string, at::Tensor>{{"input_ids", ids}, {"attention_mask", mask}}).at(0)[0];
 }

@@ -27,6 +27,7 @@ bool differentiates_an_argument(const Flattener& arguments) {
 Dispatcher::Dispatcher(serialize::State state, bool has_original, const py::list& loaded_checks)
     : engine_(std::move(state), has_original, make_guard(loaded_checks)) {
   if (!has_original) stored_floats_ = varying_floats_of(engine_.traces());
+  floats_.note_declared(engine_.traces());
 }
 
 py::object Dispatcher::call(py::handle host, py::handle module, py::handle args, py::handle kwargs) {
@@ -46,7 +47,8 @@ py::object Dispatcher::call(py::handle host, py::handle module, py::handle args,
   if (torch_function_mode_is_active()) {
     return fall_back(site, "a TorchFunctionMode is active, as under `with torch.device(...)`", true);
   }
-  const ArgumentNames varying = floats_.in(*site.tree);
+  // A warm-up compiles floats as constants.
+  const ArgumentNames varying = engine_.options().compile_on_call ? floats_.in(*site.tree) : ArgumentNames();
   if (varying.empty() || differentiates_an_argument(site.flattened)) return serve(site, *binding, {});
   return serve_with_varying(site, *binding, varying);
 }
@@ -129,6 +131,7 @@ void Dispatcher::with_example(py::handle host, const py::tuple& args, const py::
   }
   PythonCall call(*this, site, binding->training, false);
   use(call);
+  floats_.note_declared(engine_.traces());
 }
 
 serialize::State Dispatcher::snapshot(py::handle host) {

@@ -13,6 +13,14 @@ std::uint64_t bits_of(const ir::Tree& argument) {
   return std::bit_cast<std::uint64_t>(std::get<double>(argument.constant.value));
 }
 
+std::map<std::string, std::uint64_t> constant_floats_of(const ir::Tree& call) {
+  std::map<std::string, std::uint64_t> floats;
+  for (std::size_t child = 0; child < call.children.size(); ++child) {
+    if (is_constant_float(call.children[child])) floats[argument_name(call, child)] = bits_of(call.children[child]);
+  }
+  return floats;
+}
+
 }  // namespace
 
 std::string argument_name(const ir::Tree& call, std::size_t child) {
@@ -26,6 +34,7 @@ bool is_constant_float(const ir::Tree& argument) {
 }
 
 ArgumentNames VaryingFloats::in(const ir::Tree& call) {
+  if (!declared_.empty() && declared_.contains(constant_floats_of(call))) return {};
   ArgumentNames names;
   for (std::size_t child = 0; child < call.children.size(); ++child) {
     if (!is_constant_float(call.children[child])) continue;
@@ -48,6 +57,12 @@ void VaryingFloats::note_compiled(const ir::Tree& call) {
 
 void VaryingFloats::keep_constant(const ArgumentNames& names) {
   for (const std::string& name : names) histories_[name].use = Use::Constant;
+}
+
+void VaryingFloats::note_declared(const std::vector<std::shared_ptr<const ir::GuardedTrace>>& traces) {
+  for (const auto& guarded : traces) {
+    if (!guarded->trace.symbols.empty()) declared_.insert(constant_floats_of(guarded->signature.arguments));
+  }
 }
 
 std::vector<ArgumentNames> varying_floats_of(const std::vector<std::shared_ptr<const ir::GuardedTrace>>& traces) {

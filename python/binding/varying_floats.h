@@ -27,6 +27,8 @@ class VaryingFloats {
   /// Notes the constant floats of a call that has a trace.
   void note_compiled(const ir::Tree& call);
   void keep_constant(const ArgumentNames& names);
+  /// A call that has the floats of a trace with symbols keeps them all as constants, so that its ranges serve it.
+  void note_declared(const std::vector<std::shared_ptr<const ir::GuardedTrace>>& traces);
 
  private:
   enum class Use : std::uint8_t { Steady, Varying, Constant };
@@ -35,6 +37,7 @@ class VaryingFloats {
     Use use = Use::Steady;
   };
   std::map<std::string, History> histories_;
+  std::set<std::map<std::string, std::uint64_t>> declared_;
 };
 
 /// For a wrapper without its original: each set of floats that vary in one of its traces. The largest come first, and

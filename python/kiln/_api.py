@@ -9,10 +9,10 @@ import torch
 
 from . import _C
 from ._errors import Error
-from ._function import CompiledFunction
-from ._host import Host
-from ._module import blank_module_wrapper
+from ._host import Host, is_training
 from ._wrapper import Wrapper, host_of
+from ._wrapping import OPTION_NAMES, wrap
+from ._wrapping import blank_wrapper as blank_wrapper  # Saved files name it in this module.
 
 _NO_TARGET: Any = object()
 _EQUIVALENTS = {
@@ -20,8 +20,7 @@ _EQUIVALENTS = {
     "dynamic": "give example_inputs and dynamic_shapes, or leave it out, and each new shape is traced",
     "mode": "kiln always runs its fastest kernels; the nearest option is frozen_weights=True",
     "backend": "kiln has one backend, its own",
-    "options": "kiln has example_inputs, dynamic_shapes, frozen_weights, strict, threads, max_plans, winograd and "
-    "compile_on_call",
+    "options": f"kiln has example_inputs, dynamic_shapes, {', '.join(OPTION_NAMES)}",
     "disable": "call kiln.original(fast) to run the model without kiln",
 }
 
@@ -104,8 +103,7 @@ def compile(
         raise TypeError(f"kiln.compile has no option {name!r}: {advice}")
     if dynamic_shapes is not None and example_inputs is None:
         raise Error("kiln.compile: dynamic_shapes needs example_inputs, whose sizes it leaves open")
-    options = _options(frozen_weights, strict, threads, max_plans, winograd)
-    options.compile_on_call = bool(compile_on_call)
+    options = _options(frozen_weights, strict, threads, max_plans, winograd, compile_on_call)
     if target is _NO_TARGET:
         return functools.partial(
             _compile, options=options, example_inputs=example_inputs, dynamic_shapes=dynamic_shapes
@@ -126,13 +124,15 @@ def reset(fast: Any) -> None:
             _declare(host, *host.declared)
 
 
-def _options(frozen_weights: bool, strict: bool, threads: int, max_plans: int, winograd: bool) -> _C.Options:
+def _options(
+    frozen_weights: bool, strict: bool, threads: int, max_plans: int, winograd: bool, compile_on_call: bool
+) -> _C.Options:
     for name, value, least in (("threads", threads, 0), ("max_plans", max_plans, 1)):
         if not isinstance(value, int) or not least <= value < 2**31:
             raise ValueError(f"kiln.compile: {name} must be an integer of at least {least}, not {value!r}")
     options = _C.Options()
     options.frozen_weights, options.strict, options.winograd = bool(frozen_weights), bool(strict), bool(winograd)
-    options.threads, options.max_plans = threads, max_plans
+    options.threads, options.max_plans, options.compile_on_call = threads, max_plans, bool(compile_on_call)
     return options
 
 
@@ -171,30 +171,13 @@ def _declare(host: Host, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_
 @torch.no_grad()
 def _record(host: Host, record: Callable[[], None]) -> None:
     """A module that is in eval mode already keeps the modes of its parts, such as a dropout that was left on."""
-    if host.module is not None and host.module.training:
+    if host.module is not None and is_training(host.module):
         with _in_eval_mode(host.module):
             record()
         if host.last_run.depended_on_mode:
             return
     # A model that never asks its mode is often left in training mode, and its file should run as it is.
     record()
-
-
-def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:
-    """Saved files name this function, so it must keep its name and place."""
-    return CompiledFunction() if module_class is None else blank_module_wrapper(module_class)
-
-
-def module_class_of(target: object) -> type[torch.nn.Module] | None:
-    return type(target) if isinstance(target, torch.nn.Module) else None
-
-
-def wrap(target: Any, options: _C.Options) -> Wrapper:
-    is_module = isinstance(target, torch.nn.Module)
-    name = type(target).__name__ if is_module else str(getattr(target, "__name__", type(target).__name__))
-    wrapper = blank_wrapper(module_class_of(target))
-    wrapper._kiln_attach(Host(_C.State(name, options), target))
-    return wrapper
 
 
 def _as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -212,7 +195,7 @@ def _as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 @contextlib.contextmanager
 def _in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
-    modes = [(part, part.training) for part in module.modules()]
+    modes = [(part, is_training(part)) for part in module.modules()]
     module.eval()
     try:
         yield

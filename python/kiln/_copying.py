@@ -3,13 +3,13 @@
 import copy
 from typing import Any
 
-from ._api import blank_wrapper, module_class_of
 from ._bare import restore_bare
 from ._loading import attach_saved
 from ._pickling.left_out import stand_in_for_copy
 from ._pickling.pickler import unpicklable_parts
 from ._saving import state_of
 from ._wrapper import Wrapper
+from ._wrapping import blank_wrapper, module_class_of
 
 
 def copy_wrapper(wrapper: Wrapper, memo: dict[int, Any]) -> Wrapper:

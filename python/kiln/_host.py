@@ -51,7 +51,7 @@ class Host(_C.Dispatcher):
         return list(self.module.modules()) if self.module is not None else []
 
     def modes(self) -> list[bool]:
-        return [bool(module.training) for module in self.modules()]
+        return [is_training(module) for module in self.modules()]
 
     def parameters(self) -> str:
         return _parameters_of(self.forward)
@@ -63,7 +63,7 @@ class Host(_C.Dispatcher):
             attributes = vars(module)
             found.append(checks.named_entries(attributes, _ROOT_NAMES if module is self.module else _TREE_NAMES))
             if "training" not in attributes:  # TorchScript keeps it elsewhere.
-                found.append(checks.Probe(functools.partial(getattr, module, "training"), module.training))
+                found.append(checks.Probe(functools.partial(is_training, module), is_training(module)))
             found += [
                 checks.all_entries(attributes[name])
                 for name in _TREE_TABLES
@@ -126,6 +126,11 @@ class ChildHost(Host):
 
 def _compile_child(child: torch.nn.Module, options: _C.Options) -> Host:
     return ChildHost(_C.State(type(child).__name__, options), child)
+
+
+def is_training(module: torch.nn.Module) -> bool:
+    """A frozen TorchScript module has no mode."""
+    return bool(getattr(module, "training", False))
 
 
 def owner_module(original: object) -> torch.nn.Module | None:

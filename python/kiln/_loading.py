@@ -9,13 +9,13 @@ from typing import IO, Any
 import torch
 
 from . import _C
-from ._api import wrap
 from ._bare import restore_bare
 from ._errors import Error, FormatError, SaveWarning, warn
 from ._guards.reads import Reads
 from ._host import Host, owner_module
 from ._table import RowKind, rows_of
 from ._wrapper import Wrapper
+from ._wrapping import wrap
 
 _PARTS = {"kiln_format": int, "program": str, "state_dict": dict, "constants": dict}
 _ORIGINAL_PARTS = {"original": bytes, "original_tensors": list}

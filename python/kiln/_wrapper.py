@@ -32,9 +32,9 @@ class Wrapper:
         return copy_wrapper(self, memo)
 
     def __copy__(self) -> "Wrapper":
-        from ._api import wrap
         from ._bare import restore_bare
         from ._saving import state_of
+        from ._wrapping import wrap
 
         host = self._kiln
         return (

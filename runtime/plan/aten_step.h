@@ -5,7 +5,7 @@
 
 #include "compiler/ir/recording.h"
 #include "compiler/lower/program.h"
-#include "runtime/aten_call.h"
+#include "runtime/plan/aten_call.h"
 #include "runtime/plan/frame.h"
 
 namespace kiln::runtime {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "runtime/plan/executable.h"
-#include "runtime/published.h"
-#include "runtime/weight_watch.h"
+#include "runtime/plan/published.h"
+#include "runtime/plan/weight_watch.h"
 
 namespace kiln::runtime {
 

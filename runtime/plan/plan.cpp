@@ -131,6 +131,10 @@ Compilation compile_for_ranges(ir::Recording& recording, const PlanSettings& set
       return result;
     } catch (const ir::NeedsFixedSymbols& demand) {
       for (const std::int32_t symbol : demand.symbols) is_fixed[symbol] = true;
+    } catch (const ir::InternalError&) {
+      // As for a formula that is too long. That must not cost the other sizes their plans.
+      if (std::ranges::count(is_fixed, false) == 0) throw;
+      is_fixed.assign(is_fixed.size(), true);
     }
   }
 }

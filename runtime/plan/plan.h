@@ -68,10 +68,10 @@ class Plan {
   [[nodiscard]] bool serves(std::span<const at::Tensor> inputs, std::span<const std::int64_t> symbols) const;
 
   /// `inputs` and `captures` stand beside the trace's. The caller has checked that their dtypes, sizes, strides and
-  /// overlaps are those recorded, or that it `serves` them. The plan itself notices where a capture is another tensor than before, or has other
-  /// values. `threads` is as in `Options`.
-  [[nodiscard]] PlanResult run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures,
-                               int threads, std::span<const std::int64_t> symbols = {}) const;
+  /// overlaps are those recorded, or that it `serves` them. The plan itself notices where a capture is another tensor
+  /// than before, or has other values. `threads` is as in `Options`.
+  [[nodiscard]] PlanResult run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
+                               std::span<const std::int64_t> symbols = {}) const;
 
   [[nodiscard]] const OpCounts& op_counts() const;
 

@@ -14,21 +14,6 @@ namespace {
 
 using Form = Forms::Form;
 
-std::string key_name(const ir::Tree& parent, std::size_t child) {
-  if (child < parent.keys.size()) {
-    if (const auto* name = std::get_if<std::string>(&parent.keys[child].value)) return *name;
-    if (const auto* number = std::get_if<std::int64_t>(&parent.keys[child].value)) return std::to_string(*number);
-  }
-  return std::to_string(child);
-}
-
-void collect_leaf_names(const ir::Tree& tree, const std::string& path, std::vector<std::string>& names) {
-  if (tree.kind == ir::Tree::Kind::Tensor) names.push_back(path.empty() ? "0" : path);
-  for (std::size_t i = 0; i < tree.children.size(); ++i) {
-    collect_leaf_names(tree.children[i], (path.empty() ? "" : path + ".") + key_name(tree, i), names);
-  }
-}
-
 /// The constants other than None, which a C++ caller cannot have meant to choose among.
 std::int64_t count_choices(const ir::Tree& tree) {
   std::int64_t count = std::holds_alternative<std::monostate>(tree.constant.value) ? 0 : 1;
@@ -38,9 +23,7 @@ std::int64_t count_choices(const ir::Tree& tree) {
 
 template <typename Names>
 std::string joined_names(const Names& names) {
-  std::string text;
-  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
-  return "(" + text + ")";
+  return "(" + c10::Join(", ", names) + ")";
 }
 
 /// Among forms with the call's count or names: the one that `fits`, or any where none does, since the engine then
@@ -73,12 +56,6 @@ bool takes(const Form& form, std::span<const at::Tensor> inputs, const std::vect
 }
 
 }  // namespace
-
-std::vector<std::string> leaf_names(const ir::Tree& tree) {
-  std::vector<std::string> names;
-  collect_leaf_names(tree, "", names);
-  return names;
-}
 
 Forms::Forms(const std::vector<std::shared_ptr<const ir::GuardedTrace>>& traces) {
   for (const auto& guarded : traces) {

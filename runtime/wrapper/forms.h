@@ -12,9 +12,6 @@
 
 namespace kiln::runtime {
 
-/// The dotted path to each tensor of a tree: "mask", "batch.ids", "0". A tree that is one tensor calls it "0".
-std::vector<std::string> leaf_names(const ir::Tree& tree);
-
 /// The argument structures of loaded traces. C++ passes only tensors, so a call must be matched to one of them.
 class Forms {
  public:

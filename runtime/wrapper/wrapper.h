@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "runtime/engine.h"
-#include "runtime/published.h"
+#include "runtime/plan/published.h"
 #include "runtime/wrapper/forms.h"
 #include "runtime/wrapper/module_tree.h"
 #include "serialize/state.h"

@@ -7,6 +7,7 @@
 
 #include "compiler/ir/open_sizes.h"
 #include "serialize/errors.h"
+#include "serialize/layout.h"
 #include "serialize/limits.h"
 #include "serialize/text.h"
 
@@ -173,34 +174,14 @@ void verify_table(const std::vector<TableEntry>& table) {
 
 }  // namespace
 
-std::int64_t verify_layout(const ir::Layout& layout) {
-  const auto bounded = [](std::int64_t value) {
-    if (value < 0 || value > limits::kElements) fail_damaged("a tensor's size, stride or offset is out of range");
-    return value;
-  };
-  const auto product = [&](std::int64_t a, std::int64_t b) {
-    std::int64_t result = 0;
-    return bounded(__builtin_mul_overflow(a, b, &result) ? -1 : result);
-  };
-  check_limit(layout.sizes.size(), limits::kRank, "dimensions in a tensor");
-  if (layout.sizes.size() != layout.strides.size()) fail_damaged("a tensor's sizes and strides differ in number");
-  std::int64_t count = 1;
-  std::int64_t last = bounded(layout.offset);
-  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
-    const std::int64_t size = std::max<std::int64_t>(bounded(layout.sizes[d]), 1);
-    count = product(count, size);
-    last = bounded(last + product(size - 1, bounded(layout.strides[d])));
-  }
-  return layout.end();
-}
-
 void verify(const ir::Trace& trace, std::size_t table_size) {
   verify_values(trace, table_size);
   if (!trace.symbols.empty()) verify_symbols(trace);
 }
 
 void verify(const State& state) {
-  require(state.options.threads >= 0 && state.options.max_plans >= 0, "an option is negative");
+  require(state.options.threads >= 0, "its number of threads is negative");
+  require(state.options.max_plans >= 1, "its max_plans is zero or negative");
   verify_table(state.tensors);
   std::size_t nodes = 0;
   std::size_t values = 0;

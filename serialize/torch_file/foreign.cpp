@@ -93,7 +93,9 @@ std::string describe_foreign_zip(const ZipReader::Entries& entries) {
     return std::ranges::any_of(entries, [&](const auto& entry) { return entry.first.ends_with(ending); });
   };
   if (has_entry("archive_format") || has_entry("serialized_exported_program.json")) {
-    return it_is("a .pt2 archive from torch.export or AOTInductor", kStartFromModel);
+    return it_is(
+        "a .pt2 archive from torch.export or AOTInductor",
+        ". Save kiln.compile(torch.export.load(path)) with kiln.save; for AOTInductor's, compile the model itself");
   }
   if (has_entry(".npy")) return it_is("a NumPy .npz archive, not a model", ". Name the file that kiln saved");
   return it_is("a zip with no data.pkl in it", ". If it holds the file that kiln saved, unpack it first");
@@ -112,7 +114,7 @@ std::string describe_foreign_pickle(const pickle::Object& root) {
 
 std::string describe_foreign_archive() {
   return it_is("a TorchScript archive (from torch.jit.save or torch::save) of a module that is not a compiled one",
-               kStartFromModel);
+               ". Load it with PyTorch, compile that with kiln, call it once, and save it with kiln's save");
 }
 
 }  // namespace kiln::serialize

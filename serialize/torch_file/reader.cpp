@@ -8,8 +8,8 @@
 
 #include "serialize/errors.h"
 #include "serialize/io/huge_pages.h"
+#include "serialize/layout.h"
 #include "serialize/limits.h"
-#include "serialize/program/verify.h"
 #include "serialize/text.h"
 #include "serialize/torch_file/foreign.h"
 #include "serialize/torch_file/storage_class.h"

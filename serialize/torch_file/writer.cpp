@@ -6,9 +6,9 @@
 #include <string>
 
 #include "serialize/errors.h"
+#include "serialize/layout.h"
 #include "serialize/limits.h"
 #include "serialize/pickle/reader.h"
-#include "serialize/program/verify.h"
 #include "serialize/text.h"
 #include "serialize/torch_file/storage_class.h"
 #include "serialize/zip/writer.h"

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "compiler/ir/internal_error.h"
+#include "compiler/ir/open_sizes.h"
 #include "serialize/file.h"
 #include "serialize/program/program.h"
 #include "serialize/zip/writer.h"
@@ -19,6 +20,18 @@ auto unless_refused(const Parse& parse) -> std::optional<decltype(parse())> {
     return parse();
   } catch (const FormatError&) {
     return std::nullopt;
+  }
+}
+
+/// As a call does before it runs any op, at both ends of the ranges.
+void use_expressions(const ir::Trace& trace) {
+  for (const auto end : {&ir::Symbol::lowest, &ir::Symbol::highest}) {
+    std::vector<std::int64_t> values;
+    values.reserve(trace.symbols.size());
+    for (const ir::Symbol& symbol : trace.symbols) values.push_back(symbol.*end);
+    if (const ir::Expression* failed = ir::failed_condition(trace, values)) ir::spell(*failed, trace.symbols);
+    for (const auto& sizes : trace.sizes) ir::specialize(sizes, values);
+    for (const ir::TraceNode& node : trace.nodes) ir::specialize(node, values);
   }
 }
 
@@ -48,6 +61,7 @@ bool pickle(std::string_view bytes) {
 bool program(std::string_view bytes) {
   const auto parsed = unless_refused([&] { return serialize::read_program(bytes); });
   if (!parsed) return false;
+  for (const auto& guarded : parsed->state.traces) use_expressions(guarded->trace);
   const std::string written = serialize::write_program(parsed->state);
   ir::check(serialize::write_program(serialize::read_program(written).state) == written,
             "a program changed on re-saving");

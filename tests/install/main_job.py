@@ -4,11 +4,14 @@ import multiprocessing
 import sys
 from pathlib import Path
 
+import numpy
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import kiln
+
+KEPT = Path(__file__).parents[1] / "serialize/files/format1"
 
 
 class Net(nn.Module):
@@ -51,6 +54,8 @@ def save():
         child.start()
         child.join(300)
         assert child.exitcode == 0, method
+    ranged = kiln.compile(net, example_inputs=(x[:1],), dynamic_shapes=({0: torch.export.Dim("batch", max=32)},))
+    kiln.save(ranged, "ranged.pt")
     kiln.save(fast, "kiln_save.pt")
     torch.save(fast, "torch_save.pt")
     torch.save((x, expected), "example.pt")
@@ -64,6 +69,14 @@ def load():
         assert type(kiln.original(restored)) is Net
         assert_runs_compiled(restored, x[:5], expected[:5])
     assert_runs_compiled(torch.load("torch_save.pt"), x, expected)
+    ranged = kiln.load("ranged.pt")
+    for count in (3, 32, 7):
+        assert_runs_compiled(ranged, x[:count], expected[:count])
+    assert kiln.explain(ranged).compilations == 1
+    # conda-forge's PyTorch wrote this one.
+    arrays = numpy.load(KEPT / "module.npz")
+    x, expected = (torch.from_numpy(arrays[name]) for name in ("in.input", "out.0"))
+    assert_runs_compiled(kiln.load(KEPT / "module_kiln_save.pt"), x, expected)
 
 
 if __name__ == "__main__":

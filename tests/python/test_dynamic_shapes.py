@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import json
 import pickle
 import random
 
@@ -84,8 +85,11 @@ def test_images_of_any_size_keep_their_memory_format():
 
 @pytest.mark.parametrize(
     ("size", "words"),
-    [((65, 4), "dimension 0 of input input .batch. is outside the declared range, batch from 1 to 64")]
-    + [((0, 4), "batch from 1 to 64"), ((3, 5), "dimension 1 of input input must be 4")],
+    [
+        ((65, 4), "dimension 0 of input input .batch. is outside the declared range, batch from 1 to 64"),
+        ((0, 4), "batch from 1 to 64"),
+        ((3, 5), "dimension 1 of input input must be 4"),
+    ],
 )
 def test_a_file_names_the_dimension_that_does_not_fit(size, words):
     bare = kiln.load(saved(with_dynamic_batch(models.mlp().eval(), torch.randn(3, 4))))
@@ -208,13 +212,134 @@ def test_random_draws_are_eagers():
     assert kiln.explain(fast).traces == 1
 
 
-def test_other_strides_and_repeated_tensors_need_no_more_plans():
+def test_other_strides_need_no_more_plans():
     def mix(x, y):
         return (x * y.exp()).view(-1)
 
     fast = with_dynamic_batch(mix, torch.randn(3, 4), torch.randn(3, 4))
     calls = [(torch.randn(4, count).t(), torch.randn(count, 8)[:, ::2]) for count in (5, 6)]
-    assert_serves(fast, lambda x, y: mix(x.contiguous(), y), [2 * rows(7)[0], *calls, 2 * rows(9)[0]], plans=1)
+    assert_serves(fast, lambda x, y: mix(x.contiguous(), y), [(*rows(7)[0], *rows(7)[0]), *calls], plans=1)
+
+
+def test_one_tensor_passed_twice_is_served_where_the_model_does_not_ask_about_it():
+    fast = with_dynamic_batch(torch.sub, *2 * rows(3)[0])
+    assert_serves(fast, torch.sub, [2 * rows(7)[0], (*rows(5)[0], *rows(5)[0]), 2 * rows(9)[0]], plans=None)
+    assert kiln.explain(fast).compilations == 2
+
+
+def test_a_model_that_asks_whether_two_arguments_are_one_tensor_gets_its_answer():
+    def attend(query, key):
+        return query * 2 if query is key else query + key + 1
+
+    fast, (a, b) = with_dynamic_batch(attend, torch.randn(3, 4), torch.randn(3, 4)), torch.randn(2, 5, 4)
+    for call in ((a, b), (a, a), (b, b), (b, a)):
+        with compiled_calls(fast):
+            assert_close(fast(*call), attend(*call))
+    with pytest.raises(kiln.NotTraceable, match="one tensor twice"):
+        with_dynamic_batch(attend, a, a)
+
+
+def test_a_view_without_a_rule_follows_an_offset_that_depends_on_a_size():
+    table = torch.randn(65, 4, 4)
+
+    def lookup(x):
+        return x + table[x.shape[0]].diagonal()
+
+    assert_serves(with_dynamic_batch(lookup, torch.randn(3, 4)), lookup, rows(3, 5, 3), plans=2)
+
+
+@pytest.mark.parametrize("make_dense", [torch.Tensor.contiguous, torch.Tensor.flatten])
+@pytest.mark.parametrize("widths", [(8, 12, 8, 13), (12, 8, 13, 8)])
+def test_a_slice_is_copied_at_just_the_sizes_at_which_eager_copies_it(make_dense, widths):
+    def bump(x):
+        return make_dense(x[:, :8]).add_(1).sum() + x.sum()
+
+    fast = kiln.compile(bump, example_inputs=torch.randn(3, 10), dynamic_shapes=({1: Dim.AUTO},))
+    for width in widths:
+        x = torch.randn(3, width)
+        twin = x.clone()
+        assert_close((fast(x), x), (bump(twin), twin))
+    # The call that first meets the view writes to its argument, and so gives the recorded results.
+    assert (kiln.explain(fast).compiled_calls, kiln.explain(fast).fallback_calls) == (3, 0)
+
+
+def test_a_write_that_one_row_skips_is_skipped():
+    total = torch.zeros(())
+
+    def tally(x):
+        if x.shape[0] > 1:
+            total.add_(1)
+        return x * 2
+
+    fast = with_dynamic_batch(tally, torch.randn(3, 4))
+    for (x,) in rows(1, 1, 4, 5, 1):
+        assert_close(fast(x), x * 2)
+    assert (total, kiln.explain(fast).fallback_calls) == (2, 0)
+
+
+def test_a_special_case_for_one_long_row_is_kept_though_the_example_is_zeros():
+    def scaled(x):
+        return x * 3 if x.shape[0] == 1 and x.shape[1] > 8 else x * 2
+
+    fast = kiln.compile(scaled, example_inputs=torch.zeros(2, 4), dynamic_shapes=({0: BATCH, 1: LENGTH},))
+    for x in (torch.randn(1, 4), torch.randn(1, 16), torch.randn(3, 16)):
+        with compiled_calls(fast):
+            assert_close(fast(x), scaled(x))
+
+
+def test_dividing_integers_by_a_size_that_comes_to_zero_raises_eagers_error():
+    fast = with_dynamic_batch(lambda ids: ids // (ids.shape[0] - 4), torch.arange(6))
+    with compiled_calls(fast):
+        assert_close(fast(torch.arange(7)), torch.arange(7) // 3)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(torch.arange(4))
+
+
+def test_another_float_leaves_the_ranges_of_the_declared_one():
+    fast = kiln.compile(torch.mul, example_inputs=(torch.randn(3, 4), 0.7), dynamic_shapes=({0: BATCH}, None))
+    for count, scale in [(3, 0.7), (3, 0.8), (5, 0.7), (6, 0.7)]:
+        x = torch.randn(count, 4)
+        with compiled_calls(fast):
+            assert_close(fast(x, scale), x * scale)
+    assert kiln.explain(fast).compilations == 2
+
+
+def test_a_custom_op_needs_no_plan_for_each_size():
+    @torch.library.custom_op("kiln_tests::stack_twice", mutates_args=())
+    def stack_twice(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, x])
+
+    stack_twice.register_fake(lambda x: torch.cat([x, x]))
+    fast = with_dynamic_batch(lambda x: stack_twice(x.exp()) + 1, torch.randn(3, 4))
+    for (x,) in rows(3, 5, 9):
+        with compiled_calls(fast):
+            assert_close(fast(x), torch.cat([x, x]).exp() + 1)
+    assert kiln.explain(fast).compilations == 1
+
+
+def test_a_file_whose_sizes_are_right_at_the_first_call_alone_gives_no_wrong_result():
+    def spread(x):
+        return x.exp().t() + 1
+
+    contents = torch.load(saved(with_dynamic_batch(spread, torch.randn(3, 4))))
+    program = json.loads(contents["program"])
+    for sizes in program["traces"][0]["sizes"][1:]:
+        sizes[sizes.index({"symbol": 0})] = {"min": [{"symbol": 0}, 3]}
+    bare = kiln.load(saved(contents | {"program": json.dumps(program)}, torch.save))
+    for (x,) in rows(3, 9, 2, 40):
+        with compiled_calls(bare):
+            assert_close(bare(x), spread(x))
+
+
+def test_a_file_that_needs_a_plan_for_each_size_stops_compiling_sizes_that_do_not_come_again():
+    def scaled(x):
+        return x * x.shape[0] ** -0.5
+
+    bare = kiln.load(saved(with_dynamic_batch(scaled, torch.randn(3, 4))))
+    with one_warning(kiln.FallbackWarning, "keep changing"):
+        for (x,) in rows(*range(2, 50)):
+            assert_close(bare(x), scaled(x))
+    assert kiln.explain(bare).compilations == 32
 
 
 def test_a_strided_argument_that_is_written_to_is_not_copied():

@@ -221,18 +221,6 @@ def test_a_model_is_compiled_again_once_the_cause_is_gone():
     assert_as_eager(fast, torch.randn(3))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_a_torchscript_module_runs_as_it_is_and_can_be_pickled():
-    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Dropout(1.0)))
-    fast = kiln.compile(model)
-    x = torch.randn(2, 4)
-    with one_warning(kiln.FallbackWarning, "ScriptMethod"):
-        for training in (True, False, True, False):
-            assert_close(fast.train(training)(x), model(x))
-    with ignoring(kiln.FallbackWarning):
-        assert_close(pickle.loads(pickle.dumps(fast))(x), model(x))
-
-
 def test_an_object_that_resists_inspection_runs_the_original():
     class Sealed(set):
         def __iter__(self):

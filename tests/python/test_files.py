@@ -4,6 +4,8 @@ import copy
 import io
 import os
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from support import assert_as_eager, ignoring, one_warning, saved
+from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -54,6 +56,19 @@ def test_torch_load_reads_the_weights_of_a_kiln_file(model, fast, tmp_path):
     kiln.save(fast, path)
     assert_close(torch.load(path)["state_dict"], dict(model.state_dict()))
     assert_as_eager(kiln.load(str(path), mmap=True), models.images(), eager=model)
+
+
+def test_a_mapped_embedding_is_read_from_the_files_own_pages(tmp_path):
+    embedding, path = torch.nn.Embedding(4096, 256).eval(), tmp_path / "embedding.pt"
+    kiln.save(kiln.compile(embedding, example_inputs=torch.arange(4096)), path)
+    loaded, ids = kiln.load(path, mmap=True), torch.randperm(4096)
+    with torch.no_grad(), compiled_calls(loaded):
+        assert_close(loaded(ids), embedding(ids))
+    # A page that was copied, and so could not be shared with another worker, counts as anonymous.
+    mapping = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+    kilobytes = {field: int(re.search(rf"{field}: +(\d+)", mapping)[1]) for field in ("Rss", "Anonymous")}
+    assert kilobytes["Rss"] >= embedding.weight.nbytes // 1024
+    assert kilobytes["Anonymous"] == 0
 
 
 def test_torch_load_can_map_the_file_and_place_its_tensors(model, fast, tmp_path):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from support import assert_as_eager, compiled_calls, ignoring, saved
+from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -101,3 +101,61 @@ def test_a_torchscript_module_runs_compiled_and_saves(kind):
     assert not kiln.explain(fast).aten_ops
     for twin in (kiln.load(saved(fast)), pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast)):
         assert_as_eager(twin, models.images(3), eager=model)
+
+
+class Switched(nn.Module):
+    sizes: list[int]
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = nn.Linear(4, 4), nn.Dropout(1.0)
+        self.doubles, self.sizes = False, [1, 3]
+
+    def forward(self, x):
+        y = self.dropout(self.linear(x)).split(self.sizes, 1)[0] + 1
+        return y * 2 if self.doubles else y
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_change_to_a_torchscript_modules_state_takes_effect(nested):
+    script, x = torch.jit.script(Switched()), torch.randn(2, 4)
+    model = nn.Sequential(script, nn.Tanh()) if nested else script
+    fast = kiln.compile(model)
+    with ignoring(kiln.FallbackWarning):
+        fast(x)
+    for change in (
+        fast.eval,
+        lambda: setattr(script, "doubles", True),
+        lambda: setattr(script, "sizes", [2, 2]),
+        lambda: setattr(script.linear, "bias", nn.Parameter(torch.randn(4))),
+    ):
+        change()
+        assert_as_eager(fast, x)
+    assert_close(fast.train()(x), model(x))
+    assert_close(pickle.loads(pickle.dumps(fast))(x), model(x))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class Listing(nn.Module):
+    def forward(self, x):
+        values: list[float] = x.tolist()
+        return x * values[0]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("kind", "reason"), [(Counting, "changes"), (Listing, "tolist")])
+def test_torchscript_that_a_plan_cannot_repeat_runs_as_it_is(kind, reason):
+    fast, twin = kiln.compile(torch.jit.script(kind())), kind()
+    with one_warning(kiln.FallbackWarning, reason):
+        for x in torch.randn(4, 3):
+            assert_close(fast(x), twin(x))

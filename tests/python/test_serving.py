@@ -36,6 +36,9 @@ def test_without_compile_on_call_only_a_warm_up_compiles():
     with one_warning(kiln.FallbackWarning, "compile_on_call"):
         for images in (models.images(3), models.images(4)):
             assert_close(fast(images), model(images))
+        fast(models.images(2), 3.0)
+    with compiled_calls(fast):
+        fast(models.images(2), 2.0)
     assert kiln.explain(fast).compilations == 1
     with pytest.raises(kiln.NotTraceable, match="no warm-up"):
         kiln.compile(model, compile_on_call=False, strict=True)(models.images())

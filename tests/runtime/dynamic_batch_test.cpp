@@ -39,7 +39,8 @@ TEST_F(DeclaredBatch, TwoPlansServeTheRangeWithTheOriginalAndWithout) {
 TEST_F(DeclaredBatch, SizesThatTheModelComputesFollowIt) {
   const Unary function = [](const Tensor& x) {
     const std::int64_t rows = x.size(0);
-    return torch::cat({x.view({rows * 2, 3}) / rows, torch::ones({rows + 1, 3})}) + torch::arange(3 * rows + 1).unsqueeze(1);
+    return torch::cat({x.view({rows * 2, 3}) / rows, torch::ones({rows + 1, 3})}) +
+           torch::arange(3 * rows + 1).unsqueeze(1) * torch::tensor(rows);
   };
   Compiled fast = compile(function);
   fast->declare_dynamic_batch({torch::randn({4, 6})}, {.min = 2});
@@ -60,7 +61,8 @@ TEST_F(DeclaredBatch, ASizeOutsideTheRangeRunsTheOriginalOrIsNamed) {
   const Tensor x = torch::randn({9, 6});
   EXPECT_TRUE(agree(fast(x), net(x)));
   EXPECT_TRUE(fell_back_because(fast, "batch from 1 to 8"));
-  EXPECT_TRUE(mentions(message_of<InputMismatch>([&] { without_original(fast)(x); }), "dimension 0 of input 0 (batch)"));
+  EXPECT_TRUE(
+      mentions(message_of<InputMismatch>([&] { without_original(fast)(x); }), "dimension 0 of input 0 (batch)"));
 }
 
 TEST_F(DeclaredBatch, AModelThatDependsOnTheSizeOtherwiseIsRefusedWithTheReason) {
@@ -68,13 +70,16 @@ TEST_F(DeclaredBatch, AModelThatDependsOnTheSizeOtherwiseIsRefusedWithTheReason)
                        "at batch size 64, it calls aten::sin in place of aten::cos"));
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.size(0) == 1 ? x * 2 : x.cos(); }),
                        "at batch size 1, its output 0 differs"));
-  EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x * (1.0 / static_cast<double>(x.size(0))); }), "aten::mul"));
+  EXPECT_TRUE(
+      mentions(refusal_of([](const Tensor& x) { return x * (1.0 / static_cast<double>(x.size(0))); }), "aten::mul"));
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.slice(0, 0, x.size(0) / 2); }), "aten::slice"));
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return torch::stack(x.unbind()); }), "aten::unbind"));
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.matmul(x.t()).flatten(); }), "not a linear function"));
-  EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x * torch::tensor(x.size(0)); }), "constants"));
+  const Tensors gains{torch::randn({6}), torch::randn({6})};
+  EXPECT_TRUE(mentions(refusal_of([&](const Tensor& x) { return x * gains[x.size(0) % 2]; }), "constants"));
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.view({3, 6}); }), "at batch size 2, it fails"));
-  EXPECT_TRUE(mentions(message_of<Error>([] { compile(Mlp())->declare_dynamic_batch({torch::randn({65, 6})}); }), "1 to 64"));
+  EXPECT_TRUE(
+      mentions(message_of<Error>([] { compile(Mlp())->declare_dynamic_batch({torch::randn({65, 6})}); }), "1 to 64"));
 }
 
 TEST_F(DeclaredBatch, ALoadedTraceDoesNotStandForAnotherOriginal) {
@@ -121,7 +126,8 @@ TEST_F(TorchScript, ALoadedModuleRunsCompiledWithLiveWeightsAndSaves) {
   fast->declare_dynamic_batch({torch::randn({2, 6})});
   script.attr("weight").toTensor().mul_(2);
   EXPECT_EQ(fast->named_parameters().keys(), std::vector<std::string>{"weight"});
-  for (const Compiled& model : {fast, without_original(fast), Compiled(std::dynamic_pointer_cast<CompiledImpl>(fast->clone()))}) {
+  for (const Compiled& model :
+       {fast, without_original(fast), Compiled(std::dynamic_pointer_cast<CompiledImpl>(fast->clone()))}) {
     expect_serves(model, eager, {4, 9, 30}, 1);
   }
   script.train();

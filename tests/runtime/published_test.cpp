@@ -1,4 +1,4 @@
-#include "runtime/published.h"
+#include "runtime/plan/published.h"
 
 #include <gtest/gtest.h>
 

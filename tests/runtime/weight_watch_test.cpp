@@ -1,4 +1,4 @@
-#include "runtime/weight_watch.h"
+#include "runtime/plan/weight_watch.h"
 
 #include <ATen/MapAllocator.h>
 
@@ -10,7 +10,7 @@
 #include "compiler/codegen/target.h"
 #include "compiler/trace/checksum.h"
 #include "compiler/trace/memory.h"
-#include "runtime/mappings.h"
+#include "runtime/plan/mappings.h"
 #include "tests/runtime/support.h"
 #include "tests/support/scratch_folder.h"
 

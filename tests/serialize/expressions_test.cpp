@@ -21,7 +21,8 @@ ir::GuardedTrace trace_with_symbols() {
   ir::Trace& trace = guarded.trace;
   trace.nodes[1] = {"aten::div.Tensor", {{"self", value(3)}, {"other", {of(Power, {kRows, real(0.5)})}}}, {value(4)}};
   trace.symbols = {{"rows", 1, 64, 2}};
-  trace.sizes = {{kRows, constant(3)}, {constant(4), constant(3)}, {constant(4)}, {kRows, constant(4)}, {kRows, constant(4)}};
+  trace.sizes = {
+      {kRows, constant(3)}, {constant(4), constant(3)}, {constant(4)}, {kRows, constant(4)}, {kRows, constant(4)}};
   trace.conditions = {of(Equal, {of(Modulo, {kRows, constant(2)}), constant(0)})};
   return guarded;
 }

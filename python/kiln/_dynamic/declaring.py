@@ -15,14 +15,17 @@ from .exporting import export
 from .expressions import Unsupported
 from .importing import NO_LIMIT, SymbolicTrace, import_program
 
+_LARGEST_CHECKED = 512
+
 
 class Declaration:
     """Calling it declares the ranges for the modes that the module is in. It exports the model only the first time."""
 
     def __init__(self, host: Host, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> None:
         self._host = host
-        self._dims = open_dims(host.forward, Example(args, kwargs), dynamic_shapes)
-        self._example = Example(args, kwargs).resized({})
+        self._given = Example(args, kwargs)
+        self._dims = open_dims(host.forward, self._given, dynamic_shapes)
+        self._example = self._given.resized({})
         self._trace: SymbolicTrace | None = None
         # Calls at the low ends of the ranges, on which the model does something else than its exported graph.
         self._exceptions: list[Example] = []
@@ -50,6 +53,7 @@ class Declaration:
         trace = import_program(program, program.module(check_guards=False), weights)
         _name_symbols(trace, self._dims)
         self._check_low_ends(trace)
+        self._check_repeats(trace)
         return trace
 
     def _enlarged_example(self) -> tuple[Example, list[torch.Tensor]]:
@@ -70,6 +74,14 @@ class Declaration:
                 raise
             raise Unsupported(f"it fails when the example's sizes of 1 are made 2: {error}") from error
 
+    def _check_repeats(self, trace: SymbolicTrace) -> None:
+        """Export is given tensors that are all distinct, so it follows `if key is query` without a guard."""
+        given = self._given
+        if len(set(map(id, given.tensors))) < len(given.tensors) and _fits(trace, given):
+            text = trace.text(_input_order(self._host, self._example))
+            if clause := self._host.difference(given.args, given.kwargs, text, trace.captures):
+                raise Unsupported(f"where it is given one tensor twice, as in the example, {clause}")
+
     def _check_low_ends(self, trace: SymbolicTrace) -> None:
         """Export assumes that no size is 1, so it follows `if len(x) > 1` without a guard."""
         typical = _symbol_values(trace, self._exported)
@@ -79,18 +91,38 @@ class Declaration:
             self._check(trace, typical, agreeing)
 
     def _check(self, trace: SymbolicTrace, typical: Mapping[Any, int], low: Mapping[Any, int]) -> bool:
+        """Leaves these low values out of the trace, unless the model agrees with it on them."""
+        guarded = trace.conditions
+        if set(low.values()) == {1}:
+            # Most guards against a size of 1 are export's own, about memory order, so the model is asked instead.
+            is_low = sympy.And(*(sympy.Eq(symbol, 1) for symbol in low))
+            trace.conditions = [one if _may_hold(one, low) else sympy.Or(one, is_low) for one in guarded]
         values = {**typical, **low}
         if not _meets_conditions(trace, values):
-            return False
-        example = self._exported.resized(_sizes_at(trace, values))
-        # Where the model raises an error, its trace is not to give an answer.
+            values = {symbol: one.lowest for symbol, one in trace.symbols.items()} | dict(low)
+        # What a model does about a size of 1 may depend on its other sizes.
+        largest = _LARGEST_CHECKED if len(values) <= 3 else _LARGEST_CHECKED // 16
+        high = {symbol: max(min(one.highest, largest), typical[symbol]) for symbol, one in trace.symbols.items()}
+        needs_high = 1 in low.values() and len(low) < len(values)
+        if self._agrees(trace, values) and not (needs_high and self._agrees(trace, high | dict(low)) is False):
+            return True
+        trace.conditions = guarded
+        if all(_may_hold(one, low) for one in guarded):
+            guarded.append(sympy.Or(*(sympy.Ne(symbol, value) for symbol, value in low.items())))
+        return False
+
+    def _agrees(self, trace: SymbolicTrace, values: Mapping[Any, int]) -> bool | None:
+        """None where the trace does not hold for these values, or the model raises an error."""
+        if not _meets_conditions(trace, values):
+            return None
+        example = self._exported.resized(_sizes_at(trace, values)).varied()
         with contextlib.suppress(Exception):
             order = _input_order(self._host, example)
             if not self._host.difference(example.args, example.kwargs, trace.text(order), trace.captures):
                 return True
             self._exceptions.append(example)
-        trace.conditions.append(sympy.Or(*(sympy.Ne(symbol, value) for symbol, value in low.items())))
-        return False
+            return False
+        return None
 
 
 def declare(host: Host, example: Example, trace: SymbolicTrace) -> None:
@@ -105,7 +137,7 @@ def _input_order(host: Host, example: Example) -> list[int]:
 
 def _name_symbols(trace: SymbolicTrace, dims: Sequence[OpenDim]) -> None:
     """The first `Dim` that a symbol stands for decides, or else the first hint."""
-    for one in sorted(reversed(dims), key=lambda one: one.root is not None):
+    for one in sorted(dims, key=lambda one: one.root is None)[::-1]:
         size = trace.inputs[one.place[0]][1][one.place[1]]
         if one.root is not None and size.free_symbols:
             (symbol,) = size.free_symbols
@@ -141,6 +173,13 @@ def _sizes_at(trace: SymbolicTrace, values: Mapping[Any, int]) -> dict[Place, in
 def _meets_conditions(trace: SymbolicTrace, values: Mapping[Any, int]) -> bool:
     with contextlib.suppress(ZeroDivisionError):
         return all(condition.subs(values) is sympy.true for condition in trace.conditions)
+    return False
+
+
+def _may_hold(condition: Any, values: Mapping[Any, int]) -> bool:
+    """For values of only some of its symbols."""
+    with contextlib.suppress(ZeroDivisionError):
+        return condition.subs(values) is not sympy.false
     return False
 
 

@@ -55,6 +55,18 @@ class Example:
             tensors.append(torch.empty_permuted(values.shape, tuple(order), dtype=values.dtype).copy_(values))
         return self.with_tensors(tensors)
 
+    def varied(self) -> "Example":
+        """Random numbers replace floats that are all zeros, on which too many different programs agree."""
+        generator = torch.Generator().manual_seed(0)
+        return self.with_tensors(
+            [
+                torch.empty_like(one).uniform_(generator=generator)
+                if one.is_floating_point() and not one.any()
+                else one
+                for one in self.tensors
+            ]
+        )
+
 
 def open_dims(forward: Callable[..., Any], example: Example, dynamic_shapes: Any) -> list[OpenDim]:
     """Reads `dynamic_shapes` as `torch.export` does, except that an argument which is left out is static."""

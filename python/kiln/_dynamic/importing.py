@@ -19,6 +19,8 @@ NO_LIMIT = 2**31 - 1
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 # They check what the signature and the conditions already fix.
 _CHECKS = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size")
+# It checks no sizes, so a file may not call it.
+_DECOMPOSED_BATCH_NORM = "aten::_native_batch_norm_legit_no_training"
 
 
 @dataclass
@@ -130,7 +132,8 @@ class _Importer:
         }
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
-        target, result = node.target, node.meta.get("val")
+        target = node.target
+        result: Any = node.meta.get("val")
         if isinstance(result, _NUMBERS):
             spell(as_sympy(result), self._symbols)
             return result
@@ -152,11 +155,15 @@ class _Importer:
         op = "aten::clone" if schema.name == "aten::lift_fresh_copy" else target.name()
 
         named = dict(zip((formal.name for formal in schema.arguments), args, strict=False)) | kwargs
+        if op == _DECOMPOSED_BATCH_NORM and all(user.args[1:] == (0,) for user in node.users):
+            named |= {"training": False, "cudnn_enabled": False}
+            return [self._add_node("aten::batch_norm", named, result[0], returns=1)]
+        return self._add_node(op, named, result, len(schema.returns))
+
+    def _add_node(self, op: str, named: dict[str, Any], result: Any, returns: int) -> Any:
         arguments = [[name, self._argument(value)] for name, value in named.items()]
-        defined = self.define(result) if schema.returns else []
-        self._nodes.append(
-            {"op": op, "arguments": arguments, "results": [defined] if len(schema.returns) == 1 else defined}
-        )
+        defined = self.define(result) if returns else []
+        self._nodes.append({"op": op, "arguments": arguments, "results": [defined] if returns == 1 else defined})
         return defined
 
     def _argument(self, value: Any) -> Any:

@@ -1,15 +1,16 @@
 """An `ExportedProgram` as the target of `kiln.compile`."""
 
 import contextlib
+import inspect
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import _C
-from .._api import wrap
 from .._bare import restore_bare
 from .._wrapper import Wrapper
+from .._wrapping import wrap
 from .declaring import declare
 from .example import Example
 from .expressions import Unsupported
@@ -50,6 +51,9 @@ def compile_program(
 
 def _module_of(program: ExportedProgram, *, check_guards: bool) -> torch.fx.GraphModule:
     module = program.module(check_guards=check_guards)
+    if guards := getattr(module, "_guards_fn", None):
+        # Their decorator changes Dynamo's settings on each call, which no trace can stand for.
+        guards.forward = inspect.unwrap(guards.forward)
     # A program does what it was exported to do, and its `eval` only raises an error.
     for part in module.modules():
         part.training = False

@@ -4,7 +4,7 @@ import collections
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import CellType, FrameType
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ class FloatWatch(Watch):
         self,
         original: object,
         forward: Callable[..., Any],
-        modules: Iterable[torch.nn.Module],
+        modules: Collection[torch.nn.Module],
         last: LastRun,
         floats: list[Varying],
     ) -> None:

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+_CALLS = ("prim::CallMethod", "prim::CallFunction")
+_DEEPEST_CALL = 32
 _OBJECTIONS = {
     "prim::PythonOp": "it calls Python from TorchScript",
-    "prim::CallMethod": "it calls a method that TorchScript cannot inline",
+    **dict.fromkeys(_CALLS, "it makes a call that TorchScript cannot inline"),
     "prim::Print": "it prints from TorchScript",
     "prim::fork": "it forks a task in TorchScript",
     "prim::tolist": "it calls tolist() in TorchScript",
@@ -36,6 +38,10 @@ class ScriptState:
         self._reads: dict[tuple[int, str], int] = {}
         self._objects: dict[int, Any] = {0: self._owner}
         graph = function.inlined_graph
+        # While the executor's optimisations are off, each pass inlines one level of calls.
+        for _ in range(_DEEPEST_CALL):
+            if any(map(graph.findNode, _CALLS)):
+                torch._C._jit_pass_inline(graph)
         self._visit(graph, {next(graph.inputs()).unique(): 0} if self._owner is not None else {})
 
     def __call__(self) -> tuple[object, ...]:

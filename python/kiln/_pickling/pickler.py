@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from .._api import blank_wrapper, module_class_of
 from .._guards.namespace import instance_dict
 from .._wrapper import Wrapper
+from .._wrapping import OPTION_NAMES, blank_wrapper, module_class_of
 from . import definitions, left_out
-from .unpickler import OPTION_NAMES, fill_wrapper, load_script, restore_tensor, set_attributes
+from .unpickler import fill_wrapper, load_script, restore_tensor, set_attributes
 
 _PROTOCOL = 4
 

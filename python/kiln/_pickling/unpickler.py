@@ -10,10 +10,9 @@ import torch
 from .. import _C
 from .._host import Host
 from .._wrapper import Wrapper
+from .._wrapping import OPTION_NAMES
 from .definitions import code_fingerprint
 from .left_out import LeftOut
-
-OPTION_NAMES = ("frozen_weights", "strict", "threads", "max_plans", "winograd", "compile_on_call")
 
 
 class _Unpickler(pickle.Unpickler):

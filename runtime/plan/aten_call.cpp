@@ -1,4 +1,4 @@
-#include "runtime/aten_call.h"
+#include "runtime/plan/aten_call.h"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>

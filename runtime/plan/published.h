@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "compiler/trace/fork_safety.h"
-#include "runtime/lanes.h"
+#include "runtime/plan/lanes.h"
 
 namespace kiln::runtime {
 

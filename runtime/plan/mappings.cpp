@@ -1,4 +1,4 @@
-#include "runtime/mappings.h"
+#include "runtime/plan/mappings.h"
 
 #include <cstdint>
 #include <fstream>

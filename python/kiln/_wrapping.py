@@ -1,0 +1,30 @@
+"""Makes the right kind of wrapper for a target."""
+
+from typing import Any
+
+import torch
+
+from . import _C
+from ._function import CompiledFunction
+from ._host import Host
+from ._module import blank_module_wrapper
+from ._wrapper import Wrapper
+
+OPTION_NAMES = ("frozen_weights", "strict", "threads", "max_plans", "winograd", "compile_on_call")
+
+
+def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:
+    """Saved files name this function, so it must keep its name and place."""
+    return CompiledFunction() if module_class is None else blank_module_wrapper(module_class)
+
+
+def module_class_of(target: object) -> type[torch.nn.Module] | None:
+    return type(target) if isinstance(target, torch.nn.Module) else None
+
+
+def wrap(target: Any, options: _C.Options) -> Wrapper:
+    is_module = isinstance(target, torch.nn.Module)
+    name = type(target).__name__ if is_module else str(getattr(target, "__name__", type(target).__name__))
+    wrapper = blank_wrapper(module_class_of(target))
+    wrapper._kiln_attach(Host(_C.State(name, options), target))
+    return wrapper
