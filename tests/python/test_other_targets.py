@@ -83,6 +83,8 @@ def test_a_program_whose_values_decide_a_size_runs_with_its_module_as_the_origin
     for values in ([3.0, -1, 2], [-1.0, -1, 2], [4.0, -2, -1]):
         with compiled_calls(fast):
             assert_close(fast(torch.tensor(values)), Positive()(torch.tensor(values)))
+    with pytest.raises(AssertionError, match="Guard failed"):
+        fast(torch.randn(4))
     with ignoring(kiln.SaveWarning):
         bare = kiln.load(saved(fast))
     assert_close(bare(torch.tensor([-1.0, 5, 6])), torch.tensor([10.0, 12]))
@@ -153,7 +155,7 @@ class Listing(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(("kind", "reason"), [(Counting, "changes"), (Listing, "tolist")])
+@pytest.mark.parametrize(("kind", "reason"), [(Counting, "changes"), (Listing, "pointer to a tensor")])
 def test_torchscript_that_a_plan_cannot_repeat_runs_as_it_is(kind, reason):
     fast, twin = kiln.compile(torch.jit.script(kind())), kind()
     with one_warning(kiln.FallbackWarning, reason):

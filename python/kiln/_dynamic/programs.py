@@ -53,7 +53,8 @@ def _module_of(program: ExportedProgram, *, check_guards: bool) -> torch.fx.Grap
     module = program.module(check_guards=check_guards)
     if guards := getattr(module, "_guards_fn", None):
         # Their decorator changes Dynamo's settings on each call, which no trace can stand for.
-        guards.forward = inspect.unwrap(guards.forward)
+        held = inspect.getclosurevars(guards.forward).nonlocals.values()
+        guards.forward = next(filter(inspect.isfunction, held), guards.forward)
     # A program does what it was exported to do, and its `eval` only raises an error.
     for part in module.modules():
         part.training = False
