@@ -3,11 +3,14 @@
 #include <kiln/error.h>
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
 #include <llvm/ExecutionEngine/Orc/SelfExecutorProcessControl.h>
+#include <omp.h>
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <future>
+#include <exception>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <unordered_map>
@@ -28,6 +31,36 @@ T unwrap(llvm::Expected<T> expected) {
   return std::move(*expected);
 }
 
+/// About how many instructions a kernel comes to, once its tiles and short loops are written out.
+std::int64_t emitted_size(const lower::Kernel& kernel) {
+  std::int64_t size = 0;
+  for (const lower::Instr& instr : kernel.body) {
+    std::int64_t copies = 1;
+    for (lower::LoopId id = 0; id < std::ssize(kernel.loops); ++id) {
+      const lower::Loop& loop = kernel.loops[id];
+      if ((instr.loops & lower::loop_bit(id)) != 0) copies *= loop.lanes / loop.vector_width * loop.rows * loop.unroll;
+    }
+    size += copies;
+  }
+  return size;
+}
+
+/// LibTorch's pool spins for a while after the traced run, and would take the cores from any other threads.
+void on_threads(int count, const std::function<void(bool is_caller)>& work) {
+  if (count == 1) work(true);
+  if (count <= 1) return;
+  std::vector<std::exception_ptr> failures(count);
+#pragma omp parallel num_threads(count)
+  try {
+    work(omp_get_thread_num() == 0);
+  } catch (...) {
+    failures[omp_get_thread_num()] = std::current_exception();
+  }
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+}
+
 /// The process's loaded kernels, by their text. It links them with ORC, and holds none alive.
 class KernelTable {
  public:
@@ -44,6 +77,23 @@ class KernelTable {
   }
 
   std::string new_name() { return "kiln_kernel_" + std::to_string(names_++); }
+
+  std::unique_ptr<ObjectCompiler> take_compiler() {
+    std::unique_lock lock(mutex_);
+    if (idle_compilers_.empty()) {
+      lock.unlock();
+      return std::make_unique<ObjectCompiler>();
+    }
+    std::unique_ptr<ObjectCompiler> compiler = std::move(idle_compilers_.back());
+    idle_compilers_.pop_back();
+    return compiler;
+  }
+
+  void keep_compiler(std::unique_ptr<ObjectCompiler> compiler) {
+    constexpr std::size_t kMostIdle = 4;
+    const std::scoped_lock lock(mutex_);
+    if (idle_compilers_.size() < kMostIdle) idle_compilers_.push_back(std::move(compiler));
+  }
 
   MachineCode load(const std::string& key, const std::string& name, std::unique_ptr<llvm::MemoryBuffer> object) {
     const auto kernel = std::make_shared<Loaded>(key);
@@ -97,11 +147,27 @@ class KernelTable {
   std::mutex mutex_;
   std::unique_ptr<llvm::orc::LLJIT> jit_;
   std::unordered_map<std::string, std::weak_ptr<const KernelFunction>> loaded_;
+  std::vector<std::unique_ptr<ObjectCompiler>> idle_compilers_;
   std::size_t unloaded_ = 0;
   std::atomic<std::uint64_t> names_ = 0;
 };
 
 }  // namespace
+
+void while_llvm_starts(const ir::Target& target, int threads, const std::function<void()>& work) {
+  static std::atomic<bool> has_started = false;
+  const int team = has_started.exchange(true) ? 1 : std::min(threads, 2);
+  on_threads(team, [&](bool is_caller) {
+    if (is_caller) return work();
+    // Most of what a first kernel costs is paging LLVM in, and building its tables for this CPU.
+    const lower::Kernel trivial{.body = {lower::Instr{}}};
+    std::array compilers{KernelTable::instance().take_compiler(), KernelTable::instance().take_compiler()};
+    for (std::unique_ptr<ObjectCompiler>& compiler : compilers) {
+      compiler->compile(trivial, target, "trivial");
+      KernelTable::instance().keep_compiler(std::move(compiler));
+    }
+  });
+}
 
 std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> kernels, const ir::Target& target,
                                          int threads) {
@@ -118,25 +184,22 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
     wanted.push_back(&entry->second);
   }
 
+  // The longest first, so that no thread is left with one at the end.
+  std::ranges::stable_sort(missing, std::greater(), [](const auto& job) { return emitted_size(*job.first); });
   std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
-    ObjectCompiler compiler(target);
+  on_threads(static_cast<int>(std::min<std::int64_t>(threads, std::ssize(missing))), [&](bool /*is_caller*/) {
+    std::unique_ptr<ObjectCompiler> compiler = table.take_compiler();
     for (std::size_t i = next++; i < missing.size(); i = next++) {
       const auto& [kernel, entry] = missing[i];
       const std::string name = table.new_name();
-      if (ir::dumping()) ir::dump(name + ".s", entry->first + "\n" + compiler.assembly(*kernel, name));
-      entry->second = table.load(entry->first, name, compiler.compile(*kernel, name));
+      if (ir::dumping()) {
+        const auto assembly = ObjectCompiler(/*as_text=*/true).compile(*kernel, target, name);
+        ir::dump(name + ".s", entry->first + "\n" + assembly->getBuffer().str());
+      }
+      entry->second = table.load(entry->first, name, compiler->compile(*kernel, target, name));
     }
-  };
-  {
-    // A future waits for its thread when it is destroyed, so none outlives an exception.
-    std::vector<std::future<void>> helpers;
-    for (int i = 1; i < std::min<std::int64_t>(threads, std::ssize(missing)); ++i) {
-      helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));
-    }
-    if (!missing.empty()) work();
-    for (auto& helper : helpers) helper.get();
-  }
+    table.keep_compiler(std::move(compiler));
+  });
 
   std::vector<MachineCode> result;
   result.reserve(wanted.size());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -21,7 +22,10 @@ using KernelFunction = void (*)(const Parameter* parameters, std::int64_t begin,
 /// Machine code, which is freed with the last pointer to it.
 using MachineCode = std::shared_ptr<const KernelFunction>;
 
-/// Compiles on up to `threads` threads, which have ended when it returns. Equal kernels are compiled once.
+/// Does `work` on this thread. The first time, another of OpenMP's threads sets LLVM up meanwhile.
+void while_llvm_starts(const ir::Target& target, int threads, const std::function<void()>& work);
+
+/// Compiles on up to `threads` of OpenMP's threads. Equal kernels are compiled once.
 std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> kernels, const ir::Target& target,
                                          int threads);
 

@@ -12,8 +12,6 @@
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/Transforms/Scalar.h>
 
-#include <utility>
-
 #include "compiler/codegen/emit_kernel.h"
 #include "compiler/ir/internal_error.h"
 
@@ -30,50 +28,48 @@ void initialize_llvm() {
   ir::check(!failed, "LLVM has no back end for this CPU");
 }
 
-ObjectCompiler::ObjectCompiler(ir::Target target) : target_(std::move(target)) {
+struct ObjectCompiler::Pipeline {
+  std::unique_ptr<llvm::TargetMachine> machine;
+  llvm::SmallString<0> code;
+  llvm::raw_svector_ostream stream{code};
+  llvm::legacy::PassManager passes;
+};
+
+ObjectCompiler::ObjectCompiler(bool as_text) : pipeline_(std::make_unique<Pipeline>()) {
   initialize_llvm();
   const llvm::Triple triple("x86_64-unknown-linux-gnu");
   std::string problem;
   const llvm::Target* back_end = llvm::TargetRegistry::lookupTarget(triple, problem);
   if (back_end == nullptr) throw ir::InternalError(problem);
-  machine_.reset(back_end->createTargetMachine(triple, target_.architecture, "", {}, llvm::Reloc::PIC_,
-                                               llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
+  // Each function names its own CPU.
+  pipeline_->machine.reset(back_end->createTargetMachine(triple, ir::Target().architecture, "", {}, llvm::Reloc::PIC_,
+                                                         llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
+  // The IR is vectorised, unrolled and hoisted already. Only its repeated addresses and splats are worth a pass.
+  pipeline_->passes.add(llvm::createEarlyCSEPass());
+  const auto format = as_text ? llvm::CodeGenFileType::AssemblyFile : llvm::CodeGenFileType::ObjectFile;
+  ir::check(!pipeline_->machine->addPassesToEmitFile(pipeline_->passes, pipeline_->stream, nullptr, format),
+            "LLVM cannot write machine code");
 }
 
 ObjectCompiler::~ObjectCompiler() = default;
 
-std::unique_ptr<llvm::MemoryBuffer> ObjectCompiler::compile(const lower::Kernel& kernel, const std::string& name) {
-  return llvm::MemoryBuffer::getMemBufferCopy(generate(kernel, name, false), name);
-}
-
-std::string ObjectCompiler::assembly(const lower::Kernel& kernel, const std::string& name) {
-  return generate(kernel, name, true);
-}
-
-std::string ObjectCompiler::generate(const lower::Kernel& kernel, const std::string& name, bool as_text) {
+std::unique_ptr<llvm::MemoryBuffer> ObjectCompiler::compile(const lower::Kernel& kernel, const ir::Target& target,
+                                                            const std::string& name) {
   llvm::LLVMContext context;
   context.setDiscardValueNames(true);
   llvm::Module module(name, context);
-  module.setTargetTriple(machine_->getTargetTriple());
-  module.setDataLayout(machine_->createDataLayout());
-  emit_kernel(module, name, kernel, target_);
+  module.setTargetTriple(pipeline_->machine->getTargetTriple());
+  module.setDataLayout(pipeline_->machine->createDataLayout());
+  emit_kernel(module, name, kernel, target);
 
   // The back end ends the process on bad IR, so it is checked here, where a fault can still be an exception.
   std::string problem;
   llvm::raw_string_ostream problems(problem);
   if (llvm::verifyModule(module, &problems)) throw ir::InternalError("a kernel is not valid LLVM IR: " + problem);
 
-  // The IR is vectorised, unrolled and hoisted already. Only its repeated addresses and splats are worth a pass.
-  llvm::SmallString<0> code;
-  llvm::raw_svector_ostream stream(code);
-  {
-    llvm::legacy::PassManager passes;
-    passes.add(llvm::createEarlyCSEPass());
-    const auto format = as_text ? llvm::CodeGenFileType::AssemblyFile : llvm::CodeGenFileType::ObjectFile;
-    ir::check(!machine_->addPassesToEmitFile(passes, stream, nullptr, format), "LLVM cannot write machine code");
-    passes.run(module);
-  }
-  return std::string(code);
+  pipeline_->code.clear();
+  pipeline_->passes.run(module);
+  return llvm::MemoryBuffer::getMemBufferCopy(pipeline_->code, name);
 }
 
 }  // namespace kiln::codegen

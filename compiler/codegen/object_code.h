@@ -8,27 +8,25 @@
 
 namespace llvm {
 class MemoryBuffer;
-class TargetMachine;
 }  // namespace llvm
 
 namespace kiln::codegen {
 
-/// Turns kernels into object files. One is for one thread at a time.
+/// Turns kernels into object files, or into assembly text. One is for one thread at a time, and is worth keeping:
+/// setting up LLVM's passes takes as long as running them on a small kernel.
 class ObjectCompiler {
  public:
-  explicit ObjectCompiler(ir::Target target);
+  explicit ObjectCompiler(bool as_text = false);
   ~ObjectCompiler();
   ObjectCompiler(const ObjectCompiler&) = delete;
   ObjectCompiler& operator=(const ObjectCompiler&) = delete;
 
-  std::unique_ptr<llvm::MemoryBuffer> compile(const lower::Kernel& kernel, const std::string& name);
-  std::string assembly(const lower::Kernel& kernel, const std::string& name);
+  std::unique_ptr<llvm::MemoryBuffer> compile(const lower::Kernel& kernel, const ir::Target& target,
+                                              const std::string& name);
 
  private:
-  std::string generate(const lower::Kernel& kernel, const std::string& name, bool as_text);
-
-  ir::Target target_;
-  std::unique_ptr<llvm::TargetMachine> machine_;
+  struct Pipeline;
+  std::unique_ptr<Pipeline> pipeline_;
 };
 
 /// Registers LLVM's x86 back end, once.

@@ -133,7 +133,9 @@ Value winograd_convolution(Value image, Value weight, std::int64_t tile, const S
   const Size channels = weight.size(0);
 
   const Value squares = windows_of(image, 1, {{side, side}, {tile, tile}, {1, 1}, {down, across}});
-  const Value filters = transform_squares(weight, [&](const Line& g) { return transform_filter(g, tile); });
+  // With the output channels innermost, the transform loads whole vectors, and is several times as quick to compile.
+  const Value by_tap = permute(stored(permute(weight, {2, 3, 1, 0})), {3, 2, 0, 1});
+  const Value filters = transform_squares(by_tap, [&](const Line& g) { return transform_filter(g, tile); });
   const Value transformed = transform_squares(squares, transform_input);
 
   const std::optional<Size> rows = rows_in_a_task(down, across, filters.node().bytes().typical(), target);

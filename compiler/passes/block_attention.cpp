@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "compiler/ir/attention_blocks.h"
@@ -92,8 +93,16 @@ class RowChain {
 
 }  // namespace
 
-ir::Graph block_attention(const ir::Graph& graph) {
+ir::Graph block_attention(ir::Graph graph) {
   const std::vector<bool> foldable = find_foldable(graph);
+  const auto is_by_weight = [&](NodeId product) { return foldable[graph.under_views(graph[product].operands[1])]; };
+  const auto may_end_attention = [&](NodeId id) {
+    const ir::Node& node = graph[id];
+    return node.is<ir::MatMul>() && node.strip.number == 0 && !is_by_weight(id) &&
+           ir::AttentionBlocks::are_worthwhile(node.shape[1]);
+  };
+  if (std::ranges::none_of(std::views::iota(0, graph.size()), may_end_attention)) return graph;
+
   std::vector<int> uses(graph.size());
   for (const NodeId output : graph.outputs) ++uses[output];
   for (NodeId id = 0; id < graph.size(); ++id) {
@@ -102,11 +111,7 @@ ir::Graph block_attention(const ir::Graph& graph) {
 
   std::vector<NodeId> renamed(graph.size());
   const auto replace = [&](ir::Graph& result, ir::Node node, NodeId id) {
-    const auto is_by_weight = [&](NodeId product) { return foldable[graph.under_views(graph[product].operands[1])]; };
-    if (!node.is<ir::MatMul>() || node.strip.number != 0 || is_by_weight(id) ||
-        !ir::AttentionBlocks::are_worthwhile(node.shape[1])) {
-      return result.add(std::move(node));
-    }
+    if (!may_end_attention(id)) return result.add(std::move(node));
     const RowChain chain(graph, graph[id].operands[0], uses);
     if (chain.empty() || is_by_weight(chain.first()) || graph[chain.first()].strip.number != 0 ||
         graph[graph[id].operands[1]].shape[0] != node.shape[0] ||

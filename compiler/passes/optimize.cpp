@@ -17,7 +17,7 @@ void inspect(std::string_view name, const ir::Graph& graph) {
 FoldedGraph optimize(ir::Graph graph, const ir::Target& target, std::string_view without) {
   const auto run = [&](std::string_view name, const auto& pass) {
     if (name == without) return;
-    graph = pass(graph);
+    graph = pass(std::move(graph));
     inspect(name, graph);
   };
   inspect("functionalize", graph);

@@ -16,13 +16,13 @@ ir::Graph eliminate_common_subexpressions(const ir::Graph& graph);
 
 /// Finds attention that was written by hand, as two products with only row-wise work between them, and takes its
 /// queries in the blocks of a strip, as `scaled_dot_product_attention` does.
-ir::Graph block_attention(const ir::Graph& graph);
+ir::Graph block_attention(ir::Graph graph);
 
 /// Turns each `MatMul` into a contraction, with its right operand laid out for the target's register tile.
 ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target);
 
 /// Gives a long reduction with few results two stages, so that threads can share the first.
-ir::Graph split_reductions(const ir::Graph& graph);
+ir::Graph split_reductions(ir::Graph graph);
 
 struct FoldedGraph {
   ir::Graph main;

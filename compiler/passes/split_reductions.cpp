@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "compiler/passes/passes.h"
@@ -30,7 +31,9 @@ std::int64_t part_count(const ir::Graph& graph, const ir::Node& node) {
 
 }  // namespace
 
-ir::Graph split_reductions(const ir::Graph& graph) {
+ir::Graph split_reductions(ir::Graph graph) {
+  const auto is_long = [&](ir::NodeId id) { return part_count(graph, graph[id]) > 1; };
+  if (std::ranges::none_of(std::views::iota(0, graph.size()), is_long)) return graph;
   return rewrite(graph, [](ir::Graph& result, ir::Node node, ir::NodeId) {
     const std::int64_t parts = part_count(result, node);
     if (parts > 1) {

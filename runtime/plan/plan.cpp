@@ -15,6 +15,7 @@
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/text.h"
 #include "compiler/passes/passes.h"
+#include "compiler/trace/fork_safety.h"
 #include "runtime/plan/folds.h"
 #include "runtime/plan/instances.h"
 
@@ -79,16 +80,18 @@ Compilation compile(const ir::Recording& recording, decompose::Geometry geometry
                      {settings.memory, settings.frozen_weights}};
   Blueprint& blueprint = result.blueprint;
   const decompose::Settings source = settings_for(recording, blueprint.anchors, settings);
-  decompose::Functional functional = decompose::functionalize(recording, blueprint.geometry, source);
-  blueprint.output_storages = std::move(functional.output_storages);
-  result.op_counts = count_ops(recording.trace, functional.generated);
-  const passes::FoldedGraph optimized =
-      passes::optimize(std::move(functional.graph), source.target, settings.without_pass);
-
+  const int threads = trace::in_forked_child() ? 1 : at::get_num_threads();
+  passes::FoldedGraph optimized;
   std::vector<lower::Program> programs;
-  programs.reserve(optimized.folds.size() + 1);
-  for (const ir::Graph& fold : optimized.folds) programs.push_back(lower::lower(fold, source.target));
-  programs.push_back(lower::lower(optimized.main, source.target));
+  codegen::while_llvm_starts(source.target, threads, [&] {
+    decompose::Functional functional = decompose::functionalize(recording, blueprint.geometry, source);
+    blueprint.output_storages = std::move(functional.output_storages);
+    result.op_counts = count_ops(recording.trace, functional.generated);
+    optimized = passes::optimize(std::move(functional.graph), source.target, settings.without_pass);
+    programs.reserve(optimized.folds.size() + 1);
+    for (const ir::Graph& fold : optimized.folds) programs.push_back(lower::lower(fold, source.target));
+    programs.push_back(lower::lower(optimized.main, source.target));
+  });
   if (ir::dumping()) ir::dump("fuse_and_reuse_buffers.program", lower::to_text(programs.back()));
 
   phase.emplace(*settings.memory->times, PhaseTimes::Phase::Generate);
@@ -97,8 +100,7 @@ Compilation compile(const ir::Recording& recording, decompose::Geometry geometry
   for (const lower::Program& program : programs) {
     for (const lower::Kernel& kernel : program.kernels) kernels.push_back(&kernel);
   }
-  const std::vector<codegen::MachineCode> code =
-      codegen::compile_kernels(kernels, source.target, at::get_num_threads());
+  const std::vector<codegen::MachineCode> code = codegen::compile_kernels(kernels, source.target, threads);
 
   auto next = code.begin();
   for (std::size_t i = 0; i < optimized.folds.size(); ++i) {
