@@ -86,10 +86,13 @@ void run_kernel(const lower::KernelCall& call, const Frame& frame, std::span<con
 }
 
 void run_share(const lower::ComputeStep& step, const Frame& frame, std::span<const codegen::MachineCode> code,
-               Share share, std::int64_t thread = 0) {
+               Share share, bool backwards, std::int64_t thread = 0) {
   if (step.is_strip) {
     const std::int64_t tasks = std::get<lower::KernelCall>(step.parts.front()).tasks.example();
-    for (std::int64_t task = share.begin(tasks), end = share.end(tasks); task < end; ++task) {
+    const std::int64_t begin = share.begin(tasks);
+    const std::int64_t end = share.end(tasks);
+    for (std::int64_t done = 0; done < end - begin; ++done) {
+      const std::int64_t task = backwards ? end - 1 - done : begin + done;
       for (const auto& part : step.parts)
         run_kernel(std::get<lower::KernelCall>(part), frame, code, task, task + 1, thread);
     }
@@ -120,7 +123,10 @@ void Region::add(lower::ComputeStep step, StepInfo info) {
   });
   const bool is_shared = has_tasks && step.cycles >= kCyclesWorthABarrier;
   if (is_shared) shared_cycles_ += step.flops == 0 ? step.cycles * kWorthOfStreaming : step.cycles;
-  steps_.push_back({std::move(step), std::move(info), is_shared});
+  // Strips in a row, such as an LSTM's time steps, go to and fro, so that each starts on what the cache still holds.
+  const bool runs_backwards =
+      step.is_strip && !steps_.empty() && steps_.back().work.is_strip && !steps_.back().runs_backwards;
+  steps_.push_back({std::move(step), std::move(info), is_shared, runs_backwards});
 }
 
 void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code, int threads) const {
@@ -132,7 +138,7 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
   if (team <= 1) {
     Stopwatch watch(profiler);
     for (const Step& step : steps_) {
-      run_share(step.work, frame, code, {});
+      run_share(step.work, frame, code, {}, step.runs_backwards);
       watch.lap(step.info);
     }
     return;
@@ -154,8 +160,9 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
         const auto chunks = static_cast<std::int64_t>(std::clamp(cycles / kCyclesInAChunk, 1.0, kMostChunks));
         const auto drain = [&](std::int64_t owner) {
           std::int64_t count = 0;
-          for (; const auto chunk = queues[owner].take(i, chunks, /*from_front=*/owner == me); ++count) {
-            run_share(step.work, frame, code, {owner * chunks + *chunk, members * chunks}, me);
+          const bool from_front = (owner == me) != step.runs_backwards;
+          for (; const auto chunk = queues[owner].take(i, chunks, from_front); ++count) {
+            run_share(step.work, frame, code, {owner * chunks + *chunk, members * chunks}, step.runs_backwards, me);
           }
           progress.add(count);
         };
@@ -167,7 +174,7 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
       } else {
         // A run of short steps is the caller's alone, and counts as one chunk.
         const bool ends_run = i + 1 < steps_.size() && steps_[i + 1].is_shared;
-        if (me == 0) run_share(step.work, frame, code, {});
+        if (me == 0) run_share(step.work, frame, code, {}, step.runs_backwards);
         if (me == 0 && ends_run) progress.add(1);
         if (ends_run) ++goal;
       }

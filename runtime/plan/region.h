@@ -24,6 +24,7 @@ class Region {
     lower::ComputeStep work;
     StepInfo info;
     bool is_shared = false;
+    bool runs_backwards = false;
   };
 
   std::vector<Step> steps_;

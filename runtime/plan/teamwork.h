@@ -40,8 +40,8 @@ class alignas(64) Progress {
   std::atomic<std::int64_t> finished_ = 0;
 };
 
-/// One thread's chunks of a step. It takes them from the front, so that its data stay in its own cache, and threads
-/// that have finished take them from the back.
+/// One thread's chunks of a step. It takes them from one end, so that its data stay in its own cache, and threads
+/// that have finished take them from the other.
 class alignas(64) ChunkQueue {
  public:
   /// The queue is full again for each new `step`, which is asked for only once the steps before it are finished.
