@@ -41,6 +41,7 @@ concept Model = !std::is_same_v<Type, LoadOptions>;
 /// Wraps a module (a holder, a `shared_ptr` or TorchScript's) or a callable that takes and returns tensors. The wrapper
 /// shares the module. Nothing is traced or compiled until the first call.
 template <typename Target>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): every target but TorchScript's is moved
 Compiled compile(Target target, const Options& options = {}) {
   return detail::compile(detail::original_of(std::move(target)), options);
 }

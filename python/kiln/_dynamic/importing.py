@@ -70,7 +70,7 @@ def import_program(program: ExportedProgram, module: GraphModule, weights: Seque
     importer.finish(results)
 
     args, kwargs = program.call_spec.in_spec.unflatten([node.meta.get("val") for node in placeholders])
-    names = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
+    names = program.module_call_graph[0].signature.forward_arg_names or []
     trace.conditions += [
         read_guard(code, dict(zip(names, args, strict=False)) | kwargs) for code in program._guards_code
     ]

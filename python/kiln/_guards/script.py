@@ -33,7 +33,7 @@ class ScriptState:
         self.objection = ""
         self.names: set[str] = set()
         self._moded = {hash(module._c) for module in moded if isinstance(module, torch.jit.ScriptModule)}
-        self._owner = getattr(function, "owner", None)
+        self._owner: Any = getattr(function, "owner", None)
         # Each is an attribute of what an earlier one holds. The owner is number 0.
         self._reads: dict[tuple[int, str], int] = {}
         self._objects: dict[int, Any] = {0: self._owner}

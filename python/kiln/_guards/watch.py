@@ -101,7 +101,7 @@ class Watch:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # TorchScript's executor would rewrite its graphs into kernels that the recorder cannot see.
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             monitor.listen(self)
             try:
                 _announce()
