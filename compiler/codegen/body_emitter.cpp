@@ -66,7 +66,7 @@ void BodyEmitter::hoist(InstrId root) {
       continue;
     }
     for (const InstrId operand : instr.operands) needed[operand] = true;
-    // An address takes a counter, or a panel's number, as a scalar, which LLVM moves out of loops by itself.
+    // An address takes a counter, or a panel's number, as a scalar, which `emit_loop` moves out of loops.
     for (const auto& term : instr.index.terms)
       needed[term.instr] = needed[term.instr] || kernel_.body[term.instr].kind == Kind::Clamp;
   }

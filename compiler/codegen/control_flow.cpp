@@ -7,6 +7,23 @@ llvm::BasicBlock* new_block(Builder& builder) {
   return llvm::BasicBlock::Create(builder.getContext(), "", builder.GetInsertBlock()->getParent());
 }
 
+/// Moves the arithmetic on addresses that a loop of one block repeats to just before it. The back end would leave it
+/// where registers are scarce, and there it takes as many issue slots as a tile's multiply-adds.
+void hoist_addresses(llvm::BasicBlock& loop, llvm::BasicBlock& before) {
+  const auto varies = [&](const llvm::Value* operand) {
+    const auto* source = llvm::dyn_cast<llvm::Instruction>(operand);
+    return source != nullptr && source->getParent() == &loop;
+  };
+  for (llvm::Instruction& instruction : llvm::make_early_inc_range(loop)) {
+    const bool is_arithmetic =
+        llvm::isa<llvm::BinaryOperator, llvm::GetElementPtrInst, llvm::CmpInst, llvm::SelectInst>(instruction);
+    if (is_arithmetic && instruction.getType()->isIntOrPtrTy() && !instruction.isIntDivRem() &&
+        llvm::none_of(instruction.operand_values(), varies)) {
+      instruction.moveBefore(before.getTerminator()->getIterator());
+    }
+  }
+}
+
 }  // namespace
 
 void emit_loop(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& carried,
@@ -26,6 +43,7 @@ void emit_loop(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& 
   for (llvm::Value*& value : carried) value = phis.emplace_back(phi_from(value));
 
   body(index);
+  if (builder.GetInsertBlock() == top) hoist_addresses(*top, *before);
 
   llvm::Value* next = builder.CreateNSWAdd(index, builder.getInt64(1));
   index->addIncoming(next, builder.GetInsertBlock());
