@@ -75,6 +75,23 @@ def test_an_example_of_one_short_sentence_serves_every_batch_and_length():
     assert_serves(fast, model, [sentences(*size) for size in sizes], plans=4)
 
 
+def causal_by_vmap(x):
+    """As transformers builds a decoder's mask."""
+    positions = torch.arange(x.shape[0])
+    seen = torch.vmap(torch.vmap(lambda query, key: key <= query, (None, 0)), (0, None))(positions, positions)
+    return (x @ x.T).masked_fill(~seen, 0)
+
+
+def without_autocast(x):
+    with torch.autocast("cpu", enabled=False):
+        return (x @ x.T).cos()
+
+
+@pytest.mark.parametrize("function", [causal_by_vmap, without_autocast])
+def test_vmap_and_autocast_do_not_fix_the_sizes(function):
+    assert_serves(with_dynamic_batch(function, torch.randn(3, 4)), function, rows(5, 2, 17), plans=1)
+
+
 def test_images_of_any_size_keep_their_memory_format():
     model = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4), nn.Upsample(scale_factor=1.5)).eval()
     images = [torch.randn(size).to(memory_format=torch.channels_last) for size in [(2, 3, 9, 8), (3, 3, 12, 21)]]
@@ -412,6 +429,7 @@ def test_an_lstms_batch_is_dynamic_and_its_length_is_refused():
         (lambda x: x * random.random(), "random"),
         (lambda x: x[x > 0], "depends on the values in a tensor"),
         (lambda x: x if x.sum() > 0 else -x, "torch.export refuses it"),
+        (lambda x: x / len(x), r"write x.shape\[0\]"),
         (lambda x: (x, x.shape[0]), "returns a number"),
         (lambda x: x + 1 if torch.compiler.is_exporting() else x - 1, "output 0 differs"),
     ],

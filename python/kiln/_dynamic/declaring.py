@@ -13,7 +13,7 @@ from .._table import rows_of
 from .example import Example, OpenDim, Place, open_dims, sizes_above_one
 from .exporting import export
 from .expressions import Unsupported
-from .importing import NO_LIMIT, SymbolicTrace, import_program
+from .importing import NO_LIMIT, SymbolicTrace, import_program, with_plain_ops
 
 _LARGEST_CHECKED = 512
 
@@ -49,7 +49,7 @@ class Declaration:
         self._exported, captures = self._enlarged_example()
         tensors = [*(row.tensor for row in rows_of(self._host.module)), *captures]
         weights = list({id(tensor): tensor for tensor in tensors}.values())
-        program = export(self._host.forward, self._exported, self._dims, weights)
+        program = with_plain_ops(export(self._host.forward, self._exported, self._dims, weights))
         trace = import_program(program, program.module(check_guards=False), weights)
         _name_symbols(trace, self._dims)
         self._check_low_ends(trace)

@@ -71,4 +71,7 @@ def export(
 def _in_users_words(error: Exception, dims: Sequence[OpenDim]) -> str:
     paths = {str(one.place[0]): one.path for one in dims}
     text = re.sub(r"L\['inputs'\]\[(\d+)\]", lambda found: paths.get(found[1], found[0]), str(error))
-    return text.partition("The error above occurred when calling")[0].strip() or type(error).__name__
+    text = text.partition("The error above occurred when calling")[0].strip() or type(error).__name__
+    if "specialized it to be a constant" in text:
+        text += "\nlen(x), int() and range() fix a size. For len(x), write x.shape[0]."
+    return text

@@ -52,6 +52,24 @@ class SymbolicTrace:
         return json.dumps(header | self.body)
 
 
+def with_plain_ops(program: ExportedProgram) -> ExportedProgram:
+    """Export leaves `vmap` and `autocast` in a graph as calls of their own, which tracing it once more resolves."""
+
+    def is_transform(node: Node) -> bool:
+        source = getattr(node.target, "__module__", None) or ""
+        return source.startswith("torch._functorch") or node.target is torch.ops.higher_order.wrap_with_autocast
+
+    graphs = (part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule))
+    if not any(is_transform(node) for graph in graphs for node in graph.nodes):
+        return program
+    try:
+        plain = program.run_decompositions({})
+    except Exception as error:  # As many types as from export itself.
+        raise Unsupported(f"torch.export cannot resolve its use of vmap or autocast: {error}") from error
+    plain._guards_code = list(dict.fromkeys([*program._guards_code, *plain._guards_code]))
+    return plain
+
+
 def import_program(program: ExportedProgram, module: GraphModule, weights: Sequence[torch.Tensor]) -> SymbolicTrace:
     """`module` is the program's own. Its last inputs stand for `weights`, and its other tensors are the call's."""
     placeholders = module.graph.find_nodes(op="placeholder")

@@ -14,7 +14,7 @@ from .._wrapping import wrap
 from .declaring import declare
 from .example import Example
 from .expressions import Unsupported
-from .importing import import_program
+from .importing import import_program, with_plain_ops
 
 
 @torch.no_grad()
@@ -33,9 +33,10 @@ def compile_program(
     keywords = program.call_spec.in_spec.child(1).context
     example = Example(tuple(args), {name: kwargs[name] for name in keywords if name in kwargs} | kwargs).resized({})
 
-    module = _module_of(program, check_guards=False)
     with contextlib.suppress(Unsupported):
-        trace = import_program(program, module, ())
+        plain = with_plain_ops(program)
+        module = _module_of(plain, check_guards=False)
+        trace = import_program(plain, module, ())
         host = wrap(module, options)._kiln
         if trace.symbols:
             declare(host, example, trace)
