@@ -27,6 +27,7 @@ from . import table, workloads
 from .settings import BUILD, Settings
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ROUNDS = 3
 SENTENCES = 500
 TOLERANCE = 1e-4
 
@@ -80,17 +81,21 @@ def resnet18() -> tuple[nn.Module, list[Call], Any]:
 
 
 def measure(model: nn.Module, calls: list[Call], dynamic_shapes: Any, threads: int) -> dict[str, float]:
+    """Eager and a new C++ process take turns, since the machine's speed drifts. Gives the median round."""
     start = time.perf_counter()
     fast = kiln.compile(model, example_inputs=calls[0], dynamic_shapes=dynamic_shapes)
-    exported = time.perf_counter()
-    known = tuple((*call, model(*call)) for call in calls)
-    times = {"export": exported - start, "eager": time.perf_counter() - exported}
+    export_seconds = time.perf_counter() - start
+    rounds: list[dict[str, float]] = []
     with tempfile.TemporaryDirectory() as folder:
         kiln.save(fast, f"{folder}/model.pt")
-        torch.save(known, f"{folder}/calls.pt")
         command = [str(BUILD / "bench" / "many_sizes"), f"{folder}/model.pt", f"{folder}/calls.pt", str(threads)]
-        measured: dict[str, float] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return times | measured
+        for _ in range(ROUNDS):
+            start = time.perf_counter()
+            known = tuple((*call, model(*call)) for call in calls)
+            times = {"export": export_seconds, "eager": time.perf_counter() - start}
+            torch.save(known, f"{folder}/calls.pt")
+            rounds.append(times | json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
+    return sorted(rounds, key=lambda found: found["eager"] / found["total"])[ROUNDS // 2]
 
 
 @torch.no_grad()
