@@ -23,7 +23,7 @@ std::vector<ir::Shape> choices_of_symbols(const ir::Trace& trace) {
   }
   for (std::size_t s = 0; s < trace.symbols.size() && choices.size() < kMostChoices; ++s) {
     if (trace.symbols[s].lowest > 1 || choices[0][s] == 1) continue;
-    for (std::size_t i = 0, count = choices.size(); i < count; ++i) choices.emplace_back(ir::Shape(choices[i]))[s] = 1;
+    for (std::size_t i = 0, count = choices.size(); i < count; ++i) choices.emplace_back(choices[i])[s] = 1;
   }
   std::erase_if(choices, [&](const ir::Shape& symbols) { return ir::failed_condition(trace, symbols) != nullptr; });
   return choices;

@@ -52,6 +52,7 @@ std::vector<Statement> statements_of(const serialize::State& state, const ir::Gu
   const ir::Trace& trace = guarded.trace;
   std::vector<Statement> statements;
   const std::vector<std::string> inputs = runtime::leaf_names(guarded.signature.arguments);
+  statements.reserve(inputs.size() + trace.nodes.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     statements.push_back(
         {.text = value_text(trace.inputs[i]) + " = input " + inputs[i] + ": " + runtime::describe_input(guarded, i),

@@ -47,7 +47,7 @@ Term term_of(Value x, const Labels& labels) {
     if (!has_label(kept, labels[d])) {
       kept += labels[d];
       layout.sizes.push_back(x.shape()[d]);
-      layout.strides.push_back(0);
+      layout.strides.emplace_back(0);
     }
     layout.strides[kept.find(labels[d])] += strides[d];
   }

@@ -42,10 +42,10 @@ Placement laid_out_as(const ir::Layout& observed, const Sizes& sizes) {
   Placement result{sizes, Sizes(sizes.size(), 0), 0};
   const ir::Dims order = Placement::of(observed).dimension_order();
   Size stride = 1;
-  for (auto d = order.rbegin(); d != order.rend(); ++d) {
-    if (observed.strides[*d] == 0) continue;
-    result.strides[*d] = stride;
-    if (sizes[*d] != 0) stride *= sizes[*d];
+  for (const auto d : std::views::reverse(order)) {
+    if (observed.strides[d] == 0) continue;
+    result.strides[d] = stride;
+    if (sizes[d] != 0) stride *= sizes[d];
   }
   return result;
 }
@@ -159,6 +159,7 @@ class Generalizer {
     }
 
     std::vector<Sizes> sizes;
+    sizes.reserve(results.size());
     for (std::size_t i = 0; i < results.size(); ++i) sizes.push_back(sizes_of(general_results[i], results[i]));
     const auto views = results.empty() ? std::nullopt : views_by_rule(node, results, sizes);
     for (std::size_t i = 0; i < results.size(); ++i) {

@@ -169,9 +169,9 @@ void add_addresses(const check::Any& any, std::vector<const void*>& addresses) {
   if (const auto* metadata = std::get_if<check::Metadata>(&any)) {
     addresses.insert(addresses.end(), {metadata->tensor, metadata->layout.data()});
   } else if (const auto* instance = std::get_if<check::Instance>(&any)) {
-    addresses.insert(addresses.end(), {instance->value, _PyObject_GetDictPtr(instance->value)});
+    addresses.insert(addresses.end(), {instance->value, static_cast<void*>(_PyObject_GetDictPtr(instance->value))});
   } else if (const auto* function = std::get_if<check::Function>(&any)) {
-    addresses.push_back(&reinterpret_cast<PyFunctionObject*>(function->function)->func_defaults);
+    addresses.push_back(static_cast<void*>(&reinterpret_cast<PyFunctionObject*>(function->function)->func_defaults));
   }
 }
 
