@@ -48,6 +48,14 @@ def evict(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def synced(save: Callable[[], object]) -> Callable[[], object]:
+    def save_and_sync() -> None:
+        save()
+        os.sync()
+
+    return save_and_sync
+
+
 def load_opened(load: Callable[[IO[bytes]], object], path: Path) -> object:
     with path.open("rb") as file:
         return load(file)
@@ -65,6 +73,7 @@ def main() -> None:
         # Each row has what is done to the file beforehand, untimed, and then torch's action and kiln's.
         rows: dict[str, tuple[Callable[[Path], object], tuple[Callable[[], object], ...]]] = {
             "save to a new file": (lambda path: path.unlink(missing_ok=True), saves),
+            "save, and then sync": (lambda path: path.unlink(missing_ok=True), tuple(map(synced, saves))),
             "save over the last": (Path.exists, saves),
             "load what was just saved": (Path.exists, loads),
             "load from the disk": (evict, loads),
