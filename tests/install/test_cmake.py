@@ -60,7 +60,7 @@ def test_the_library_exports_only_public_names_and_needs_neither_python_nor_llvm
     ours = [name.removeprefix("guard variable for ") for name in names]
     ours = [name for name in ours if not name.startswith(("at::", "c10::", "torch::"))]
     headers = "".join(header.read_text() for header in prefix.glob("include/kiln/*.h"))
-    public = set(re.findall(r"class KILN_API (\w+)|KILN_API [^(;]*?(\w+|operator<<)\(", headers))
+    public = set(re.findall(r"(?:class|struct) KILN_API (\w+)|KILN_API [^(;]*?(\w+|operator<<)\(", headers))
     public = {name for pair in public for name in pair if name}
     first_name = re.compile(r"(?:[\w -]+ (?:for|to) )?kiln::(?:detail::)?(operator<<|\w+)")
     assert [name for name in ours if not ((found := first_name.match(name)) and found[1] in public)] == []
