@@ -52,6 +52,11 @@ class Settings:
         return self.own * 2
 
 
+class Registry(dict):
+    def get(self, key):
+        return super().get(key.lower())
+
+
 def thread_local():
     local = threading.local()
     local.value = 2.0
@@ -85,6 +90,7 @@ STATES = {
     "slot": (Slotted, lambda s: s.value, assign("value")),
     "namespace": (lambda: types.SimpleNamespace(a=Settings()), lambda s: s.a.own, lambda s: setattr(s.a, "own", 5.0)),
     "dict": (lambda: {"a": {"b": 2.0}}, lambda s: s["a"]["b"], lambda s: s["a"].update(b=5.0)),
+    "dict_through_super": (lambda: Registry(a=2.0), lambda s: s.get("A"), assign_item("a")),
     "dict_order": (
         lambda: collections.OrderedDict(a=2.0, b=3.0),
         lambda s: next(iter(s.values())),

@@ -5,6 +5,7 @@ and to change nothing else: anything unknown refuses the trace.
 """
 
 import functools
+import inspect
 import re
 import types
 from typing import Any
@@ -45,7 +46,10 @@ def _defining_class(cls: type, name: str) -> type:
 
 def _method_name(owner: object, name: str) -> str:
     cls = owner if isinstance(owner, type) and hasattr(owner, name) else type(owner)
-    return f"{_class_name(_defining_class(cls, name))}.{name}"
+    # `super().get` is bound to an object whose own class has a `get` in Python.
+    definers = (base for base in cls.__mro__ if name in vars(base))
+    native = (base for base in definers if not inspect.isfunction(inspect.unwrap(vars(base)[name])))
+    return f"{_class_name(next(native, cls))}.{name}"
 
 
 def _is_built_natively(cls: type) -> bool:
