@@ -49,6 +49,7 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 bool Planner::build(Entry& entry) {
   PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, memory_,
                         options_.winograd};
+  settings.threads = options_.threads;
   if (entry.has_symbols()) {
     settings.symbolic = &entry.guarded->trace;
     settings.symbols = entry.symbols;

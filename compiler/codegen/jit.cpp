@@ -15,7 +15,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "compiler/codegen/object_code.h"
+#include "compiler/codegen/compiler_pool.h"
 #include "compiler/ir/text.h"
 
 namespace kiln::codegen {
@@ -61,6 +61,14 @@ void on_threads(int count, const std::function<void(bool is_caller)>& work) {
   }
 }
 
+std::mutex table_mutex;
+
+/// Registered first, so that it runs last: `fork` waits for a compiling thread, which may still need the table.
+[[gnu::constructor(101)]] void hold_table_across_fork() {
+  const auto unlock = [] { table_mutex.unlock(); };
+  pthread_atfork([] { table_mutex.lock(); }, unlock, unlock);
+}
+
 /// The process's loaded kernels, by their text. It links them with ORC, and holds none alive.
 class KernelTable {
  public:
@@ -71,33 +79,16 @@ class KernelTable {
   }
 
   MachineCode find(const std::string& key) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(table_mutex);
     const auto entry = loaded_.find(key);
     return entry == loaded_.end() ? nullptr : entry->second.lock();
   }
 
   std::string new_name() { return "kiln_kernel_" + std::to_string(names_++); }
 
-  std::unique_ptr<ObjectCompiler> take_compiler() {
-    std::unique_lock lock(mutex_);
-    if (idle_compilers_.empty()) {
-      lock.unlock();
-      return std::make_unique<ObjectCompiler>();
-    }
-    std::unique_ptr<ObjectCompiler> compiler = std::move(idle_compilers_.back());
-    idle_compilers_.pop_back();
-    return compiler;
-  }
-
-  void keep_compiler(std::unique_ptr<ObjectCompiler> compiler) {
-    constexpr std::size_t kMostIdle = 4;
-    const std::scoped_lock lock(mutex_);
-    if (idle_compilers_.size() < kMostIdle) idle_compilers_.push_back(std::move(compiler));
-  }
-
   MachineCode load(const std::string& key, const std::string& name, std::unique_ptr<llvm::MemoryBuffer> object) {
     const auto kernel = std::make_shared<Loaded>(key);
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(table_mutex);
     kernel->tracker = jit_->getMainJITDylib().createResourceTracker();
     throw_if(jit_->addObjectFile(kernel->tracker, std::move(object)));
     kernel->function = unwrap(jit_->lookup(name)).toPtr<KernelFunction>();
@@ -127,12 +118,10 @@ class KernelTable {
                       .setExecutorProcessControl(std::move(process))
                       .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
                       .create());
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
   void unload(Loaded& kernel) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(table_mutex);
     if (const auto entry = loaded_.find(kernel.key); entry != loaded_.end() && entry->second.expired())
       loaded_.erase(entry);
     if (kernel.tracker) llvm::consumeError(kernel.tracker->remove());
@@ -144,10 +133,8 @@ class KernelTable {
     }
   }
 
-  std::mutex mutex_;
   std::unique_ptr<llvm::orc::LLJIT> jit_;
   std::unordered_map<std::string, std::weak_ptr<const KernelFunction>> loaded_;
-  std::vector<std::unique_ptr<ObjectCompiler>> idle_compilers_;
   std::size_t unloaded_ = 0;
   std::atomic<std::uint64_t> names_ = 0;
 };
@@ -161,10 +148,11 @@ void while_llvm_starts(const ir::Target& target, int threads, const std::functio
     if (is_caller) return work();
     // Most of what a first kernel costs is paging LLVM in, and building its tables for this CPU.
     const lower::Kernel trivial{.body = {lower::Instr{}}};
-    std::array compilers{KernelTable::instance().take_compiler(), KernelTable::instance().take_compiler()};
+    KernelTable::instance();
+    std::array compilers{take_compiler(), take_compiler()};
     for (std::unique_ptr<ObjectCompiler>& compiler : compilers) {
       compiler->compile(trivial, target, "trivial");
-      KernelTable::instance().keep_compiler(std::move(compiler));
+      keep_compiler(std::move(compiler));
     }
   });
 }
@@ -188,7 +176,7 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
   std::ranges::stable_sort(missing, std::greater(), [](const auto& job) { return emitted_size(*job.first); });
   std::atomic<std::size_t> next = 0;
   on_threads(static_cast<int>(std::min<std::int64_t>(threads, std::ssize(missing))), [&](bool /*is_caller*/) {
-    std::unique_ptr<ObjectCompiler> compiler = table.take_compiler();
+    std::unique_ptr<ObjectCompiler> compiler = take_compiler();
     for (std::size_t i = next++; i < missing.size(); i = next++) {
       const auto& [kernel, entry] = missing[i];
       const std::string name = table.new_name();
@@ -198,7 +186,7 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
       }
       entry->second = table.load(entry->first, name, compiler->compile(*kernel, target, name));
     }
-    table.keep_compiler(std::move(compiler));
+    keep_compiler(std::move(compiler));
   });
 
   std::vector<MachineCode> result;

@@ -77,13 +77,8 @@ Value attend(const Attention& in) {
   Sizes batch;
   for (const Value& x : {in.query, in.key, in.value})
     batch = ir::broadcast_shapes(batch, {x.shape().begin(), x.shape().end() - 2});
-  const auto batch_of = [&](Size rows, Size columns) {
-    Sizes shape = batch;
-    shape.insert(shape.end(), {rows, columns});
-    return shape;
-  };
   const auto flattened = [&](Value x, Size rows, Size columns) {
-    return reshape(broadcast_to(x, batch_of(rows, columns)), {count_of(batch), rows, columns});
+    return reshape(broadcast_to(x, batch_shape(batch, rows, columns)), {count_of(batch), rows, columns});
   };
 
   FlatAttention flat{flattened(in.query, queries, in.query.size(-1)),
@@ -93,7 +88,7 @@ Value attend(const Attention& in) {
   if (in.mask) {
     const Value bias =
         in.mask->dtype() == DType::Bool ? where(*in.mask, 0, constant(in.query.graph(), -kInfinity, dtype)) : *in.mask;
-    const Sizes whole = batch_of(queries, keys);
+    const Sizes whole = batch_shape(batch, queries, keys);
     support_only(bias.dtype() == dtype && agree(ir::broadcast_shapes(bias.shape(), whole), whole));
     flat.bias = flattened(bias, queries, keys);
   }
@@ -107,7 +102,7 @@ Value attend(const Attention& in) {
     parts.push_back(attend_part(flat, first, count, has_parts ? min(first + count, keys) : keys));
     first += count;
   }
-  return reshape(concat(parts, 1), batch_of(queries, in.value.size(-1)));
+  return reshape(concat(parts, 1), batch_shape(batch, queries, in.value.size(-1)));
 }
 
 /// Gives each of the query's heads its group's key or value, as a view.

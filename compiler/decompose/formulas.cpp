@@ -33,6 +33,11 @@ Value floating(Value x) {
   return x;
 }
 
+Sizes batch_shape(Sizes batch, Size rows, Size columns) {
+  batch.insert(batch.end(), {rows, columns});
+  return batch;
+}
+
 Dims dims_from(std::int64_t first, std::int64_t end) {
   Dims dims(std::max<std::int64_t>(end - first, 0));
   std::iota(dims.begin(), dims.end(), first);
@@ -94,18 +99,14 @@ Value matrix_product(Value a, Value b) {
   const Size depth = a.size(-1);
   const Sizes batch =
       ir::broadcast_shapes({a.shape().begin(), a.shape().end() - 2}, {b.shape().begin(), b.shape().end() - 2});
-  const auto batch_of = [&](Size rows, Size columns) {
-    Sizes shape = batch;
-    shape.insert(shape.end(), {rows, columns});
-    return shape;
-  };
-  const Sizes result = batch_of(a.size(-2), b.size(-1));
+  const Sizes result = batch_shape(batch, a.size(-2), b.size(-1));
   // Where all of a's matrices meet the same b, they are one tall matrix.
   if (b.count() == depth * b.size(-1)) {
     return reshape(matmul(reshape(a, {1, a.count() / depth, depth}), reshape(b, {1, depth, b.size(-1)})), result);
   }
   const auto stack = [&](Value x) {
-    return reshape(broadcast_to(x, batch_of(x.size(-2), x.size(-1))), {ir::count_of(batch), x.size(-2), x.size(-1)});
+    return reshape(broadcast_to(x, batch_shape(batch, x.size(-2), x.size(-1))),
+                   {ir::count_of(batch), x.size(-2), x.size(-1)});
   };
   return reshape(matmul(stack(a), stack(b)), result);
 }

@@ -36,6 +36,9 @@ Value gelu(Value x);
 /// `x`, which must be of a floating-point dtype.
 Value floating(Value x);
 
+/// The shape of a batch of matrices.
+Sizes batch_shape(Sizes batch, Size rows, Size columns);
+
 /// The dimensions from `first` up to `end`.
 Dims dims_from(std::int64_t first, std::int64_t end);
 

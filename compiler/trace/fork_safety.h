@@ -12,7 +12,10 @@ namespace kiln::trace {
 /// Makes `fork` wait, so that long work which takes locks of its own is never cut in two. It does not nest.
 [[nodiscard]] std::shared_lock<std::shared_mutex> delay_fork();
 
-/// Whether this process came from `fork`, after which an OpenMP pool may hang.
+/// Whether this process came from `fork` with kiln loaded, after which an OpenMP pool may hang.
 bool in_forked_child();
+
+/// The same, whenever kiln was loaded. A parent without it often has no pool, so this is only a reason for caution.
+bool came_from_any_fork();
 
 }  // namespace kiln::trace

@@ -74,13 +74,18 @@ decompose::Settings settings_for(const ir::Recording& recording, const std::vect
   return source;
 }
 
+int compiling_threads(const PlanSettings& settings) {
+  if (trace::came_from_any_fork()) return 1;
+  return settings.threads > 0 ? std::min(settings.threads, at::get_num_threads()) : at::get_num_threads();
+}
+
 Compilation compile(const ir::Recording& recording, decompose::Geometry geometry, const PlanSettings& settings) {
   std::optional<PhaseTimes::Span> phase(std::in_place, *settings.memory->times, PhaseTimes::Phase::Optimise);
   Compilation result{{.geometry = std::move(geometry), .anchors = find_anchors(recording)},
                      {settings.memory, settings.frozen_weights}};
   Blueprint& blueprint = result.blueprint;
   const decompose::Settings source = settings_for(recording, blueprint.anchors, settings);
-  const int threads = trace::in_forked_child() ? 1 : at::get_num_threads();
+  const int threads = compiling_threads(settings);
   passes::FoldedGraph optimized;
   std::vector<lower::Program> programs;
   codegen::while_llvm_starts(source.target, threads, [&] {

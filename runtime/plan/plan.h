@@ -26,6 +26,8 @@ struct PlanSettings {
   bool winograd = true;
   /// The name of a pass to leave out, for tests.
   std::string without_pass;
+  /// The most that compiling uses, as in `Options`.
+  int threads = 0;
   /// For a plan that is to serve other sizes too: the trace with symbols of which the recording is a replay, and the
   /// values that they had in it.
   const ir::Trace* symbolic = nullptr;

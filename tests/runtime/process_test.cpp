@@ -129,6 +129,23 @@ TEST_F(InAProcess, AForkedChildRunsAndCompilesWhileTheParentIsBusy) {
   }
 }
 
+TEST_F(InAProcess, AProcessMayForkWhileAnotherThreadCompiles) {
+  Mlp net = in_eval_mode(Mlp());
+  Compiled fast = compile(net, {.strict = true});
+  const Tensor x = torch::randn({3, 6});
+  const Tensor expected = net(x);
+  fast(x);
+  constexpr std::int64_t kNewShapes = 12;
+  std::atomic<bool> is_done = false;
+  const std::jthread compiling([&] {
+    const torch::NoGradGuard no_grad;
+    for (std::int64_t shape = 0; shape < kNewShapes; ++shape) fast(torch::ones({400 + shape, 6}));
+    is_done = true;
+  });
+  while (!is_done) EXPECT_TRUE(succeeds_in_forked_child([&] { return agree(fast(x), expected); }));
+  EXPECT_TRUE(ran_compiled(fast, kNewShapes + 1));
+}
+
 TEST_F(InAProcess, AWriteByAnotherProcessToSharedWeightsIsFollowed) {
   Mlp net = in_eval_mode(Mlp());
   const std::size_t bytes = net->hidden->weight.nbytes();

@@ -83,7 +83,7 @@ class Declaration:
                 raise Unsupported(f"where it is given one tensor twice, as in the example, {clause}")
 
     def _check_low_ends(self, trace: SymbolicTrace) -> None:
-        """Export assumes that no size is 1, so it follows `if len(x) > 1` without a guard."""
+        """Export assumes that no size is 1, so it follows `if x.shape[0] > 1` without a guard."""
         typical = _symbol_values(trace, self._exported)
         lowest = {symbol: one.lowest for symbol, one in trace.symbols.items() if one.lowest < typical[symbol]}
         agreeing = {symbol: value for symbol, value in lowest.items() if self._check(trace, typical, {symbol: value})}
