@@ -7,8 +7,9 @@ dependencies:
   - pytest-xdist
   - torchvision=0.28.0=cpu*
   - timm
-  - transformers
-  - sentence-transformers
+  # Without these versions, py-rattler pairs the newest transformers with a sentence-transformers that cannot import it.
+  - transformers=4.57
+  - sentence-transformers=5.3
   - lightning
   - distributed
   - numba

@@ -10,9 +10,9 @@ set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln RUNTIME_OUTPUT_DI
 target_compile_options(kiln_command PRIVATE -O1)
 
 if(SKBUILD)
-  # python/command.py starts it.
+  # python/_kiln_command.py starts it.
   install(TARGETS kiln_command RUNTIME DESTINATION kiln/bin COMPONENT python)
-  install(PROGRAMS ../python/command.py RENAME kiln DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  install(FILES ../python/_kiln_command.py DESTINATION . COMPONENT python)
 else()
   set_target_properties(kiln_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS kiln_command)

@@ -1,5 +1,7 @@
-#!/usr/bin/env python3
-"""The wheel's `kiln` command. It starts the native program with the libraries of this environment's PyTorch."""
+"""The wheel's `kiln` command. It starts the native program with the libraries of this environment's PyTorch.
+
+It lies outside the package, so that starting it imports neither.
+"""
 
 import os
 import runpy
@@ -23,7 +25,3 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execv(f"{package}/bin/kiln", ["kiln", *sys.argv[1:]])
-
-
-if __name__ == "__main__":
-    main()
