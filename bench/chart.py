@@ -39,7 +39,7 @@ def svg(run: Run) -> str:
 
 def _panel(workload: WorkloadResult) -> list[str]:
     lead, medians = workload.lead(), workload.medians()
-    heading = f"{workload.name}: {lead[1]:.2f}x the fastest peer's speed" if lead else workload.name
+    heading = f"{workload.name}: {lead[1]:.2f}x the fastest peer" if lead else workload.name
     parts = [_text(0, 11, heading, "workload")]
     for row, engine in enumerate(sorted(workload.engines, key=lambda name: medians.get(name, math.inf)), start=1):
         top, kind = row * _ROW + 3, "kiln" if engine == "kiln" else "peer"
