@@ -63,7 +63,7 @@ def with_plain_ops(program: ExportedProgram) -> ExportedProgram:
     if not any(is_transform(node) for graph in graphs for node in graph.nodes):
         return program
     try:
-        plain = program.run_decompositions({})
+        plain: ExportedProgram = program.run_decompositions({})
     except Exception as error:  # As many types as from export itself.
         raise Unsupported(f"torch.export cannot resolve its use of vmap or autocast: {error}") from error
     plain._guards_code = list(dict.fromkeys([*program._guards_code, *plain._guards_code]))
