@@ -68,7 +68,7 @@ def test_a_wheel_pins_its_pytorch_and_refuses_another(with_wheel):
 def newest(scratch, repository):
     """An environment that had nothing, so that pip chose the PyTorch: the newest that kiln supports."""
     environment = Environment(scratch / "newest")
-    environment.pip("install", "--no-compile", f"git+{repository.as_uri()}")
+    environment.pip("install", "--no-compile", f"git+{repository.as_uri()}", "numpy")
     return environment
 
 
