@@ -66,9 +66,10 @@ def test_a_wheel_pins_its_pytorch_and_refuses_another(with_wheel):
 
 @pytest.fixture(scope="module")
 def newest(scratch, repository):
-    """An environment that had nothing, so that pip chose the PyTorch: the newest that kiln supports."""
+    """An environment with the newest PyTorch that kiln builds against."""
     environment = Environment(scratch / "newest")
-    environment.pip("install", "--no-compile", f"git+{repository.as_uri()}", "numpy")
+    environment.pip("install", "--no-compile", "torch==2.16.*", "numpy")
+    environment.pip("install", "--no-compile", f"git+{repository.as_uri()}")
     return environment
 
 
