@@ -44,10 +44,10 @@ kiln_add_layer(kiln_compiler compiler/ir compiler/decompose compiler/passes comp
 kiln_add_layer(kiln_codegen compiler/codegen)
 kiln_add_layer(kiln_serialize serialize)
 kiln_add_layer(kiln_runtime compiler/trace runtime)
-target_link_libraries(kiln_codegen PRIVATE kiln_llvm OpenMP::OpenMP_CXX)
+target_link_libraries(kiln_codegen PRIVATE kiln_llvm kiln_openmp)
 target_link_libraries(kiln_serialize PRIVATE kiln::torch nlohmann_json::nlohmann_json ZLIB::ZLIB)
 target_compile_definitions(kiln_serialize PRIVATE KILN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kiln_runtime PRIVATE kiln::torch OpenMP::OpenMP_CXX)
+target_link_libraries(kiln_runtime PRIVATE kiln::torch kiln_openmp)
 set(kiln_layers kiln_compiler kiln_codegen kiln_serialize kiln_runtime)
 
 # The same objects with their internal names visible, for the tests, the command and the Python module.

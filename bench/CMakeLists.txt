@@ -1,6 +1,6 @@
 add_library(bench_limits STATIC limits.cpp)
 target_include_directories(bench_limits PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(bench_limits PUBLIC OpenMP::OpenMP_CXX)
+target_link_libraries(bench_limits PUBLIC kiln_openmp)
 
 add_executable(machine_limits machine_limits.cpp)
 target_link_libraries(machine_limits PRIVATE bench_limits)

@@ -21,6 +21,15 @@ if(NOT LLVM_FOUND)
                       "Install Debian's llvm-22-dev or conda-forge's llvmdev, or add LLVM's folder to CMAKE_PREFIX_PATH.")
 endif()
 
+# PyPI's PyTorch brings GCC's OpenMP with it, and that copy is the one that a process loads.
+add_library(kiln_openmp INTERFACE)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND EXISTS "${TORCH_INSTALL_PREFIX}/lib/libgomp.so.1")
+  target_compile_options(kiln_openmp INTERFACE ${OpenMP_CXX_FLAGS})
+  target_link_libraries(kiln_openmp INTERFACE "${TORCH_INSTALL_PREFIX}/lib/libgomp.so.1")
+else()
+  target_link_libraries(kiln_openmp INTERFACE OpenMP::OpenMP_CXX)
+endif()
+
 # LLVM is linked statically with its symbols hidden, because a user's process often holds another one. Debian's names
 # shared libraries, such as Z3, that only its unused parts need.
 llvm_map_components_to_libnames(llvm_libraries orcjit passes native)

@@ -137,8 +137,8 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
     return tracing;
   }
 
-  recorded.differentiable =
-      (recorded.differentiable || (!entry.grad_enabled && run.ignores_grad_mode)) && run.differentiable;
+  const bool same_with_gradients = !entry.grad_enabled && run.ignores_grad_mode && !recorded.ran_custom_function;
+  recorded.differentiable = (recorded.differentiable || same_with_gradients) && run.differentiable;
   note_effects(entry, recorded, call.inputs());
   entry.output_requires_grad = gradient_flags(tracing.outputs);
   entry.service = service_for(entry, recorded, call, tracing.outputs);

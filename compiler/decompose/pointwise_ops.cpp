@@ -195,6 +195,15 @@ Unary inverse_hyperbolic(ScalarOp op) {
   };
 }
 
+/// The library's vector forms overflow where exp does, too early. Far out, both functions are 2f(x/2)|f(x/2)|.
+Unary hyperbolic(ScalarOp op) {
+  return [op](Value x) {
+    const Value is_far = less(88, abs(x));
+    const Value y = apply(op, where(is_far, x * 0.5, x));
+    return where(is_far, y * abs(y) * 2, y);
+  };
+}
+
 Value log_add_exp(Value a, Value b) {
   return where(is_inf(a) & equal(a, b), a, maximum(a, b) + log1p(exp(-abs(a - b))));
 }
@@ -294,6 +303,8 @@ OpTable pointwise_ops() {
       {"special_ndtr", float_unary([](Value x) { return (1 + apply(Erf, x * (std::numbers::sqrt2 / 2))) * 0.5; })},
       {"special_entr",
        float_unary([](Value x) { return where(less(x, 0), -kInfinity, where(equal(x, 0), 0, -x * log(x))); })},
+      {"sinh", float_unary(hyperbolic(Sinh))},
+      {"cosh", float_unary(hyperbolic(Cosh))},
       {"asinh", float_unary(inverse_hyperbolic(Asinh))},
       {"acosh", float_unary(inverse_hyperbolic(Acosh))},
       {"atan2", float_binary(of_two(Atan2))},
@@ -305,8 +316,8 @@ OpTable pointwise_ops() {
       {"special_xlog1py", times_logarithm(Log1p)},
   };
   table.merge(comparisons_and_logic());
-  for (const ScalarOp op : {Exp, Log, Tanh, Erf,  Erfc, Exp2, Expm1, Log2, Log10, Log1p,
-                            Sin, Cos, Tan,  Asin, Acos, Atan, Sinh,  Cosh, Atanh, Lgamma}) {
+  for (const ScalarOp op :
+       {Exp, Log, Tanh, Erf, Erfc, Exp2, Expm1, Log2, Log10, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Atanh, Lgamma}) {
     table.emplace(ir::traits(op).name, float_unary(op));
   }
   add_aliases(table, {{"subtract", "sub"},

@@ -21,13 +21,13 @@ AutogradWatch::AutogradWatch()
 bool AutogradWatch::in_backward() const { return torch::autograd::get_current_graph_task_id() != graph_task_; }
 
 void AutogradWatch::before_op() {
-  if (at::sequence_number::peek() != next_node_) replayable_ = false;
+  if (at::sequence_number::peek() != next_node_) ran_custom_function_ = true;
 }
 
 void AutogradWatch::after_op() { next_node_ = at::sequence_number::peek(); }
 
 bool AutogradWatch::is_replayable(std::span<const at::Tensor> outputs) const {
-  if (!replayable_) return false;
+  if (!replayable_ || ran_custom_function_) return false;
   std::vector<Node*> pending;
   pending.reserve(outputs.size());
   for (const at::Tensor& output : outputs) pending.push_back(output.grad_fn().get());

@@ -62,13 +62,16 @@ std::uint64_t sum_with_sse2(const std::byte* data, const std::byte* keys, std::s
 
 [[gnu::target("avx512f")]] std::uint64_t sum_with_avx512(const std::byte* data, const std::byte* keys,
                                                          std::size_t size) {
+  // With GCC 12, the forms that take no mask each give a false warning about an uninitialised value.
+  constexpr __mmask8 kAll = 0xFF;
   __m512i sums = _mm512_setzero_si512();
 #pragma GCC unroll 4
   for (std::size_t at = 0; at < size; at += sizeof(sums)) {
     const __m512i words = _mm512_add_epi32(_mm512_loadu_si512(data + at), _mm512_load_si512(keys + at));
-    sums = _mm512_add_epi64(sums, _mm512_mul_epu32(words, _mm512_srli_epi64(words, 32)));
+    sums = _mm512_add_epi64(sums, _mm512_maskz_mul_epu32(kAll, words, _mm512_maskz_srli_epi64(kAll, words, 32)));
   }
-  return add_lanes(_mm256_add_epi64(_mm512_castsi512_si256(sums), _mm512_extracti64x4_epi64(sums, 1)));
+  return add_lanes(
+      _mm256_add_epi64(_mm512_maskz_extracti64x4_epi64(kAll, sums, 0), _mm512_maskz_extracti64x4_epi64(kAll, sums, 1)));
 }
 
 std::uint64_t sum_block(std::span<const std::byte> block, SumLines sum_lines) {

@@ -36,6 +36,8 @@ struct Recorded {
   std::vector<Access> access;
   /// Replaying the trace under autograd gives the run's gradients.
   bool differentiable = false;
+  /// The run applied a custom `autograd::Function`, whose backward is not in the trace.
+  bool ran_custom_function = false;
 };
 
 /// The pairs among the inputs and then the captures that share memory where the run writes to one of them. A plan holds

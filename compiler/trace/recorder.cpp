@@ -71,6 +71,7 @@ class Recorder::Impl final : public Interception::Observer {
       for (const at::Tensor& output : outputs) check_output(output);
       verdict_ = builder_.finish(outputs);
       verdict_.differentiable = autograd_.is_replayable(outputs);
+      verdict_.ran_custom_function = autograd_.ran_custom_function();
     });
     return std::move(verdict_);
   }

@@ -4,7 +4,7 @@
 
 namespace kiln::python {
 
-/// Adds the methods with which a host declares ranges of sizes and warms up.
+/// Adds the methods with which a host declares ranges of sizes.
 void bind_declaring(py::class_<Dispatcher>& dispatcher);
 
 }  // namespace kiln::python

@@ -68,4 +68,11 @@ class Dispatcher {
   std::size_t last_stored_floats_ = 0;
 };
 
+/// `with_example` on the dispatcher that `host` is, with its engine at hand.
+inline void on_example(py::handle host, const py::tuple& args, const py::dict& kwargs,
+                       c10::function_ref<void(runtime::Engine&, runtime::Call&)> use) {
+  auto& dispatcher = host.cast<Dispatcher&>();
+  dispatcher.with_example(host, args, kwargs, [&](runtime::Call& call) { use(dispatcher.engine(), call); });
+}
+
 }  // namespace kiln::python

@@ -7,6 +7,7 @@
 #include "python/binding/dispatcher.h"
 #include "python/binding/profile_binding.h"
 #include "python/binding/state_binding.h"
+#include "python/binding/warming.h"
 
 namespace kiln::python {
 namespace {
@@ -72,16 +73,12 @@ void bind_report(py::module_& module) {
 void bind_dispatcher(py::module_& module) {
   py::class_<Dispatcher> dispatcher(module, "Dispatcher", py::custom_type_setup(make_collectable));
   bind_declaring(dispatcher);
+  bind_warming(dispatcher);
   dispatcher.def(py::init<serialize::State, bool, const py::list&>())
       .def("bind",
            [](Dispatcher& self, const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
               const py::list& checks) {
              self.bind(table_from(rows), std::move(training), std::move(parameters), hooked, checks);
-           })
-      .def("record_example",
-           [](py::handle self, const py::tuple& args, const py::dict& kwargs) {
-             auto& host = self.cast<Dispatcher&>();
-             host.with_example(self, args, kwargs, [&](runtime::Call& call) { host.engine().record_example(call); });
            })
       .def("snapshot", [](py::handle self) { return self.cast<Dispatcher&>().snapshot(self); })
       .def("report", [](Dispatcher& self) { return self.engine().report(); })
@@ -105,6 +102,7 @@ PYBIND11_MODULE(_C, module) {
   bind_report(module);
   bind_profile(module);
   bind_dispatcher(module);
+  module.attr("NO_LIMIT") = kiln::ir::Symbol::kNoLimit;
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });
 }

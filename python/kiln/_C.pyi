@@ -5,6 +5,8 @@ import torch
 
 from ._guards.checks import Check
 
+NO_LIMIT: int
+
 class Options:
     frozen_weights: bool
     winograd: bool

@@ -22,6 +22,22 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class ReversedWithoutContext(Reversed):
+    @staticmethod
+    def forward(x):
+        return x * 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
+class Reversing:
+    """Indexing it applies a custom function, with no call that Python's monitoring reports."""
+
+    __getitem__ = Reversed.apply
+
+
 def partly_without_gradients(linear, x):
     with torch.no_grad():
         scale = linear(x).abs()
@@ -45,6 +61,8 @@ def with_gradient_hook(linear, x):
 FORWARDS = {
     "plain": lambda linear, x: linear(x).tanh(),
     "custom_function": lambda linear, x: Reversed.apply(linear(x)).tanh(),
+    "custom_function_last": lambda linear, x: ReversedWithoutContext.apply(linear(x).tanh()),
+    "custom_function_unseen": lambda linear, x: Reversing()[linear(x)].tanh(),
     "no_grad": partly_without_gradients,
     "detach": lambda linear, x: linear(x) * linear(x).detach(),
     "data": lambda linear, x: linear(x) * linear(x).data,
@@ -85,7 +103,7 @@ def test_a_file_without_its_original_gives_eagers_gradients_or_an_error(kind):
     with ignoring(kiln.FallbackWarning), ignoring(kiln.SaveWarning):
         bare = kiln.load(saved(kiln.compile(model, example_inputs=(torch.randn(2, 4),))))
     x = torch.randn(2, 4)
-    if kind in ("custom_function", "no_grad", "inner_grad", "gradient_hook"):
+    if kind.startswith("custom_function") or kind in ("no_grad", "inner_grad", "gradient_hook"):
         with pytest.raises(RuntimeError, match="cannot give gradients|stored: nothing"):
             gradients(bare, x)
     else:

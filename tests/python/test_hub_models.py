@@ -153,9 +153,11 @@ def test_a_pipeline_reaches_one_plan():
     model = AutoModelForSequenceClassification.from_pretrained(require(SST2))
     fast = kiln.compile(model, strict=True)
     ours, theirs = (pipeline("sentiment-analysis", model=one, tokenizer=SST2, device="cpu") for one in (fast, model))
+    # This goes first, as the first pipeline of transformers 5 adds to a table that the model reads.
+    [expected] = theirs(SECOND[0])
     ours("This film was a total mess.")
     with compiled_calls(fast):
-        [got], [expected] = ours(SECOND[0]), theirs(SECOND[0])
+        [got] = ours(SECOND[0])
     assert got == {"label": "POSITIVE", "score": pytest.approx(expected["score"], abs=1e-5)}
     assert_one_plan(fast)
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
+import torchscript
 from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -90,13 +91,13 @@ def test_a_program_whose_values_decide_a_size_runs_with_its_module_as_the_origin
     assert_close(bare(torch.tensor([-1.0, 5, 6])), torch.tensor([10.0, 12]))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("kind", ["script", "trace", "loaded", "frozen"])
 def test_a_torchscript_module_runs_compiled_and_saves(kind):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 2)).eval()
-    script = torch.jit.trace(model, models.images()) if kind == "trace" else torch.jit.script(model)
-    script = through_a_file(script, torch.jit) if kind == "loaded" else script
-    script = torch.jit.freeze(script) if kind == "frozen" else script
+    script = torchscript.trace(model, models.images()) if kind == "trace" else torchscript.script(model)
+    script = through_a_file(script, torchscript) if kind == "loaded" else script
+    script = torchscript.freeze(script) if kind == "frozen" else script
     fast = kiln.compile(script, strict=True)
     for count in (2, 3, 4, 5):
         assert_as_eager(fast, models.images(count), eager=model)
@@ -118,10 +119,10 @@ class Switched(nn.Module):
         return y * 2 if self.doubles else y
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_change_to_a_torchscript_modules_state_takes_effect(nested):
-    script, x = torch.jit.script(Switched()), torch.randn(2, 4)
+    script, x = torchscript.script(Switched()), torch.randn(2, 4)
     model = nn.Sequential(script, nn.Tanh()) if nested else script
     fast = kiln.compile(model)
     with ignoring(kiln.FallbackWarning):
@@ -154,10 +155,10 @@ class Listing(nn.Module):
         return x * values[0]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(("kind", "reason"), [(Counting, "changes"), (Listing, "pointer to a tensor")])
 def test_torchscript_that_a_plan_cannot_repeat_runs_as_it_is(kind, reason):
-    fast, twin = kiln.compile(torch.jit.script(kind())), kind()
+    fast, twin = kiln.compile(torchscript.script(kind())), kind()
     with one_warning(kiln.FallbackWarning, reason):
         for x in torch.randn(4, 3):
             assert_close(fast(x), twin(x))

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import kiln
+import torchscript
 
 WRITERS = {
     "a plain state dict": lambda net, path: torch.save(net.state_dict(), path),
@@ -26,7 +27,7 @@ WRITERS = {
     "a single tensor": lambda net, path: torch.save(net.weight, path),
     "before PyTorch 1.6": lambda net, path: torch.save(net.state_dict(), path, _use_new_zipfile_serialization=False),
     "a plain pickle": lambda net, path: path.write_bytes(pickle.dumps(net)),
-    "a TorchScript archive": lambda net, path: torch.jit.save(torch.jit.trace(net, torch.ones(3)), path),
+    "a TorchScript archive": lambda net, path: torchscript.save(torchscript.trace(net, torch.ones(3)), path),
     "a .pt2 archive": lambda net, path: torch.export.save(torch.export.export(net, (torch.ones(3),)), path),
     "a safetensors file": lambda net, path: safetensors.torch.save_file(net.state_dict(), path),
     "an ONNX model": lambda net, path: path.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0"),
@@ -40,7 +41,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("description", WRITERS)
 def test_a_foreign_file_is_named_for_what_it_is(command, tmp_path, description):
     WRITERS[description](nn.Linear(3, 4), tmp_path / "model.pt2")

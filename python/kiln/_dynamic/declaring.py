@@ -7,13 +7,14 @@ from typing import Any
 import sympy
 import torch
 
+from .._C import NO_LIMIT
 from .._errors import Error, FormatError, NotTraceable
 from .._host import Host
 from .._table import rows_of
 from .example import Example, OpenDim, Place, open_dims, sizes_above_one
 from .exporting import export
 from .expressions import Unsupported
-from .importing import NO_LIMIT, SymbolicTrace, import_program, with_plain_ops
+from .importing import SymbolicTrace, import_program, with_plain_ops
 
 _LARGEST_CHECKED = 512
 

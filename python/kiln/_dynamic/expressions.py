@@ -113,6 +113,8 @@ _GUARD_OPERATORS: dict[Any, Callable[..., Any]] = {
     ast.GtE: sympy.Ge,
     "min": functions.Min,
     "max": functions.Max,
+    "torch.sym_min": functions.Min,
+    "torch.sym_max": functions.Max,
     "float": functions.ToFloat,
     "torch.sym_float": functions.ToFloat,
     "math.floor": functions.FloorToInt,

@@ -11,10 +11,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from .._C import NO_LIMIT
 from .expressions import Unsupported, as_sympy, read_guard, spell, spell_float
-
-# As the compiler's `Symbol::kNoLimit`.
-NO_LIMIT = 2**31 - 1
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 # They check what the signature and the conditions already fix.

@@ -43,7 +43,6 @@ _MODULE_ACCESSORS = frozenset(
     for name, method in vars(torch.nn.Module).items()
     if name in ("__getattr__", "__setattr__", "register_buffer", "register_parameter")
 )
-_APPLY_CUSTOM_FUNCTION = vars(torch.autograd.Function)["apply"].__func__.__code__
 # A run under `no_grad` may skip these, so naming one is enough.
 _GRADIENT_HOOKS = frozenset({"register_hook", "register_prehook", "retain_grad"})
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
@@ -255,7 +254,7 @@ class Watch:
         if "__dict__" in code.co_names and code not in _MODULE_ACCESSORS:
             self._reads_dict.add(id(code))
             self._reads.read_whole_via(names.attributes | names.globals)
-        if code is _APPLY_CUSTOM_FUNCTION or names.attributes & _GRADIENT_HOOKS:
+        if names.attributes & _GRADIENT_HOOKS:
             self._differentiable = False
 
     def _note_import(self, name: str, package: str | None) -> None:

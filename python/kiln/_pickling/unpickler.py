@@ -50,7 +50,8 @@ def fill_wrapper(wrapper: Wrapper, parts: tuple[Any, str, dict[str, Any], Any]) 
 
 
 def load_script(archive: bytes) -> torch.nn.Module:
-    return torch.jit.load(io.BytesIO(archive))  # type: ignore[no-any-return]
+    # PyTorch 2.16 has no `torch.jit.load`, though it still runs what earlier versions scripted.
+    return torch.jit._serialization.load(io.BytesIO(archive))  # type: ignore[no-any-return]
 
 
 def restore_tensor(tensor: torch.Tensor, cls: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 from agreement import assert_only_generated_code_ran
@@ -71,6 +72,14 @@ LIBRARY_FUNCTIONS = [
 # fmt: on
 
 
+def reference(name, x):
+    """Eager's result, except that in some versions and dtypes its sinh and cosh overflow where the value is finite."""
+    if name not in ("sinh", "cosh"):
+        return getattr(torch, name)(x)
+    with numpy.errstate(over="ignore"):
+        return torch.from_numpy(getattr(numpy, name)(x.numpy()))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_every_function_agrees_with_eager_over_the_whole_range(dtype, cpu):
     limits = torch.finfo(dtype)
@@ -80,7 +89,7 @@ def test_every_function_agrees_with_eager_over_the_whole_range(dtype, cpu):
     for name in LIBRARY_FUNCTIONS:
         fast = kiln.compile(getattr(torch, name))
         fast(torch.ones_like(x))
-        got, want = fast(x), getattr(torch, name)(x)
+        got, want = fast(x), reference(name, x)
         wrong = ~got.isclose(want, rtol=16 * limits.eps, atol=limits.tiny, equal_nan=True)
         assert not wrong.any(), f"{name} of {x[wrong]} is {got[wrong]} and not {want[wrong]}"
         assert_only_generated_code_ran(fast)
