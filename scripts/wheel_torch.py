@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
-# What pip chooses where there is no PyTorch yet: the one that is tested.
-DEFAULT_TORCH = "torch==2.13.*"
+# What pip chooses where there is no PyTorch yet: the newest that is tested.
+DEFAULT_TORCH = "torch>=2.13,<2.17"
 
 
 def users_torch() -> Path | None:

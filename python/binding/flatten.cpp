@@ -87,7 +87,7 @@ const ir::Tree& Flattener::describe_call(const Parameters& parameters, py::handl
   const std::span<PyObject* const> given(PySequence_Fast_ITEMS(args.ptr()), PyTuple_GET_SIZE(args.ptr()));
   if (PyDict_GET_SIZE(kwargs.ptr()) == 0 && given.size() < parameters.tensor_calls.size() &&
       std::ranges::all_of(given, is_plain_tensor)) {
-    for (PyObject* tensor : given) tensors.push_back(tensor_of(tensor));
+    for (PyObject* tensor : given) add_tensor(tensor);
     return parameters.tensor_calls[given.size()];
   }
 
@@ -152,7 +152,7 @@ py::list Flattener::contents() const {
 ir::Tree Flattener::describe(py::handle value, int depth) {
   ir::Tree tree;
   if (is_plain_tensor(value)) {
-    tensors.push_back(tensor_of(value));
+    add_tensor(value);
   } else if (auto constant = plain_constant(value)) {
     tree.kind = Kind::Constant;
     tree.constant = std::move(*constant);
@@ -196,6 +196,14 @@ ir::Tree Flattener::describe_other(py::handle value, int depth) {
   if (split.attr("mutable").cast<bool>()) note_container(tree, value);
   add_children(tree, split.attr("children"), depth);
   return tree;
+}
+
+void Flattener::add_tensor(py::handle tensor) {
+  tensors.push_back(tensor_of(tensor));
+  PyObject* const* attributes = _PyObject_GetDictPtr(tensor.ptr());
+  if (attributes != nullptr && *attributes != nullptr && PyDict_GET_SIZE(*attributes) != 0) {
+    tensor_attributes.push_back(py::reinterpret_borrow<py::dict>(*attributes));
+  }
 }
 
 /// `sequence` is a tuple, or a list that nothing else refers to.

@@ -48,6 +48,8 @@ class Flattener {
   std::vector<VariedFloat> varied;
   /// The leaves of the trees, in order.
   std::vector<at::Tensor> tensors;
+  /// The `__dict__` of each of those that has attributes of its own.
+  std::vector<py::dict> tensor_attributes;
   /// The lists, dicts and other containers met that could be changed, in order.
   std::vector<py::object> containers;
   /// The classes and constants met that a Tree only names.
@@ -58,6 +60,7 @@ class Flattener {
  private:
   ir::Tree describe(py::handle value, int depth);
   ir::Tree describe_other(py::handle value, int depth);
+  void add_tensor(py::handle tensor);
   void add_children(ir::Tree& tree, py::handle sequence, int depth);
   void add_keys(ir::Tree& tree, py::handle sequence);
   void note_container(ir::Tree& tree, py::handle container);

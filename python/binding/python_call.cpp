@@ -11,7 +11,7 @@ PythonCall::PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::
       dispatcher_(&dispatcher),
       site_(&site),
       compile_children_(compile_children),
-      facts_{inputs(), static_cast<std::size_t>(PyTuple_GET_SIZE(site.args.ptr()))},
+      facts_{inputs(), static_cast<std::size_t>(PyTuple_GET_SIZE(site.args.ptr())), site.flattened.tensor_attributes},
       scope_(&facts_) {}
 
 void PythonCall::run_original() {

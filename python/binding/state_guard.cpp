@@ -34,7 +34,9 @@ bool count_writes(PyObject* dict) {
     if (event != PyDict_EVENT_DEALLOCATED) written_dicts[dict_writes++ % written_dicts.size()] = written;
     return 0;
   });
-  if (watcher >= 0 && version_of(dict) != 0 && PyDict_Watch(watcher, dict) == 0) return true;
+  // Python 3.13.0 does not report a write to an object's attributes.
+  const bool reports_all = Py_Version < 0x030D0000 || Py_Version >= 0x030D01F0;
+  if (watcher >= 0 && reports_all && PyDict_Watch(watcher, dict) == 0) return true;
   PyErr_Clear();
   return false;
 }
@@ -157,6 +159,16 @@ bool passes(const check::InputIs& input) {
                                       current_facts->inputs[input.position].is_same(*input.tensor));
 }
 
+bool passes(const check::InputsLack& lack) {
+  if (current_facts == nullptr) return true;
+  for (const py::dict& attributes : current_facts->input_attributes) {
+    for (const auto attribute : attributes) {
+      if (lack.names == nullptr || contains(lack.names, attribute.first.ptr())) return false;
+    }
+  }
+  return true;
+}
+
 bool passes(const check::PositionalCount& positional) {
   return current_facts == nullptr || current_facts->positional_count == positional.count;
 }
@@ -188,6 +200,7 @@ check::Any parse_check(py::handle source) {
   if (kind == "Function") return check::Function{field(0), field(1), optional(2), optional(3)};
   if (kind == "Probe") return check::Probe{field(0), field(1), flag(2)};
   if (kind == "InputIs") return check::InputIs{fields[0].cast<std::size_t>(), &tensor_of(field(1))};
+  if (kind == "InputsLack") return check::InputsLack{optional(0)};
   if (kind == "Metadata") {
     const at::Tensor& tensor = tensor_of(field(0));
     return check::Metadata{&tensor,           tensor.dtype(), tensor.key_set(),

@@ -17,6 +17,7 @@ namespace kiln::python {
 struct CallFacts {
   std::span<const at::Tensor> inputs;
   std::size_t positional_count = 0;
+  std::span<const py::dict> input_attributes;
 };
 
 /// Makes `facts` those of this thread's call. With null, as while saving, the checks about the caller pass.
@@ -85,12 +86,16 @@ struct InputIs {
   std::size_t position;
   const at::Tensor* tensor;
 };
+struct InputsLack {
+  /// Null stands for every name.
+  PyObject* names;
+};
 struct PositionalCount {
   std::size_t count;
 };
 
-using Any =
-    std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputFlags, InputIs, PositionalCount>;
+using Any = std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputFlags, InputIs, InputsLack,
+                         PositionalCount>;
 
 }  // namespace check
 

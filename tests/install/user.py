@@ -76,5 +76,8 @@ class Environment:
     def python(self, *arguments, **options):
         return run(self.folder / "bin/python", "-P", *arguments, **options)
 
+    def torch_version(self):
+        return self.python("-c", "from importlib.metadata import version; print(version('torch'))").strip()
+
     def kiln(self, *arguments, **options):
         return run(self.folder / "bin/kiln", *arguments, **options)

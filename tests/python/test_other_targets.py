@@ -86,7 +86,7 @@ def test_a_program_whose_values_decide_a_size_runs_with_its_module_as_the_origin
             assert_close(fast(torch.tensor(values)), Positive()(torch.tensor(values)))
     with pytest.raises(AssertionError, match="Guard failed"):
         fast(torch.randn(4))
-    with ignoring(kiln.SaveWarning):
+    with one_warning(kiln.SaveWarning, "a GraphModule holds its own method"):
         bare = kiln.load(saved(fast))
     assert_close(bare(torch.tensor([-1.0, 5, 6])), torch.tensor([10.0, 12]))
 
@@ -137,6 +137,52 @@ def test_a_change_to_a_torchscript_modules_state_takes_effect(nested):
         assert_as_eager(fast, x)
     assert_close(fast.train()(x), model(x))
     assert_close(pickle.loads(pickle.dumps(fast))(x), model(x))
+
+
+class Around(nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.script, self.compute = torchscript.script(Switched()), compute
+
+    def forward(self, x):
+        return self.compute(self.script, x)
+
+
+def with_new_bias(script):
+    script.linear.bias = nn.Parameter(torch.randn(4))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("compute", "change"),
+    [
+        (lambda script, x: x * (2 + script.doubles), lambda script: setattr(script, "doubles", True)),
+        (lambda script, x: x * script.sizes[0], lambda script: setattr(script, "sizes", [2, 2])),
+        (lambda script, x: x * (2 + script.training), lambda script: script.train()),
+        (lambda script, x: x + script.linear.bias, with_new_bias),
+        (lambda script, x: x + list(script.parameters())[1], with_new_bias),
+    ],
+)
+def test_a_change_to_what_python_reads_of_a_torchscript_module_takes_effect(compute, change):
+    model, x = Around(compute).eval(), torch.randn(2, 4)
+    fast = kiln.compile(model)
+    assert_as_eager(fast, x)
+    before = model(x)
+    change(model.script)
+    assert not torch.equal(model(x), before)
+    assert_as_eager(fast, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_python_that_writes_to_a_torchscript_module_does_so_on_every_call():
+    def flip(script, x):
+        script.doubles = not script.doubles
+        return x * (2 + script.doubles)
+
+    fast, twin = kiln.compile(Around(flip).eval()), Around(flip)
+    with one_warning(kiln.FallbackWarning, "setattr"):
+        for x in torch.randn(5, 3):
+            assert_close(fast(x), twin(x))
 
 
 class Counting(nn.Module):

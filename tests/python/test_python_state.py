@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import copy
 import dataclasses
 import functools
 import importlib
@@ -11,6 +12,7 @@ import os
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from support import assert_as_eager, compiled_calls, ignoring, saved
+from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -63,6 +65,20 @@ def thread_local():
     return local
 
 
+class Heir(Settings):
+    def inherited(self, key):
+        return getattr(super(), key[::-1])
+
+
+def proxied():
+    target = Settings()
+    return types.SimpleNamespace(kept={0: target}, proxy=weakref.proxy(target))
+
+
+def by_local_name(owner, key, default=0):
+    return getattr(owner, key, default)
+
+
 def assign(name, value=5.0):
     return lambda state: setattr(state, name, value)
 
@@ -85,6 +101,27 @@ STATES = {
     "replaced_dict": (Settings, lambda s: s.own, assign("__dict__", {"own": 5.0})),
     "absent_attribute": (Settings, lambda s: getattr(s, "extra", 2.0), assign("extra")),
     "computed_name": (Settings, lambda s: getattr(s, "nwo"[::-1]), assign("own")),
+    "local_name": (proxied, lambda s: by_local_name(s.proxy, "nwo"[::-1]), lambda s: setattr(s.proxy, "own", 5.0)),
+    "proxy": (
+        proxied,
+        lambda s: getattr(s.proxy, "nwo"[::-1]),
+        lambda s: setattr(s.proxy, "own", 5.0),
+    ),
+    "computed_name_of_super": (
+        lambda: type("Sub", (Heir, type("Base", (Settings,), {"gain": 2.0})), {})(),
+        lambda s: s.inherited("niag"),
+        lambda s: setattr(type(s).__bases__[1], "gain", 5.0),
+    ),
+    "computed_name_of_method": (
+        lambda: types.MethodType(lambda self: None, 1),
+        lambda s: getattr(s, "niag"[::-1], 2.0),
+        lambda s: setattr(s.__func__, "gain", 5.0),
+    ),
+    "copied_namespace": (
+        lambda: types.SimpleNamespace(gain=2.0),
+        lambda s: sum(vars(getattr(copy, "replace", copy.copy)(s)).values()),
+        assign("gain"),
+    ),
     "vars": (Settings, lambda s: sum(vars(s).values()), assign("other")),
     "dunder_dict": (Settings, lambda s: sum(s.__dict__.values()), assign("other")),
     "slot": (Slotted, lambda s: s.value, assign("value")),
@@ -125,6 +162,62 @@ def test_a_change_of_state_takes_effect(kind):
     change(model.state)
     assert not torch.equal(model(x), before)
     assert_as_eager(fast, x)
+
+
+@pytest.mark.parametrize("name", ["own", "shared"])
+def test_a_write_takes_effect_after_python_has_specialised_it(name):
+    def write(state, value):
+        state.own = value
+
+    def write_class(state, value):
+        type(state).shared = value
+
+    model = Holder(type("Sub", (Settings,), {})(), lambda state: state.own + state.shared).eval()
+    fast = kiln.compile(model)
+    for value in (3.0, 4.0, 5.0):
+        for _ in range(100):
+            (write if name == "own" else write_class)(model.state, value)
+        assert_as_eager(fast, torch.randn(3))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: getattr(x, "gain", 2.0),
+        lambda x: x.gain if hasattr(x, "gain") else 2.0,
+        lambda x: by_local_name(x, "niag"[::-1], 2.0),
+        lambda x: getattr(x, "niag"[::-1], 2.0),
+        lambda x: sum(vars(x).values(), 2.0),
+        lambda x: sum(x.__dict__.values(), 2.0),
+    ],
+)
+@pytest.mark.parametrize("in_list", [False, True])
+def test_an_attribute_that_only_a_later_argument_has_takes_effect(read, in_list):
+    fast = kiln.compile((lambda xs: xs[0] * read(xs[0])) if in_list else (lambda x: x * read(x)))
+    pack = (lambda x: [x]) if in_list else (lambda x: x)
+    assert_as_eager(fast, pack(torch.randn(3)))
+    with one_warning(kiln.FallbackWarning, "the attribute `gain` of a tensor"):
+        for gain in (5.0, 6.0, 7.0):
+            x = torch.randn(3)
+            x.gain = gain
+            assert_close(fast(pack(x)), x * read(x))
+
+
+def test_an_attribute_of_an_argument_that_forward_does_not_name_costs_no_trace():
+    fast = kiln.compile(lambda x: x * getattr(x, "gain", 2.0))
+    assert_as_eager(fast, torch.randn(3))
+    x = torch.randn(3)
+    x.label = "cat"
+    with compiled_calls(fast):
+        assert_close(fast(x), x * 2)
+    assert kiln.explain(fast).traces == 1
+
+
+def test_a_computed_name_may_ask_about_gradients():
+    fast = kiln.compile(lambda x: x * (2 + getattr(x, "darg_seriuqer"[::-1])))
+    assert_as_eager(fast, torch.randn(3))
+    x = torch.randn(3, requires_grad=True)
+    assert_close(fast(x), x * 3)
 
 
 def test_state_that_forward_does_not_name_costs_no_trace():
@@ -239,6 +332,15 @@ def test_only_the_environment_variables_that_are_read_count(monkeypatch):
     monkeypatch.setenv("KILN_TEST_UNRELATED", "5")
     assert_as_eager(fast, torch.randn(3))
     assert kiln.explain(fast).traces == 2
+
+
+@pytest.mark.skipif(not hasattr(torch._utils, "getenv"), reason="it came with PyTorch 2.14")
+def test_a_variable_that_pytorch_reads_from_the_environment_takes_effect(monkeypatch):
+    fast = kiln.compile(lambda x: x * float(torch._utils.getenv("KILN_TEST_SCALE")))
+    with one_warning(kiln.FallbackWarning, "getenv"):
+        for scale in (2, 3, 4):
+            monkeypatch.setenv("KILN_TEST_SCALE", str(scale))
+            assert fast(torch.ones(1)) == scale
 
 
 def test_the_mode_of_a_module_that_a_function_calls_takes_effect():

@@ -161,11 +161,14 @@ def test_one_float_may_vary_while_another_is_needed():
 
 def test_a_rare_branch_has_its_effects_once_and_keeps_real_floats(capsys):
     kept, recent = [], collections.deque()
+    plain, slotted = type("Plain", (), {})(), type("Slotted", (), {"__slots__": ("last",)})()
 
     def keeping(x, f):
         if f > 1:
             kept.append(f)
             recent.append(f * 2)
+            if len(kept) == 1:
+                plain.last, slotted.last = f, f
         return x * f
 
     def printing(x, f):
@@ -178,7 +181,8 @@ def test_a_rare_branch_has_its_effects_once_and_keeps_real_floats(capsys):
         fast = kiln.compile(function)
         with ignoring(kiln.FallbackWarning):
             assert_agrees(fast, (0.7, 0.8, 1.5, 2.5, 0.9), eager=lambda x, f: x * f)
-    assert [(type(f), f) for f in (*kept, *recent)] == [(float, f) for f in (1.5, 2.5, 3.0, 5.0)]
+    stored = (*kept, *recent, plain.last, slotted.last)
+    assert [(type(f), f) for f in stored] == [(float, f) for f in (1.5, 2.5, 3.0, 5.0, 1.5, 1.5)]
     assert capsys.readouterr().out.split() == ["large", "1.5", "large", "2.5"]
 
 

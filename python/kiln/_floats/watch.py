@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._guards import bytecode, monitor
+from .._guards.namespace import instance_dict, slot_values, slots_of
 from .._guards.watch import LastRun, Watch
 from .stand_in import StandIn, Uses, is_live, read, read_all
 
@@ -125,9 +126,15 @@ class FloatWatch(Watch):
 def _exchange_for_value(stand_in: StandIn, but_in: object) -> None:
     value = read(stand_in)
     for holder in gc.get_referrers(stand_in):
-        if isinstance(holder, dict):
-            holder.update({key: value for key, item in holder.items() if item is stand_in})
-        elif isinstance(holder, list | collections.deque) and holder is not but_in:
+        # Since Python 3.13, what refers to an attribute's value can be the object and not its `__dict__`.
+        for table in (holder, instance_dict(holder)):
+            if isinstance(table, dict):
+                table.update({key: value for key, item in table.items() if item is stand_in})
+        slots = slots_of(type(holder))
+        for name, item in slot_values(holder, slots).items():
+            if item is stand_in:
+                slots[name].__set__(holder, value)
+        if isinstance(holder, list | collections.deque) and holder is not but_in:
             for position in [position for position, item in enumerate(holder) if item is stand_in]:
                 holder[position] = value
         elif isinstance(holder, CellType):

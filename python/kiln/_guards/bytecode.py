@@ -7,6 +7,17 @@ from types import CodeType, FrameType
 
 _GLOBAL_OPS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"})
 _SINGLE_LOADS = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"})
+# The plain instructions that the compiler's short forms stand for.
+_PLAIN_FORMS = {
+    "EXTENDED_ARG": (),
+    "LOAD_SMALL_INT": ("LOAD_CONST",),
+    "LOAD_FAST_CHECK": ("LOAD_FAST",),
+    "LOAD_FAST_BORROW": ("LOAD_FAST",),
+    "LOAD_FAST_LOAD_FAST": ("LOAD_FAST", "LOAD_FAST"),
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ("LOAD_FAST", "LOAD_FAST"),
+    "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
+    "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,12 @@ class Names:
 
 @functools.lru_cache(maxsize=4096)
 def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
-    return tuple(instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG")
+    plain: list[dis.Instruction] = []
+    for instruction in dis.get_instructions(code):
+        names = _PLAIN_FORMS.get(instruction.opname, (instruction.opname,))
+        values = instruction.argval if len(names) == 2 else (instruction.argval,)
+        plain += (instruction._replace(opname=name, argval=value) for name, value in zip(names, values, strict=False))
+    return tuple(plain)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,13 +56,13 @@ def names_in(code: CodeType) -> Names:
     return Names(frozenset(attributes), frozenset(global_names), tuple(imports))
 
 
-def second_argument(frame: FrameType, offset: int) -> str | None:
-    """The name that the `getattr`-like call at `offset` is about to be given, where the instructions show it."""
+def string_argument(frame: FrameType, offset: int, position: int) -> str | None:
+    """The string that the call at `offset` is about to be given at `position`, where the instructions show it."""
     instructions = _instructions(frame.f_code)
     index = next((index for index, instruction in enumerate(instructions) if instruction.offset == offset), None)
-    if index is None or instructions[index].opname != "CALL" or instructions[index].argval not in (2, 3):
+    if index is None or instructions[index].opname != "CALL" or instructions[index].argval <= position:
         return None
-    name, *rest = instructions[index - instructions[index].argval + 1 : index + 1]
+    name, *rest = instructions[index - instructions[index].argval + position : index + 1]
     if any(later.is_jump_target for later in rest) or any(load.opname not in _SINGLE_LOADS for load in rest[:-1]):
         return None
     value = None
@@ -62,7 +78,9 @@ def assignment_after(frame: FrameType, offset: int) -> tuple[str, int] | None:
     later = [instruction for instruction in _instructions(frame.f_code) if instruction.offset >= offset][:3]
     if [instruction.opname for instruction in later[:2]] != ["CALL", "STORE_FAST"]:
         return None
-    return later[1].argval, later[2].offset
+    _, store, following = later
+    # Nothing can come between the two halves of a short form.
+    return (store.argval, following.offset) if following.offset != store.offset else None
 
 
 def line_naming(code: CodeType, name: str, *, store: bool) -> int | None:

@@ -69,11 +69,19 @@ class InputIs(NamedTuple):
     tensor: torch.Tensor
 
 
+class InputsLack(NamedTuple):
+    """None of the call's tensors has one of `names` in its `__dict__`. None stands for every name."""
+
+    names: frozenset[str] | None
+
+
 class PositionalCount(NamedTuple):
     """The call gives as many arguments by position as the recorded call did."""
 
 
-Check = Entries | Instance | Items | Cell | Function | Metadata | Probe | InputFlags | InputIs | PositionalCount
+_OfState = Entries | Instance | Items | Cell | Function | Metadata | Probe
+_OfCall = InputFlags | InputIs | InputsLack | PositionalCount
+Check = _OfState | _OfCall
 
 NEVER = Probe(bool, expected=True)
 

@@ -23,6 +23,7 @@ _IMPURE = re.compile(
     r"builtins\.(print|input|breakpoint|globals)$"
     r"|numpy\.(fromfile|ndarray\.tofile)"
     r"|torch\.(_C\.)?(_distributed|distributed|Generator|ScriptMethod|ScriptModule|_EngineBase)"
+    r"|torch\.(_C\.)?(ScriptObject|ParameterDict|BufferDict|ModuleDict)\.setattr|torch\._C\._(get|set|unset)env"
     # Settings outlive the call, except those that only the context managers for gradients and precision change.
     r"|torch(\._C)?\._?set_(?!grad_enabled|fwd_grad|autocast|sdp_|multithreading)"
 )
@@ -55,6 +56,15 @@ def _method_name(owner: object, name: str) -> str:
 def _is_built_natively(cls: type) -> bool:
     constructors = (vars(cls)[name] for name in ("__new__", "__init__") if name in vars(cls))
     return any(type(constructor).__name__ in _NATIVE_METHODS for constructor in constructors)
+
+
+def bound_again(function: Any, first_argument: object) -> Any:
+    """Python 3.14 reports a bound pybind11 method as a function, which knows no class, and its first argument."""
+    if type(function) is not types.BuiltinFunctionType or function.__self__ is None:
+        return function
+    method = vars(_defining_class(type(first_argument), function.__name__)).get(function.__name__)
+    is_method = type(method).__name__ == "instancemethod" and getattr(method, "__func__", None) is function
+    return types.MethodType(function, first_argument) if is_method else function
 
 
 def native_name(function: Any) -> str | None:

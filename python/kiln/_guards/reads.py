@@ -66,6 +66,8 @@ class Reads:
         self.obstacle: tuple[str, str] | None = None
         # Their state cannot be seen, so it can be neither guarded nor checked for changes.
         self.iterators: list[tuple[object, str]] = []
+        # The run may have read any attribute of a tensor that it was given.
+        self.reads_tensors_whole = False
         self._moded = {id(vars(module)) for module in moded}
         self._seen: dict[int, object] = {id(sys.modules): sys.modules}
         self._queue: list[tuple[Any, str]] = []
@@ -114,12 +116,20 @@ class Reads:
 
     def read_attribute_of(self, value: object) -> None:
         """Tensors and functions seldom have attributes, so their absence is guarded only where code asks."""
+        value = _delegate_of(value)
         is_unopened = id(value) in self._seen and id(value) not in self._owned
         if is_unopened and issubclass(type(value), torch.Tensor | types.FunctionType):
             self._open(value, vars(value), "")
 
+    def read_unknown_attribute_of(self, value: object) -> None:
+        self.read_whole(value)
+        if issubclass(type(_delegate_of(value)), torch.Tensor):
+            self.name_attributes(("requires_grad", "grad"))
+
     def read_whole(self, value: object) -> None:
         """Notes that any attribute of `value` may be read. An object that the run itself made needs no guard."""
+        value = _delegate_of(value)
+        self.reads_tensors_whole |= issubclass(type(value), torch.Tensor) and not self.has_reached(value)
         self.read_attribute_of(value)
         for owner in (value, *type(value).__mro__, *(value.__mro__ if issubclass(type(value), type) else ())):  # type: ignore[attr-defined]
             for namespace in self._owned.get(id(owner), ()):
@@ -216,7 +226,7 @@ class Reads:
             if vars(value):
                 self._open(value, vars(value), via)
         elif cls in weakref.ProxyTypes:
-            self._push([getattr(getattr(value, "__repr__", None), "__self__", None)], via)
+            self._push([_delegate_of(value)], via)
         else:
             self._visit_contents(value, via)
             self._visit_attributes(value, via)
@@ -308,6 +318,18 @@ class Reads:
         """What a memoised function returns is state, though its table of results may grow without harm."""
         for held in gc.get_referents(cache):
             self._push(held.values() if type(held) is dict else [held], via)
+
+
+def _delegate_of(value: Any) -> Any:
+    """The object whose attributes `value` passes off as its own, or else `value`."""
+    if type(value) in weakref.ProxyTypes:
+        try:
+            return getattr(value.__repr__, "__self__", None)
+        except ReferenceError:
+            return None
+    if type(value) is super:
+        return value.__self__  # type: ignore[attr-defined]
+    return value.__func__ if type(value) is types.MethodType else value
 
 
 def _memory_of(value: Any) -> object:

@@ -1,6 +1,7 @@
 """TorchScript runs without Python's events, so its graph is read to learn what state a call of it can reach."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _OBJECTIONS = {
     "aten::save": "it writes a file from TorchScript",
     "aten::manual_seed": "it seeds the generator from TorchScript",
 }
+_HOLDERS = (torch.ScriptObject, torch._C.ParameterDict, torch._C.BufferDict)
 _ACCESSES = ("prim::GetAttr", "prim::SetAttr")
 # What a graph asks of autograd, as the attribute that Python code would name.
 _ATTRIBUTES = {"prim::requires_grad": "requires_grad", "prim::grad": "grad", "aten::is_grad_enabled": "requires_grad"}
@@ -25,14 +27,30 @@ def is_script(function: object) -> bool:
     return type(function) in (torch.ScriptMethod, torch.jit.ScriptFunction)
 
 
+def is_read(function: object) -> bool:
+    """Whether it is a method by which Python reads what a TorchScript object holds."""
+    if type(function) is not MethodType or not issubclass(type(function.__self__), _HOLDERS):
+        return False
+    return function.__name__ in ("getattr", "items")
+
+
+def frozen_read(read: Callable[..., object], *arguments: str) -> Callable[[], object]:
+    return lambda: _frozen(read(*arguments))
+
+
+def is_mode(holder: object, name: str, moded: Collection[torch.nn.Module]) -> bool:
+    """Whether this is the `training` flag of one of the `moded` modules, which is part of a call's signature."""
+    scripted = (module._c for module in moded if isinstance(module, torch.jit.ScriptModule))
+    return name == "training" and hash(holder) in map(hash, scripted)
+
+
 class ScriptState:
     """The attributes that a script function names. Calling it gives their present values."""
 
     def __init__(self, function: Any, moded: Collection[torch.nn.Module]) -> None:
-        """The `training` flags of the `moded` modules are left out, since they are part of a call's signature."""
         self.objection = ""
         self.names: set[str] = set()
-        self._moded = {hash(module._c) for module in moded if isinstance(module, torch.jit.ScriptModule)}
+        self._moded = moded
         self._owner: Any = getattr(function, "owner", None)
         # Each is an attribute of what an earlier one holds. The owner is number 0.
         self._reads: dict[tuple[int, str], int] = {}
@@ -68,8 +86,8 @@ class ScriptState:
             return
         if name == "training":
             self.names.add(name)
-            if hash(self._objects[holder]) in self._moded:
-                return
+        if is_mode(self._objects[holder], name, self._moded):
+            return
         number = self._reads.setdefault((holder, name), len(self._reads) + 1)
         if isinstance(value := self._objects[holder].getattr(name), torch.ScriptModule):
             self._objects[number] = value

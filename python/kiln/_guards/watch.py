@@ -26,7 +26,9 @@ _QUIET_FUNCTIONS = {
     "re": ("_compile",),
     "inspect": ("signature",),
     "typing": ("_tp_cached", "_ProtocolMeta.", "get_type_hints"),
-    "warnings": ("_showwarnmsg", "catch_warnings.", "filterwarnings", "simplefilter"),
+    **dict.fromkeys(
+        ("warnings", "_py_warnings"), ("_showwarnmsg", "catch_warnings.", "filterwarnings", "simplefilter")
+    ),
     "os": ("_Environ.",),
     "torch._ops": ("_Ops.", "_OpNamespace.", "OpOverload"),
     "torch._functorch.predispatch": ("lazy_load_decompositions",),
@@ -36,7 +38,14 @@ _PASS_THROUGH = frozenset({"kiln._module", "kiln._function", "kiln._children", "
 _BY_NAME = (getattr, hasattr, setattr, delattr)
 # Their calls of a compiled function give no event.
 _CALL_THEIR_ARGUMENT = ("builtins.map", "builtins.filter", "builtins.iter", "itertools.starmap", "_functools.reduce")
-_READS_EVERY_ATTRIBUTE = ("builtins.vars", "builtins.dir", ".__reduce_ex__", ".__reduce__", ".__getstate__")
+_READS_EVERY_ATTRIBUTE = (
+    "builtins.vars",
+    "builtins.dir",
+    ".__reduce_ex__",
+    ".__reduce__",
+    ".__getstate__",
+    ".__replace__",
+)
 # They use `__dict__` only with keys that they spell out or that their caller names.
 _MODULE_ACCESSORS = frozenset(
     method.__code__
@@ -139,9 +148,7 @@ class Watch:
         held: list[checks.Check] = [
             checks.InputIs(*pair) for pair in enumerate(inputs) if self._reads.has_reached(pair[1])
         ]
-        for tensor in inputs + outputs:
-            if not self._reads.has_reached(tensor) and (named := vars(tensor).keys() & self._reads.names):
-                self._reads.obstacle = (f"it uses the attribute `{min(named)}` of a tensor", min(named))
+        kept += self._check_tensor_attributes(inputs, outputs)
         if "grad" in self._reads.names and any(tensor.is_leaf and tensor.grad is not None for tensor in inputs):
             self._reads.obstacle = ("it may read an argument's `grad`", "grad")
         kept += held + self._second_look(changes)
@@ -149,6 +156,17 @@ class Watch:
         refusal, may_settle = self._verdict(changes, bool(held))
         self._last.depended_on_mode = bool(refusal) or "training" in self._reads.names
         return Verdict(kept, refusal, may_settle, self._differentiable, ignores_grad_mode)
+
+    def _check_tensor_attributes(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> list[checks.Check]:
+        """A signature leaves out what a tensor holds in its `__dict__`, so a plan serves only where that is unused."""
+        names = frozenset(self._reads.names)
+        of_inputs = None if self._reads.reads_tensors_whole else names
+        for tensors, read in ((inputs, of_inputs), (outputs, names)):
+            for tensor in itertools.filterfalse(self._reads.has_reached, tensors):
+                if used := [name for name in vars(tensor) if read is None or name in read]:
+                    self._reads.obstacle = (f"it uses the attribute `{min(used)}` of a tensor", min(used))
+                    return []
+        return [] if any(map(self._reads.has_reached, inputs)) else [checks.InputsLack(of_inputs)]
 
     def _second_look(self, changes: list[Change]) -> list[checks.Check]:
         """A refusal stands only once two runs in a row make its change: a table that grows may not grow again."""
@@ -273,13 +291,15 @@ class Watch:
         if frame.f_code.co_filename.startswith(KILN_FOLDER) and frame.f_code is not Watch.run.__code__:
             return
         if any(function is accessor for accessor in _BY_NAME):
-            if name := bytecode.second_argument(frame, offset):
+            if name := bytecode.string_argument(frame, offset, 1):
                 self._reads.name_attributes((name,))
                 self._reads.read_attribute_of(first_argument)
             else:
-                self._reads.read_whole(first_argument)
+                self._reads.read_unknown_attribute_of(first_argument)
         elif script.is_script(function):
             self._on_script_call(function)
+        elif script.is_read(function := purity.bound_again(function, first_argument)):
+            self._on_script_read(function, bytecode.string_argument(frame, offset, 0))
         elif name := purity.native_name(function):
             self._uses_grad_mode |= "grad_enabled" in name or "inference" in name.lower()
             if function is torch.is_grad_enabled and is_users(frame.f_code):
@@ -292,6 +312,16 @@ class Watch:
             self._refuse(state.objection)
         self._reads.name_attributes(state.names)
         self._reads.probe(state, f"an attribute of {function.name}'s TorchScript module")
+
+    def _on_script_read(self, read: Any, name: str | None) -> None:
+        if read.__name__ == "items":
+            self._reads.probe(script.frozen_read(read), "a table of a TorchScript module")
+        elif name is None:
+            self._refuse("it reads an attribute of a TorchScript object by a name that cannot be seen")
+        else:
+            self._reads.name_attributes((name,))
+            if not script.is_mode(read.__self__, name, self._modules):
+                self._reads.probe(script.frozen_read(read, name), name)
 
     def _on_native_call(self, name: str, function: Any, first_argument: Any) -> None:
         if objection := purity.objection_to(name):

@@ -129,6 +129,11 @@ def _reduce_wrapper(wrapper: Wrapper) -> Any:
 def _reduce_module(module: torch.nn.Module) -> Any:
     if isinstance(module, torch.jit.ScriptModule):
         return load_script, (module.save_to_buffer(),)
+    if isinstance(module, torch.fx.GraphModule):
+        # Its attributes are among the arguments of its reduction, so this would recurse until the stack ends.
+        for name, value in vars(module).items():
+            if type(value) is types.MethodType and value.__self__ is module:
+                raise pickle.PicklingError(f"a GraphModule holds its own method `{name}`, as an exported one does")
     if torch.nn.utils.parametrize.is_parametrized(module):
         # It refuses to be pickled only because its class has no name.
         return object.__new__, (type(module),), torch.nn.Module.__getstate__(module), None, None, set_attributes
