@@ -247,3 +247,17 @@ def test_a_report_pickles():
     with compiled_calls(fast):
         fast(torch.randn(2))
     assert pickle.loads(pickle.dumps(kiln.explain(fast))) == kiln.explain(fast)
+
+
+def test_code_that_another_python_compiled_is_never_run(monkeypatch):
+    by_value, by_name = WithLambda().eval(), models.mlp().eval()
+    with monkeypatch.context() as patch:
+        patch.setattr("kiln._pickling.definitions.PYTHON", "3.99")
+        first, second = (
+            pickle.dumps(kiln.compile(model, example_inputs=(torch.randn(2, 4),))) for model in (by_value, by_name)
+        )
+    with one_warning(kiln.SaveWarning, "code that Python 3.99 compiled"):
+        bare = pickle.loads(first)
+    assert kiln.original(bare) is None
+    assert_as_eager(bare, torch.randn(2, 4), eager=by_value)
+    assert_as_eager(pickle.loads(second), torch.randn(5, 4), eager=by_name)

@@ -6,6 +6,7 @@ holds and its functions go on reading its own globals.
 
 import hashlib
 import inspect
+import pickle
 import sys
 import types
 import weakref
@@ -17,6 +18,8 @@ import torch
 from .._host import owner_module
 from .._wrapper import Wrapper
 
+# Bytecode means something else in each minor version.
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Definitions that a load must leave as they are. cloudpickle would replace their methods with copies.
 _complete: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -49,6 +52,16 @@ def reduce_definition(definition: Any, by_value: tuple[Any, ...]) -> tuple[Any, 
     _complete.add(definition)
     name = (path, fingerprint([definition])) if has_name and module == "__main__" else None
     return declare, (make, arguments, name), (fill, state), None, None, define
+
+
+def reduce_code(by_value: tuple[Any, ...]) -> tuple[Any, ...]:
+    return make_code, (PYTHON, *by_value)
+
+
+def make_code(python: str, make: Callable[..., types.CodeType], arguments: tuple[Any, ...]) -> types.CodeType:
+    if python != PYTHON:
+        raise pickle.UnpicklingError(f"it holds code that Python {python} compiled, and this is Python {PYTHON}")
+    return make(*arguments)
 
 
 def _is_decorated(module: str, path: str) -> bool:

@@ -77,6 +77,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(cls, type | types.FunctionType):
             reduced = super().reducer_override(value)
             return reduced if reduced is NotImplemented else definitions.reduce_definition(value, reduced)
+        if cls is types.CodeType:
+            return definitions.reduce_code(self.dispatch_table[cls](value))
         if issubclass(cls, Wrapper):
             return _reduce_wrapper(value)
         if issubclass(cls, torch.Tensor):
