@@ -25,7 +25,7 @@ void PythonCall::begin_trace() {
   for (const auto [child, leaf] : site_->flattened.varied) {
     floats.append(py::make_tuple(argument_name(*site_->tree, child), child, wrap(inputs()[leaf])));
   }
-  watch_ = site_->host.attr("watch")(floats);
+  watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats);
   for (const py::object& named : site_->flattened.named) watch_.attr("reach")(named);
   contents_before_ = site_->flattened.contents();
 }
@@ -37,8 +37,7 @@ runtime::TracedRun PythonCall::end_trace() {
   run.results = results.describe_result(result_, contents_before_);
 
   const bool rebound = dispatcher_->refresh(site_->host);
-  const py::object verdict =
-      watch.attr("finish")(wrap_all(inputs()), wrap_all(results.tensors), results.unlisted, rebound);
+  const py::object verdict = watch.attr("finish")(wrap_all(results.tensors), results.unlisted, rebound);
   run.guard = guard_ = dispatcher_->make_guard(verdict.attr("checks"));
   run.refusal = verdict.attr("refusal").cast<std::string>();
   run.may_settle = verdict.attr("may_settle").cast<bool>();

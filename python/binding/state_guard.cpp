@@ -136,18 +136,27 @@ bool passes(const check::Metadata& metadata) {
   return difference == 0;
 }
 
-bool passes(const check::Probe& probe) {
-  if (probe.ambient && current_facts == nullptr) return true;
-  const auto value = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(probe.read));
-  if (value) return same_value(value, probe.expected);
+/// Takes over `result`, which is null where the probe raised an error.
+bool probe_gave(PyObject* result, PyObject* expected) {
+  if (const auto value = py::reinterpret_steal<py::object>(result)) return same_value(value, expected);
   if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw py::error_already_set();
   PyErr_Clear();
   return false;
 }
 
+bool passes(const check::Probe& probe) {
+  return (probe.ambient && current_facts == nullptr) || probe_gave(PyObject_CallNoArgs(probe.read), probe.expected);
+}
+
+bool passes(const check::InputProbe& probe) {
+  return current_facts == nullptr ||
+         probe_gave(PyObject_CallOneArg(probe.read, wrap_all(current_facts->inputs).ptr()), probe.expected);
+}
+
 std::array<bool, 4> autograd_flags(const at::Tensor& tensor) {
   const bool is_leaf = !tensor.requires_grad() || tensor.is_leaf();
-  return {tensor.requires_grad(), is_leaf, is_leaf && tensor.grad().defined(), tensor.is_inference()};
+  const bool keeps_gradient = is_leaf || tensor.retains_grad();
+  return {tensor.requires_grad(), is_leaf, keeps_gradient && tensor.grad().defined(), tensor.is_inference()};
 }
 
 bool passes(const check::InputFlags& inputs) {
@@ -200,6 +209,7 @@ check::Any parse_check(py::handle source) {
   if (kind == "Function") return check::Function{field(0), field(1), optional(2), optional(3)};
   if (kind == "Probe") return check::Probe{field(0), field(1), flag(2)};
   if (kind == "InputIs") return check::InputIs{fields[0].cast<std::size_t>(), &tensor_of(field(1))};
+  if (kind == "InputProbe") return check::InputProbe{field(0), field(1)};
   if (kind == "InputsLack") return check::InputsLack{optional(0)};
   if (kind == "Metadata") {
     const at::Tensor& tensor = tensor_of(field(0));

@@ -90,12 +90,16 @@ struct InputsLack {
   /// Null stands for every name.
   PyObject* names;
 };
+struct InputProbe {
+  PyObject* read;
+  PyObject* expected;
+};
 struct PositionalCount {
   std::size_t count;
 };
 
 using Any = std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputFlags, InputIs, InputsLack,
-                         PositionalCount>;
+                         InputProbe, PositionalCount>;
 
 }  // namespace check
 

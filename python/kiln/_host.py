@@ -84,11 +84,11 @@ class Host(_C.Dispatcher):
             hosts += host.children.hosts()
         return hosts
 
-    def watch(self, floats: list[tuple[str, int, torch.Tensor]]) -> Watch:
+    def watch(self, inputs: list[torch.Tensor], floats: list[tuple[str, int, torch.Tensor]]) -> Watch:
         if floats:
             varying = list(map(Varying._make, floats))
-            return FloatWatch(self.original, self.forward, self.modules(), self.last_run, varying)
-        return Watch(self.original, self.forward, self.modules(), self.last_run)
+            return FloatWatch(self.original, self.forward, self.modules(), self.last_run, inputs, varying)
+        return Watch(self.original, self.forward, self.modules(), self.last_run, inputs)
 
     def run_original(self, args: Args, kwargs: Kwargs) -> Any:
         return self.forward(*args, **kwargs)

@@ -89,6 +89,10 @@ def _is_batch(cls: type) -> bool:
     return issubclass(cls, UserDict) and cls.__name__ in ("BatchEncoding", "BatchFeature")
 
 
+def _has_users_attributes(batch: object) -> bool:
+    return any(name not in ("data", "skip_tensor_conversion") and not name.startswith("_") for name in vars(batch))
+
+
 def split(value: Any) -> Parts | None:
     """The parts of `value`, or None where a trace cannot stand for it."""
     cls = type(value)
@@ -104,7 +108,7 @@ def split(value: Any) -> Parts | None:
         return Parts(Kind.TUPLE, _name_of(cls), (), (value.start, value.stop, value.step))
     if fields := _tuple_fields(cls):
         return None if instance_dict(value) else Parts(Kind.RECORD, _name_of(cls), fields, tuple(value))
-    if (cls in (OrderedDict, Record) and not vars(value)) or _is_batch(cls):
+    if (cls in (OrderedDict, Record) and not vars(value)) or (_is_batch(cls) and not _has_users_attributes(value)):
         return _mutable(Kind.DICT, cls, dict(value.items()))
     if _is_model_output(cls):
         in_step = all(item is dict.get(value, name) for name, item in vars(value).items())

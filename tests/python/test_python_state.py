@@ -8,6 +8,7 @@ import functools
 import importlib
 import logging
 import math
+import operator
 import os
 import sys
 import threading
@@ -79,6 +80,25 @@ def by_local_name(owner, key, default=0):
     return getattr(owner, key, default)
 
 
+def gain_or_default(owner):
+    try:
+        return owner.gain
+    except AttributeError:
+        return 2.0
+
+
+def nested():
+    return types.SimpleNamespace(inner=Settings(), path="inner.own")
+
+
+def own_logger():
+    return logging.Logger("model", logging.INFO)
+
+
+def assign_inner(state):
+    state.inner.own = 5.0
+
+
 def assign(name, value=5.0):
     return lambda state: setattr(state, name, value)
 
@@ -122,6 +142,22 @@ STATES = {
         lambda s: sum(vars(getattr(copy, "replace", copy.copy)(s)).values()),
         assign("gain"),
     ),
+    "path_by_reduce": (nested, lambda s: functools.reduce(getattr, s.path.split("."), s), assign_inner),
+    "path_by_attrgetter": (nested, lambda s: operator.attrgetter(s.path)(s), assign_inner),
+    "second_path_of_attrgetter": (nested, lambda s: operator.attrgetter("path", s.path)(s)[1], assign_inner),
+    "attrgetter_in_map": (nested, lambda s: sum(map(operator.attrgetter(s.path), [s])), assign_inner),
+    "partial_getattr": (Settings, lambda s: functools.partial(getattr, s)("nwo"[::-1]), assign("own")),
+    "getattribute": (Settings, lambda s: s.__getattribute__("nwo"[::-1]), assign("own")),
+    "caught_tensor_attribute": (lambda: torch.ones(1), gain_or_default, assign("gain")),
+    "caught_function_attribute": (lambda: lambda: None, gain_or_default, assign("gain")),
+    "tensor_dict": (
+        lambda: types.SimpleNamespace(w=torch.ones(1)),
+        lambda s: s.w.__dict__.get("gain", 2.0),
+        lambda s: assign("gain")(s.w),
+    ),
+    "version": (lambda: torch.ones(1), lambda s: 2.0 + s._version, lambda s: s.add_(1)),
+    "log_level": (own_logger, lambda s: s.level, lambda s: s.setLevel(logging.ERROR)),
+    "effective_log_level": (own_logger, lambda s: s.getEffectiveLevel(), lambda s: s.setLevel(logging.ERROR)),
     "vars": (Settings, lambda s: sum(vars(s).values()), assign("other")),
     "dunder_dict": (Settings, lambda s: sum(s.__dict__.values()), assign("other")),
     "slot": (Slotted, lambda s: s.value, assign("value")),
@@ -178,46 +214,6 @@ def test_a_write_takes_effect_after_python_has_specialised_it(name):
         for _ in range(100):
             (write if name == "own" else write_class)(model.state, value)
         assert_as_eager(fast, torch.randn(3))
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda x: getattr(x, "gain", 2.0),
-        lambda x: x.gain if hasattr(x, "gain") else 2.0,
-        lambda x: by_local_name(x, "niag"[::-1], 2.0),
-        lambda x: getattr(x, "niag"[::-1], 2.0),
-        lambda x: sum(vars(x).values(), 2.0),
-        lambda x: sum(x.__dict__.values(), 2.0),
-    ],
-)
-@pytest.mark.parametrize("in_list", [False, True])
-def test_an_attribute_that_only_a_later_argument_has_takes_effect(read, in_list):
-    fast = kiln.compile((lambda xs: xs[0] * read(xs[0])) if in_list else (lambda x: x * read(x)))
-    pack = (lambda x: [x]) if in_list else (lambda x: x)
-    assert_as_eager(fast, pack(torch.randn(3)))
-    with one_warning(kiln.FallbackWarning, "the attribute `gain` of a tensor"):
-        for gain in (5.0, 6.0, 7.0):
-            x = torch.randn(3)
-            x.gain = gain
-            assert_close(fast(pack(x)), x * read(x))
-
-
-def test_an_attribute_of_an_argument_that_forward_does_not_name_costs_no_trace():
-    fast = kiln.compile(lambda x: x * getattr(x, "gain", 2.0))
-    assert_as_eager(fast, torch.randn(3))
-    x = torch.randn(3)
-    x.label = "cat"
-    with compiled_calls(fast):
-        assert_close(fast(x), x * 2)
-    assert kiln.explain(fast).traces == 1
-
-
-def test_a_computed_name_may_ask_about_gradients():
-    fast = kiln.compile(lambda x: x * (2 + getattr(x, "darg_seriuqer"[::-1])))
-    assert_as_eager(fast, torch.randn(3))
-    x = torch.randn(3, requires_grad=True)
-    assert_close(fast(x), x * 3)
 
 
 def test_state_that_forward_does_not_name_costs_no_trace():
@@ -314,16 +310,6 @@ def test_a_log_level_that_is_lowered_takes_effect(caplog):
     assert caplog.messages == ["step"] * 3
 
 
-def test_the_gradient_of_an_argument_is_never_an_earlier_calls():
-    fast = kiln.compile(lambda x: x * 2 if x.grad is None else x - x.grad)
-    assert_as_eager(fast, torch.randn(3))
-    with ignoring(kiln.FallbackWarning):
-        for _ in range(3):
-            x = torch.randn(3)
-            x.grad = torch.randn(3)
-            assert_close(fast(x), x - x.grad)
-
-
 def test_only_the_environment_variables_that_are_read_count(monkeypatch):
     fast = kiln.compile(lambda x: x * float(os.getenv("KILN_TEST_SCALE", "2")))
     assert_as_eager(fast, torch.randn(3))
@@ -332,6 +318,42 @@ def test_only_the_environment_variables_that_are_read_count(monkeypatch):
     monkeypatch.setenv("KILN_TEST_UNRELATED", "5")
     assert_as_eager(fast, torch.randn(3))
     assert kiln.explain(fast).traces == 2
+
+
+def test_a_new_environment_variable_takes_effect_where_all_are_read(monkeypatch):
+    fast = kiln.compile(lambda x: x * (2 + sum(name.startswith("KILN_TEST_") for name in os.environ)))
+    assert_as_eager(fast, torch.randn(3))
+    monkeypatch.setenv("KILN_TEST_SCALE", "5")
+    assert_as_eager(fast, torch.randn(3))
+
+
+def test_the_dtype_of_a_disabled_autocast_takes_effect():
+    fast = kiln.compile(lambda x: x * torch.finfo(torch.get_autocast_dtype("cpu")).max)
+    assert_as_eager(fast, torch.randn(3))
+    with torch.autocast("cpu", torch.float16, enabled=False):
+        assert_as_eager(fast, torch.randn(3))
+
+
+class Folded(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.folded, self.folded_version = None, None
+
+    def forward(self, x):
+        if self.folded_version != self.bias._version:
+            self.folded, self.folded_version = self.bias.detach().exp(), self.bias._version
+        return x * self.folded
+
+
+def test_a_cache_that_follows_a_weights_version_is_filled_again():
+    model, x = Folded().eval(), torch.randn(3)
+    model(x)
+    fast = kiln.compile(model)
+    assert_as_eager(fast, x)
+    model.load_state_dict(Folded().state_dict())
+    with ignoring(kiln.FallbackWarning):
+        assert_close(fast(x), x * model.bias.exp())
+    assert_as_eager(fast, x)
 
 
 @pytest.mark.skipif(not hasattr(torch._utils, "getenv"), reason="it came with PyTorch 2.14")

@@ -5,6 +5,7 @@ NAME.npz holds the inputs ("in.NAME") and eager's outputs ("out.NAME") for the f
 
 import io
 import pathlib
+import sys
 
 import numpy as np
 import pytest
@@ -27,6 +28,8 @@ FILES = [
     ("module", "torch_save"),
     ("branching", "kiln_save"),
     ("dynamic", "kiln_save"),
+    ("cpp_batch", "kiln_save"),
+    ("by_value", "kiln_save"),
 ]
 
 
@@ -81,3 +84,16 @@ def test_python_restores_a_kept_original(load, writer):
     original = kiln.original(load(KEPT / f"module_{writer}.pt", weights_only=False))
     assert original[0].weight is original[3].weight
     torch.testing.assert_close(original(torch.from_numpy(inputs["input"])), torch.from_numpy(outputs["0"]))
+
+
+def test_a_kept_original_that_was_saved_by_value_opens_under_the_python_that_saved_it():
+    inputs, outputs = example("by_value")
+    path = KEPT / "by_value_kiln_save.pt"
+    if sys.version_info[:2] == (3, 12):
+        model = kiln.original(kiln.load(path, weights_only=False))
+        assert model.lock.acquire(blocking=False)
+        assert "requests: a Queue that was left out" in repr(model.requests)
+    else:
+        with pytest.warns(kiln.SaveWarning, match="code that Python 3.12 compiled"):
+            model = kiln.load(path, weights_only=False)
+    torch.testing.assert_close(model(torch.from_numpy(inputs["x"])), torch.from_numpy(outputs["0"]))

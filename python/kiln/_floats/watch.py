@@ -38,9 +38,10 @@ class FloatWatch(Watch):
         forward: Callable[..., Any],
         modules: Collection[torch.nn.Module],
         last: LastRun,
+        inputs: list[torch.Tensor],
         floats: list[Varying],
     ) -> None:
-        super().__init__(original, forward, modules, last)
+        super().__init__(original, forward, modules, last, inputs)
         self._floats = floats
         self._names = frozenset(varying.name for varying in floats)
         self._uses = Uses()

@@ -75,12 +75,19 @@ class InputsLack(NamedTuple):
     names: frozenset[str] | None
 
 
+class InputProbe(NamedTuple):
+    """`read` gives `expected` for the call's tensors."""
+
+    read: Callable[[list[torch.Tensor]], object]
+    expected: object
+
+
 class PositionalCount(NamedTuple):
     """The call gives as many arguments by position as the recorded call did."""
 
 
 _OfState = Entries | Instance | Items | Cell | Function | Metadata | Probe
-_OfCall = InputFlags | InputIs | InputsLack | PositionalCount
+_OfCall = InputFlags | InputIs | InputsLack | InputProbe | PositionalCount
 Check = _OfState | _OfCall
 
 NEVER = Probe(bool, expected=True)

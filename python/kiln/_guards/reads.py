@@ -24,6 +24,7 @@ import torch
 
 from . import checks
 from .checks import MISSING, Check
+from .location import is_users
 from .namespace import Namespace, Slots, instance_dict, slots_of, thread_values
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
@@ -76,7 +77,11 @@ class Reads:
         self._globals: dict[int, tuple[Namespace, set[str]]] = {}
         self._started: set[int] = set()
         self._waiting: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
-        self._tensors: list[tuple[torch.Tensor, str]] = []
+        # Each with its variable, and with its version before the run could change that.
+        self._tensors: list[tuple[torch.Tensor, str, int | None]] = []
+        self._loggers: list[logging.Logger] = []
+        # The tensors and functions that have no attributes, until their absence is guarded.
+        self._bare: list[tuple[object, str]] | None = []
         self._caches: list[tuple[object, str]] = []
         self._checks: list[tuple[Check, str]] = []
 
@@ -120,6 +125,17 @@ class Reads:
         is_unopened = id(value) in self._seen and id(value) not in self._owned
         if is_unopened and issubclass(type(value), torch.Tensor | types.FunctionType):
             self._open(value, vars(value), "")
+
+    def guard_absent_attributes(self) -> None:
+        """As `read_attribute_of` for all of them, where code may ask without a call, as by catching the error."""
+        bare, self._bare = self._bare or [], None
+        for value, via in bare:
+            self._open(value, vars(value), via)
+        self._drain()
+
+    def name_paths(self, values: Iterable[object]) -> None:
+        """Names the parts of the dotted strings among `values`, as `attrgetter` follows them."""
+        self.name_attributes(part for path in _strings_in(values) for part in path.split("."))
 
     def read_unknown_attribute_of(self, value: object) -> None:
         self.read_whole(value)
@@ -168,10 +184,17 @@ class Reads:
             found += [(check, namespace.via) for check in namespace.checks(*(moded if key in self._moded else plain))]
         for namespace, named in self._globals.values():
             found += [(check, "") for check in namespace.checks(frozenset(named), _IGNORED)]
-        found += [(checks.Metadata(tensor, self.asks_about_gradients), via) for tensor, via in self._tensors]
+        found += [(checks.Metadata(tensor, self.asks_about_gradients), via) for tensor, via, _ in self._tensors]
+        if "_version" in names:
+            found += [
+                (checks.Probe(functools.partial(version_of, tensor), version), via)
+                for tensor, via, version in self._tensors
+            ]
+        if "level" in names:
+            found += [(checks.named_entries(vars(logger), frozenset({"level"})), "level") for logger in self._loggers]
         if "grad" in names:
             leaves = [
-                (functools.partial(getattr, tensor, "grad"), via) for tensor, via in self._tensors if tensor.is_leaf
+                (functools.partial(getattr, tensor, "grad"), via) for tensor, via, _ in self._tensors if tensor.is_leaf
             ]
             found += [(checks.Probe(read, read()), via) for read, via in leaves]
         if self.asks_about_gradients:
@@ -215,6 +238,8 @@ class Reads:
 
     def _visit(self, value: Any, via: str) -> None:
         cls = type(value)
+        if issubclass(cls, logging.Logger):
+            self._loggers.append(value)
         if issubclass(cls, _OPAQUE + _OP_NAMESPACES):
             return
         if issubclass(cls, type):
@@ -222,9 +247,8 @@ class Reads:
         elif cls is types.FunctionType:
             self._visit_function(value)
         elif issubclass(cls, torch.Tensor):
-            self._tensors.append((value, via))
-            if vars(value):
-                self._open(value, vars(value), via)
+            self._tensors.append((value, via, version_of(value)))
+            self._open_unless_bare(value, via)
         elif cls in weakref.ProxyTypes:
             self._push([_delegate_of(value)], via)
         else:
@@ -236,10 +260,18 @@ class Reads:
             (attributes,) = gc.get_referents(vars(cls))
             self._open(cls, attributes, "")
             self._push((*cls.__mro__, type(cls)), "")
+            # `isinstance` looks for a protocol's members.
+            self.name_attributes(attributes.get("__protocol_attrs__", ()))
+
+    def _open_unless_bare(self, value: object, via: str) -> None:
+        if vars(value) or self._bare is None:
+            self._open(value, vars(value), via)
+        else:
+            self._bare.append((value, via))
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        if vars(function):
-            self._open(function, vars(function), "")
+        if vars(function) or is_users(function.__code__):
+            self._open_unless_bare(function, "")
         if id(function.__code__) in self._started:
             self._enter_function(function)
         else:
@@ -293,7 +325,7 @@ class Reads:
         elif issubclass(cls, _HOLDERS):
             self._push((held for held in gc.get_referents(value) if not isinstance(held, types.ModuleType)), via)
         elif cls in (operator.attrgetter, operator.methodcaller):
-            self.name_attributes(_strings_in(gc.get_referents(value)))
+            self.name_paths(gc.get_referents(value))
         elif cls is functools._lru_cache_wrapper:
             self._caches.append((value, via))
             self._follow_cache(value, via)
@@ -318,6 +350,12 @@ class Reads:
         """What a memoised function returns is state, though its table of results may grow without harm."""
         for held in gc.get_referents(cache):
             self._push(held.values() if type(held) is dict else [held], via)
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often it has been written. A subclass is not asked, and inference tensors keep no count."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor._version if is_plain and not tensor.is_inference() else None
 
 
 def _delegate_of(value: Any) -> Any:

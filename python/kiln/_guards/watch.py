@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import inspect
 import itertools
-import logging
-import os
+import operator
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 import torch
 
 from . import bytecode, checks, monitor, purity, script
+from .arguments import Arguments
 from .changes import Change, separate_changes
 from .location import KILN_FOLDER, is_users, users_line
 from .reads import Reads
+from .surroundings import Surroundings
 
 # Library code that keeps caches of its own, on which no result depends: whole modules, and single functions.
 _QUIET_MODULES = frozenset({"importlib._bootstrap", "abc", "logging"})
@@ -36,6 +38,8 @@ _QUIET_FUNCTIONS = {
 # The parts of kiln through which a nested wrapper reaches its original.
 _PASS_THROUGH = frozenset({"kiln._module", "kiln._function", "kiln._children", "kiln._host"})
 _BY_NAME = (getattr, hasattr, setattr, delattr)
+_ACCESSOR_NAMES = tuple(f"builtins.{accessor.__name__}" for accessor in _BY_NAME)
+_GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)
 # Their calls of a compiled function give no event.
 _CALL_THEIR_ARGUMENT = ("builtins.map", "builtins.filter", "builtins.iter", "itertools.starmap", "_functools.reduce")
 _READS_EVERY_ATTRIBUTE = (
@@ -54,11 +58,7 @@ _MODULE_ACCESSORS = frozenset(
 )
 # A run under `no_grad` may skip these, so naming one is enough.
 _GRADIENT_HOOKS = frozenset({"register_hook", "register_prehook", "retain_grad"})
-_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_WRITE_ENVIRONMENT = type(os.environ).__setitem__.__code__
 _IMPORT_MODULE = importlib.import_module.__code__
-_IS_LOGGED = logging.Logger.isEnabledFor.__code__
-_LOG = logging.Logger._log.__code__
 
 
 class Verdict(NamedTuple):
@@ -83,7 +83,12 @@ class LastRun:
 
 class Watch:
     def __init__(
-        self, original: object, forward: Callable[..., Any], modules: Collection[torch.nn.Module], last: LastRun
+        self,
+        original: object,
+        forward: Callable[..., Any],
+        modules: Collection[torch.nn.Module],
+        last: LastRun,
+        inputs: list[torch.Tensor],
     ) -> None:
         self._last = last
         self._forward = forward
@@ -97,14 +102,12 @@ class Watch:
         self._started: dict[tuple[int, int], CodeType] = {}
         self._reads_dict: set[int] = set()
         self._imports: set[str] = set()
-        self._settings: set[Callable[[], object]] = set()
-        self._variables: set[str] = set()
-        self._log_levels: set[tuple[logging.Logger, int]] = set()
+        self._arguments = Arguments(inputs, self._reads)
+        self._surroundings = Surroundings()
         self._grad_enabled = torch.is_grad_enabled()
         self._differentiable = True
         self._uses_grad_mode = False
         self._heard = False
-        self._logged_at = ""
         self._refusal = ""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,17 +130,9 @@ class Watch:
         _, changes = separate_changes(self._reads.finish())
         return bool(self._verdict(changes, holds_an_input=False)[0])
 
-    def finish(
-        self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool
-    ) -> Verdict:
+    def finish(self, outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool) -> Verdict:
         """`unlisted_result` describes a result that no trace can hold, if there is one."""
-        self._settings.update(functools.partial(logger.isEnabledFor, level) for logger, level in self._log_levels)
-        for read in self._settings:
-            if isinstance(value := read(), bool | int | float | str | None | torch.dtype):
-                self._reads.add(checks.Probe(read, value, ambient=True), "")
-        if self._variables:
-            variables = os.environ._data  # type: ignore[attr-defined]
-            self._reads.add(checks.named_entries(variables, frozenset(map(os.fsencode, self._variables))), "environ")  # type: ignore[arg-type]
+        self._surroundings.add_checks(self._reads)
         kept, changes = separate_changes(self._reads.finish())
         if modules_changed and not changes:
             changes.append(Change("training", initialises=True))
@@ -145,28 +140,12 @@ class Watch:
             self._refusal = (
                 f"it returns {unlisted_result}, which a trace cannot stand for ({_definition(self._forward)})"
             )
-        held: list[checks.Check] = [
-            checks.InputIs(*pair) for pair in enumerate(inputs) if self._reads.has_reached(pair[1])
-        ]
-        kept += self._check_tensor_attributes(inputs, outputs)
-        if "grad" in self._reads.names and any(tensor.is_leaf and tensor.grad is not None for tensor in inputs):
-            self._reads.obstacle = ("it may read an argument's `grad`", "grad")
-        kept += held + self._second_look(changes)
+        held = self._arguments.held()
+        kept += held + self._arguments.finish(outputs) + self._second_look(changes)
         ignores_grad_mode = not self._uses_grad_mode and not self._reads.asks_about_gradients
         refusal, may_settle = self._verdict(changes, bool(held))
         self._last.depended_on_mode = bool(refusal) or "training" in self._reads.names
         return Verdict(kept, refusal, may_settle, self._differentiable, ignores_grad_mode)
-
-    def _check_tensor_attributes(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> list[checks.Check]:
-        """A signature leaves out what a tensor holds in its `__dict__`, so a plan serves only where that is unused."""
-        names = frozenset(self._reads.names)
-        of_inputs = None if self._reads.reads_tensors_whole else names
-        for tensors, read in ((inputs, of_inputs), (outputs, names)):
-            for tensor in itertools.filterfalse(self._reads.has_reached, tensors):
-                if used := [name for name in vars(tensor) if read is None or name in read]:
-                    self._reads.obstacle = (f"it uses the attribute `{min(used)}` of a tensor", min(used))
-                    return []
-        return [] if any(map(self._reads.has_reached, inputs)) else [checks.InputsLack(of_inputs)]
 
     def _second_look(self, changes: list[Change]) -> list[checks.Check]:
         """A refusal stands only once two runs in a row make its change: a table that grows may not grow again."""
@@ -196,8 +175,8 @@ class Watch:
         if holds_an_input:
             # The recorder cannot tell which uses of it were the argument's.
             return f"it is given a tensor that it also holds ({_definition(self._forward)})", True
-        if self._logged_at:
-            return f"it writes to a log ({self._logged_at})", True
+        if self._surroundings.logged_at:
+            return f"it writes to a log ({self._surroundings.logged_at})", True
         return "", False
 
     def _users_names(self) -> set[str]:
@@ -225,7 +204,7 @@ class Watch:
         code = frame.f_code
         if self.quiet_frame:
             if self.quiet_frame.f_globals["__name__"] == "logging":
-                self._on_logging(frame)
+                self._surroundings.on_logging(frame)
             return
         self._heard = True
         if (id(code), id(frame.f_globals)) not in self._started:
@@ -243,18 +222,10 @@ class Watch:
             for value in list(frame.f_locals.values()):
                 self._reads.read_whole(value)
 
-    def _on_logging(self, frame: FrameType) -> None:
-        if frame.f_code is _LOG:
-            self._logged_at = users_line()
-        elif frame.f_code is _IS_LOGGED:
-            self._log_levels.add((frame.f_locals["self"], frame.f_locals["level"]))
-
     def _enter_quiet(self, frame: FrameType) -> None:
         self.quiet_frame = frame
-        self._on_logging(frame)
-        if frame.f_code is _READ_ENVIRONMENT:
-            self._variables.add(frame.f_locals["key"])
-        elif frame.f_code is _WRITE_ENVIRONMENT:
+        self._surroundings.on_logging(frame)
+        if not self._surroundings.on_environment(frame):
             self._refuse("it sets an environment variable")
 
     def _scan(self, frame: FrameType) -> None:
@@ -266,14 +237,23 @@ class Watch:
         self._reads.name_globals(frame.f_builtins, names.globals.difference(frame.f_globals))
         for name in names.imports:
             self._note_import(name, frame.f_globals.get("__package__"))
-        if "sys" in names.globals and "modules" in names.attributes and is_users(code):
-            for name in (names.attributes | {frame.f_globals.get("__name__", "")}) & sys.modules.keys():
-                self._note_import(name, None)
+        if is_users(code):
+            self._scan_users(frame, names)
         if "__dict__" in code.co_names and code not in _MODULE_ACCESSORS:
             self._reads_dict.add(id(code))
             self._reads.read_whole_via(names.attributes | names.globals)
         if names.attributes & _GRADIENT_HOOKS:
             self._differentiable = False
+
+    def _scan_users(self, frame: FrameType, names: bytecode.Names) -> None:
+        """Ways to reach state that are costly to guard, and that Python and PyTorch do not take."""
+        if "sys" in names.globals and "modules" in names.attributes:
+            for name in (names.attributes | {frame.f_globals.get("__name__", "")}) & sys.modules.keys():
+                self._note_import(name, None)
+        self._arguments.asked_for_class |= "__class__" in names.attributes
+        self._reads.reads_tensors_whole |= "__dict__" in names.attributes
+        if frame.f_code.co_exceptiontable or "__dict__" in names.attributes:
+            self._reads.guard_absent_attributes()
 
     def _note_import(self, name: str, package: str | None) -> None:
         """A module that is not loaded yet is reached when its import ends."""
@@ -296,6 +276,14 @@ class Watch:
                 self._reads.read_attribute_of(first_argument)
             else:
                 self._reads.read_unknown_attribute_of(first_argument)
+        elif function is type and first_argument in self._arguments:
+            self._arguments.asked_for_class = True
+        elif function is id and first_argument in self._arguments and is_users(frame.f_code):
+            self._refuse("it asks for the `id` of an argument")
+        elif any(function is cls for cls in _GETTER_CLASSES):
+            self._reads.name_paths([first_argument])
+        elif type(function) in _GETTER_CLASSES:
+            self._reads.name_paths(gc.get_referents(function))
         elif script.is_script(function):
             self._on_script_call(function)
         elif script.is_read(function := purity.bound_again(function, first_argument)):
@@ -304,6 +292,13 @@ class Watch:
             self._uses_grad_mode |= "grad_enabled" in name or "inference" in name.lower()
             if function is torch.is_grad_enabled and is_users(frame.f_code):
                 self._differentiable = False
+            # A class's own hook passes on a name that its caller has named.
+            if (
+                name.endswith(".__getattribute__")
+                and not frame.f_code.co_name.startswith("__get")
+                and is_users(frame.f_code)
+            ):
+                self._reads.read_unknown_attribute_of(getattr(function, "__self__", first_argument))
             self._on_native_call(name, function, first_argument)
 
     def _on_script_call(self, function: Any) -> None:
@@ -330,12 +325,18 @@ class Watch:
             self._refuse("it calls code that torch.compile has compiled")
         elif name == "builtins.__import__" and isinstance(first_argument, str):
             self._note_import(first_argument, None)
+        elif name in _ACCESSOR_NAMES:
+            # Other compiled code calls it, as in `reduce(getattr, path, self)`, so neither argument can be seen.
+            self._reads.read_every_object()
+            self._reads.reads_tensors_whole = True
+        elif function is torch.get_autocast_dtype:
+            self._surroundings.note_setting(function, "cpu")
         elif name.endswith(_READS_EVERY_ATTRIBUTE):
             self._reads.read_whole(first_argument)
             self._reads.read_whole(getattr(function, "__self__", None))
         elif first_argument is monitor.NO_ARGUMENT:
             if purity.reads_setting(name) and not isinstance(function, functools.partial):
-                self._settings.add(function)
+                self._surroundings.note_setting(function)
         elif (
             name in _CALL_THEIR_ARGUMENT and callable(first_argument) and (inner := purity.native_name(first_argument))
         ):

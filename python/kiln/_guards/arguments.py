@@ -1,0 +1,92 @@
+"""What a run learns of its tensor arguments beyond the dtypes, sizes and strides that a signature holds."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from . import checks
+from .reads import Reads, version_of
+
+_Property = Callable[[torch.Tensor], object]
+
+# Each becomes a guard where the code names it.
+_PROPERTIES: dict[str, _Property] = {
+    "_version": version_of,
+    "_is_view": torch.Tensor._is_view,
+    "_base": torch.Tensor._is_view,
+    "is_shared": torch.Tensor.is_shared,
+    "retains_grad": lambda tensor: tensor.retains_grad,
+    "grad_fn": lambda tensor: type(tensor.grad_fn),
+}
+
+
+class Arguments:
+    def __init__(self, tensors: Sequence[torch.Tensor], reads: Reads) -> None:
+        self._tensors = tensors
+        self._reads = reads
+        # The run may change these.
+        self._attributes = {name for tensor in tensors for name in vars(tensor)}
+        self._versions = _each(version_of, tensors)
+        self.asked_for_class = False
+
+    def __contains__(self, value: object) -> bool:
+        return any(value is tensor for tensor in self._tensors)
+
+    def held(self) -> list[checks.Check]:
+        """For those that the run can also reach through its state."""
+        return [checks.InputIs(*pair) for pair in enumerate(self._tensors) if self._reads.has_reached(pair[1])]
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> list[checks.Check]:
+        """Where no guard will do, the obstacle is left with the `Reads`."""
+        for tensor in outputs:
+            if tensor not in self and not self._reads.has_reached(tensor):
+                self._check_new_output(tensor)
+        if "grad" in self._reads.names and any(map(_has_gradient, self._tensors)):
+            self._reads.obstacle = ("it may read an argument's `grad`", "grad")
+        return self._attribute_checks() + self._property_checks()
+
+    def _check_new_output(self, tensor: torch.Tensor) -> None:
+        if vars(tensor):
+            self._refuse_attribute(min(vars(tensor)))
+        elif type(tensor) is torch.nn.Parameter:
+            self._reads.obstacle = ("it returns a new Parameter", "Parameter")
+
+    def _refuse_attribute(self, name: str) -> None:
+        self._reads.obstacle = (f"it uses the attribute `{name}` of a tensor", name)
+
+    def _attribute_checks(self) -> list[checks.Check]:
+        """A plan serves only tensors that have none of the attributes that the run could read."""
+        if self.held():
+            return []
+        names = None if self._reads.reads_tensors_whole else frozenset(self._reads.names)
+        given = self._attributes if names is None else self._attributes & names
+        if given:
+            self._refuse_attribute(min(given))
+            return [checks.InputProbe(functools.partial(_any_has, given), expected=True)]
+        if added := {name for tensor in self._tensors for name in vars(tensor)} - self._attributes:
+            self._refuse_attribute(min(added))
+        return [checks.InputsLack(names)]
+
+    def _property_checks(self) -> list[checks.Check]:
+        properties = [read for name, read in _PROPERTIES.items() if name in self._reads.names]
+        if self.asked_for_class or self._reads.has_reached(torch.nn.Parameter):
+            properties.append(type)
+        return [
+            checks.InputProbe(
+                functools.partial(_each, read), self._versions if read is version_of else _each(read, self._tensors)
+            )
+            for read in properties
+        ]
+
+
+def _each(read: _Property, tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:
+    return tuple(map(read, tensors))
+
+
+def _any_has(names: set[str], tensors: Sequence[torch.Tensor]) -> bool:
+    return any(not names.isdisjoint(vars(tensor)) for tensor in tensors)
+
+
+def _has_gradient(tensor: torch.Tensor) -> bool:
+    return (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None
