@@ -118,6 +118,7 @@ def parameter():
     [
         (lambda x: isinstance(x, nn.Parameter), parameter),
         (lambda x: type(x) is torch.Tensor, parameter),
+        (lambda x: next(map(type, [x])) is torch.Tensor, parameter),
         (lambda x: x.__class__ is torch.Tensor, parameter),
         (lambda x: x._version, lambda: torch.randn(3).add_(1)),
         (lambda x: x.is_shared(), lambda: torch.randn(3).share_memory_()),
@@ -134,6 +135,33 @@ def test_a_property_that_the_signature_lacks_takes_effect(ask, make_other):
             assert_close(fast(x), x * (2 + ask(x)))
 
 
+class Versioned(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (self._version + object.__getattribute__(self, "in_features"))
+
+
+def test_a_models_own_version_is_not_taken_for_a_tensors():
+    model, x = Versioned(3, 3).eval(), torch.randn(3)
+    fast = kiln.compile(model)
+    for model.unrelated in range(3):
+        x.add_(1)
+        model.weight.add_(1)
+        assert_as_eager(fast, x)
+    assert kiln.explain(fast).traces == 1
+
+
+def test_a_transformers_model_is_compiled_for_an_argument_with_an_unrelated_attribute():
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(vocab_size=50, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+    model = BertModel(config).eval()
+    fast = kiln.compile(model)
+    for ids in torch.randint(1, 50, (3, 1, 5)):
+        ids.source = "a file"
+        with compiled_calls(fast):
+            assert_close(fast(input_ids=ids)[0], model(input_ids=ids)[0])
+
+
 def test_a_retained_gradient_is_never_an_earlier_calls():
     fast = kiln.compile(lambda x: x * 2 if x.grad is None else x - x.grad)
     with ignoring(kiln.FallbackWarning):
@@ -146,10 +174,11 @@ def test_a_retained_gradient_is_never_an_earlier_calls():
             assert_close(fast(x), x * 2 if gradient is None else x - gradient)
 
 
-def test_a_table_keyed_on_identity_is_asked_on_every_call():
+@pytest.mark.parametrize("identify", [lambda x: id(x), lambda x: next(map(id, [x]))])
+def test_a_table_keyed_on_identity_is_asked_on_every_call(identify):
     known = torch.randn(3)
     gains = {id(known): 5}
-    fast = kiln.compile(lambda x: x * gains.get(id(x), 2))
+    fast = kiln.compile(lambda x: x * gains.get(identify(x), 2))
     with one_warning(kiln.FallbackWarning, "`id`"):
         for x in (known, torch.randn(3), known):
             assert_close(fast(x), x * (5 if x is known else 2))

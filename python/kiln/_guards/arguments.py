@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -20,6 +21,10 @@ _PROPERTIES: dict[str, _Property] = {
     "grad_fn": lambda tensor: type(tensor.grad_fn),
 }
 
+# Models have attributes of their own by these names.
+COMMON_NAMES = frozenset({"_version", "_base"})
+_DEEPEST_CONTAINER = 3
+
 
 class Arguments:
     def __init__(self, tensors: Sequence[torch.Tensor], reads: Reads) -> None:
@@ -32,6 +37,12 @@ class Arguments:
 
     def __contains__(self, value: object) -> bool:
         return any(value is tensor for tensor in self._tensors)
+
+    def any_within(self, value: object, depth: int = _DEEPEST_CONTAINER) -> bool:
+        if type(value) not in (list, tuple, dict):
+            return value in self
+        items: Any = value.values() if type(value) is dict else value
+        return depth > 0 and any(self.any_within(item, depth - 1) for item in items)
 
     def held(self) -> list[checks.Check]:
         """For those that the run can also reach through its state."""
@@ -69,7 +80,7 @@ class Arguments:
         return [checks.InputsLack(names)]
 
     def _property_checks(self) -> list[checks.Check]:
-        properties = [read for name, read in _PROPERTIES.items() if name in self._reads.names]
+        properties = [read for name, read in _PROPERTIES.items() if name in self._reads.tensor_names]
         if self.asked_for_class or self._reads.has_reached(torch.nn.Parameter):
             properties.append(type)
         return [

@@ -24,6 +24,8 @@ _PLAIN_FORMS = {
 class Names:
     # Includes string constants, any of which may reach `getattr`.
     attributes: frozenset[str]
+    # Those that it names only as `self.name`.
+    of_self: frozenset[str]
     globals: frozenset[str]
     # With their leading dots.
     imports: tuple[str, ...]
@@ -41,7 +43,9 @@ def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    attributes, global_names, imports = set(), set(), []
+    attributes: set[str] = set()
+    of_self: set[str] = set()
+    global_names, imports = set(), []
     instructions = _instructions(code)
     for index, instruction in enumerate(instructions):
         if instruction.opname in _GLOBAL_OPS:
@@ -49,20 +53,28 @@ def names_in(code: CodeType) -> Names:
         elif instruction.opname == "IMPORT_NAME":
             imports.append("." * instructions[index - 2].argval + instruction.argval)
         elif instruction.opcode in dis.hasname:
-            attributes.add(instruction.argval)
+            owner = instructions[index - 1]
+            is_of_self = owner.opname in ("LOAD_FAST", "LOAD_DEREF") and owner.argval == "self"
+            (of_self if is_of_self and not instruction.is_jump_target else attributes).add(instruction.argval)
     for constant in code.co_consts:
         items = constant if isinstance(constant, tuple | frozenset) else (constant,)
         attributes.update(item for item in items if isinstance(item, str) and item.isidentifier())
-    return Names(frozenset(attributes), frozenset(global_names), tuple(imports))
+    return Names(
+        frozenset(attributes | of_self), frozenset(of_self - attributes), frozenset(global_names), tuple(imports)
+    )
 
 
 def string_argument(frame: FrameType, offset: int, position: int) -> str | None:
-    """The string that the call at `offset` is about to be given at `position`, where the instructions show it."""
+    """The string that the call at `offset` is about to be given at `position`, where the instructions show it.
+
+    A position of -1 is the last.
+    """
     instructions = _instructions(frame.f_code)
     index = next((index for index, instruction in enumerate(instructions) if instruction.offset == offset), None)
-    if index is None or instructions[index].opname != "CALL" or instructions[index].argval <= position:
+    if index is None or instructions[index].opname != "CALL" or instructions[index].argval <= max(position, 0):
         return None
-    name, *rest = instructions[index - instructions[index].argval + position : index + 1]
+    count = instructions[index].argval
+    name, *rest = instructions[index - count + position % count : index + 1]
     if any(later.is_jump_target for later in rest) or any(load.opname not in _SINGLE_LOADS for load in rest[:-1]):
         return None
     value = None

@@ -63,6 +63,8 @@ class Reads:
     def __init__(self, moded: Iterable[torch.nn.Module]) -> None:
         """The `training` flags of the `moded` modules get no guard, since they are part of a call's signature."""
         self.names = set(_IMPLICIT_NAMES)
+        # Those of the names that may be read of a tensor.
+        self.tensor_names: set[str] = set()
         # Why the state cannot be guarded, and the variable at fault.
         self.obstacle: tuple[str, str] | None = None
         # Their state cannot be seen, so it can be neither guarded nor checked for changes.
@@ -97,8 +99,10 @@ class Reads:
         self.add(checks.Probe(read, expected, ambient), via)
         self._push([expected], via)
 
-    def name_attributes(self, names: Iterable[str]) -> None:
-        if new := set(names) - self.names - _IGNORED:
+    def name_attributes(self, names: Iterable[str], of_no_tensor: frozenset[str] = frozenset()) -> None:
+        names = set(names)
+        self.tensor_names |= names - of_no_tensor
+        if new := names - self.names - _IGNORED:
             self.names |= new
             for namespace in self._namespaces.values():
                 self._follow(namespace, new)
@@ -185,7 +189,7 @@ class Reads:
         for namespace, named in self._globals.values():
             found += [(check, "") for check in namespace.checks(frozenset(named), _IGNORED)]
         found += [(checks.Metadata(tensor, self.asks_about_gradients), via) for tensor, via, _ in self._tensors]
-        if "_version" in names:
+        if "_version" in self.tensor_names:
             found += [
                 (checks.Probe(functools.partial(version_of, tensor), version), via)
                 for tensor, via, version in self._tensors

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import bytecode, checks, monitor, purity, script
-from .arguments import Arguments
+from .arguments import COMMON_NAMES, Arguments
 from .changes import Change, separate_changes
 from .location import KILN_FOLDER, is_users, users_line
 from .reads import Reads
@@ -221,6 +221,7 @@ class Watch:
         if id(code) in self._reads_dict:
             for value in list(frame.f_locals.values()):
                 self._reads.read_whole(value)
+                self._reads.reads_tensors_whole |= self._arguments.any_within(value)
 
     def _enter_quiet(self, frame: FrameType) -> None:
         self.quiet_frame = frame
@@ -232,7 +233,9 @@ class Watch:
         code = frame.f_code
         names = bytecode.names_in(code)
         self._reads.start(code)
-        self._reads.name_attributes(names.attributes | {code.co_name})
+        own = names.of_self & COMMON_NAMES
+        is_tensors = bool(own) and isinstance(frame.f_locals.get("self"), torch.Tensor)
+        self._reads.name_attributes(names.attributes | {code.co_name}, frozenset() if is_tensors else own)
         self._reads.name_globals(frame.f_globals, names.globals)
         self._reads.name_globals(frame.f_builtins, names.globals.difference(frame.f_globals))
         for name in names.imports:
@@ -251,7 +254,6 @@ class Watch:
             for name in (names.attributes | {frame.f_globals.get("__name__", "")}) & sys.modules.keys():
                 self._note_import(name, None)
         self._arguments.asked_for_class |= "__class__" in names.attributes
-        self._reads.reads_tensors_whole |= "__dict__" in names.attributes
         if frame.f_code.co_exceptiontable or "__dict__" in names.attributes:
             self._reads.guard_absent_attributes()
 
@@ -271,14 +273,10 @@ class Watch:
         if frame.f_code.co_filename.startswith(KILN_FOLDER) and frame.f_code is not Watch.run.__code__:
             return
         if any(function is accessor for accessor in _BY_NAME):
-            if name := bytecode.string_argument(frame, offset, 1):
-                self._reads.name_attributes((name,))
-                self._reads.read_attribute_of(first_argument)
-            else:
-                self._reads.read_unknown_attribute_of(first_argument)
-        elif function is type and first_argument in self._arguments:
+            self._on_read_by_name(first_argument, bytecode.string_argument(frame, offset, 1))
+        elif self._is_asked_of_argument(type, function, first_argument):
             self._arguments.asked_for_class = True
-        elif function is id and first_argument in self._arguments and is_users(frame.f_code):
+        elif self._is_asked_of_argument(id, function, first_argument) and is_users(frame.f_code):
             self._refuse("it asks for the `id` of an argument")
         elif any(function is cls for cls in _GETTER_CLASSES):
             self._reads.name_paths([first_argument])
@@ -292,14 +290,27 @@ class Watch:
             self._uses_grad_mode |= "grad_enabled" in name or "inference" in name.lower()
             if function is torch.is_grad_enabled and is_users(frame.f_code):
                 self._differentiable = False
-            # A class's own hook passes on a name that its caller has named.
-            if (
-                name.endswith(".__getattribute__")
-                and not frame.f_code.co_name.startswith("__get")
-                and is_users(frame.f_code)
-            ):
-                self._reads.read_unknown_attribute_of(getattr(function, "__self__", first_argument))
+            if name.endswith(".__getattribute__") and is_users(frame.f_code):
+                self._on_getattribute(frame, offset, function, first_argument)
             self._on_native_call(name, function, first_argument)
+
+    def _is_asked_of_argument(self, question: object, function: object, first_argument: object) -> bool:
+        if function is map:
+            return first_argument is question
+        return function is question and first_argument in self._arguments
+
+    def _on_read_by_name(self, owner: object, name: str | None) -> None:
+        if name:
+            self._reads.name_attributes((name,))
+            self._reads.read_attribute_of(owner)
+        else:
+            self._reads.read_unknown_attribute_of(owner)
+
+    def _on_getattribute(self, frame: FrameType, offset: int, function: object, first_argument: object) -> None:
+        # A class's own hook passes on a name that its caller has named.
+        if not frame.f_code.co_name.startswith("__get"):
+            owner = getattr(function, "__self__", first_argument)
+            self._on_read_by_name(owner, bytecode.string_argument(frame, offset, -1))
 
     def _on_script_call(self, function: Any) -> None:
         state = script.ScriptState(function, self._modules)
