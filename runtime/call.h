@@ -46,7 +46,7 @@ struct TracedRun {
 class Call {
  public:
   /// `inputs` are the tensor leaves of the arguments, and `training` is as in `ir::Signature`. Both outlive the call.
-  Call(std::span<const at::Tensor> inputs, const std::vector<bool>& training) : inputs_(inputs), training_(&training) {}
+  Call(std::span<const at::Tensor> inputs, const std::vector<bool>& training);
   virtual ~Call() = default;
 
   [[nodiscard]] std::span<const at::Tensor> inputs() const { return inputs_; }

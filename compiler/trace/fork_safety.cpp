@@ -1,5 +1,6 @@
 #include "compiler/trace/fork_safety.h"
 
+#include <ATen/Parallel.h>
 #include <omp.h>
 #include <pthread.h>
 
@@ -9,6 +10,7 @@
 #include <memory>
 #include <sstream>
 #include <string>
+#include <utility>
 
 namespace kiln::trace {
 namespace {
@@ -20,6 +22,8 @@ struct alignas(64) Stripe {
 std::array<Stripe, 31> stripes;
 std::shared_mutex fork_gate;
 bool forked = false;
+/// Each thread has its own pool, and a child has only the thread that forked.
+thread_local bool has_parents_pool = false;
 
 void lock_stripes() {
   for (Stripe& stripe : stripes) stripe.mutex.lock();
@@ -32,6 +36,7 @@ void unlock_stripes() {
 [[maybe_unused]] const int stripe_handlers = pthread_atfork(lock_stripes, unlock_stripes, [] {
   unlock_stripes();
   forked = true;
+  has_parents_pool = true;
 });
 
 /// `fork` runs the newest handler first. It must wait at the gate before it takes any lock that the work behind the
@@ -55,6 +60,10 @@ std::shared_lock<std::shared_mutex> delay_fork() {
 }
 
 bool in_forked_child() { return forked; }
+
+void leave_parents_pool() {
+  if (forked && std::exchange(has_parents_pool, false)) at::set_num_threads(1);
+}
 
 bool came_from_any_fork() {
   constexpr unsigned kForkedWithoutExec = 0x40;

@@ -18,4 +18,8 @@ bool in_forked_child();
 /// The same, whenever kiln was loaded. A parent without it often has no pool, so this is only a reason for caution.
 bool came_from_any_fork();
 
+/// Sets PyTorch to one thread, once, in a forked child. The OpenMP of PyPI's PyTorch hangs in the pool of its parent,
+/// which kiln may have started, and a recorded run, a fallback and MKL go by PyTorch's own setting.
+void leave_parents_pool();
+
 }  // namespace kiln::trace

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <utility>
 
+#include "compiler/trace/fork_safety.h"
 #include "compiler/trace/recorder.h"
 #include "python/binding/python_call.h"
 
@@ -31,6 +32,7 @@ Dispatcher::Dispatcher(serialize::State state, bool has_original, const py::list
 }
 
 py::object Dispatcher::call(py::handle host, py::handle module, py::handle args, py::handle kwargs) {
+  trace::leave_parents_pool();
   if (dynamo_is_active() && engine_.has_original()) return host.attr("run_under_dynamo")(module, args, kwargs);
   refresh(host);
   const std::shared_ptr<const Binding> binding = binding_;

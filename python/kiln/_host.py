@@ -12,7 +12,6 @@ from . import _C
 from ._children import Children
 from ._errors import FallbackWarning, warn
 from ._floats.watch import FloatWatch, Varying
-from ._forking import prepare_process
 from ._guards import checks
 from ._guards.watch import LastRun, Watch
 from ._table import rows_of
@@ -57,7 +56,7 @@ class Host(_C.Dispatcher):
         return _parameters_of(self.forward)
 
     def describe_original(self) -> None:
-        found = [prepare_process()]
+        found: list[checks.Check] = []
         hooks: list[dict[int, Any]] = []
         for module in self.modules():
             attributes = vars(module)

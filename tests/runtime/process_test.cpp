@@ -129,6 +129,19 @@ TEST_F(InAProcess, AForkedChildRunsAndCompilesWhileTheParentIsBusy) {
   }
 }
 
+TEST_F(InAProcess, AForkedChildTracesWithoutItsParentsThreads) {
+  Compiled fast = compile([](const Tensor& x) { return x.matmul(x).tanh(); }, {.strict = true});
+  const Tensor example = torch::ones({300, 300});
+  const Tensor x = torch::randn({300, 300}) * 0.05;
+  const Tensor expected = x.matmul(x).tanh();
+  const int threads = at::get_num_threads();
+  EXPECT_TRUE(succeeds_in_forked_child([&] {
+    fast(example);
+    return at::get_num_threads() == 1 && agree(fast(x), expected) && ran_compiled(fast, 2);
+  }));
+  EXPECT_EQ(at::get_num_threads(), threads);
+}
+
 TEST_F(InAProcess, AProcessMayForkWhileAnotherThreadCompiles) {
   Mlp net = in_eval_mode(Mlp());
   Compiled fast = compile(net, {.strict = true});
