@@ -16,6 +16,8 @@ foreach(folder compiler serialize runtime)
     target_link_libraries(${folder}_tests PRIVATE kiln_test_support)
     target_precompile_headers(${folder}_tests REUSE_FROM kiln_test_support)
     add_test(NAME ${folder} COMMAND ${folder}_tests)
+    set_tests_properties(${folder} PROPERTIES
+                         ENVIRONMENT "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/support/known_leaks.txt'")
   endif()
 endforeach()
 target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
