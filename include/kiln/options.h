@@ -12,8 +12,7 @@ struct Options {
   int threads = 0;
   /// How many plans are kept. Past it, the least recently used one goes.
   int max_plans = 64;
-  /// Lets 3x3 convolutions use Winograd's method where it is faster. It rounds a little worse, and spreads an infinity
-  /// or NaN in an image over a tile of up to 4x4 outputs.
+  /// Lets 3x3 convolutions use Winograd's method where it is faster. It rounds a little worse.
   bool winograd = true;
   /// With false, only a warm-up traces and compiles. A call that finds no plan falls back, and so never waits for one.
   bool compile_on_call = true;
