@@ -20,11 +20,20 @@
 
 namespace kiln {
 
+/// A model keeps the options that it was saved with, but for those given here: `load(path, {.threads = 1})`.
 struct LoadOptions {
   /// Maps the file instead of reading it, so that processes share the weights. A stream is always read.
   bool map = false;
-  /// Used in place of the options that were saved.
-  std::optional<Options> options;
+  /// Replaces the saved options as a whole, except that a saved `winograd = false` stays, since it decides the results.
+  std::optional<Options> options = std::nullopt;
+
+  /// Each overrides the field of `Options` that has its name, and leaves the others.
+  std::optional<bool> frozen_weights = std::nullopt;
+  std::optional<bool> strict = std::nullopt;
+  std::optional<int> threads = std::nullopt;
+  std::optional<int> max_plans = std::nullopt;
+  std::optional<bool> winograd = std::nullopt;
+  std::optional<bool> compile_on_call = std::nullopt;
 };
 
 namespace detail {
@@ -46,8 +55,8 @@ Compiled compile(Target target, const Options& options = {}) {
   return detail::compile(detail::original_of(std::move(target)), options);
 }
 
-/// Writes the traces and weights as a `torch.save` file. A save to a path that fails leaves the old file whole. It
-/// warns where the file would not serve inference on its own.
+/// Writes the traces and weights as a `torch.save` file. A file that is there keeps its owner, permissions and links,
+/// and is replaced atomically wherever those allow. It warns where the file would not serve inference on its own.
 KILN_API void save(const Compiled& model, const std::filesystem::path& path);
 KILN_API void save(const Compiled& model, std::ostream& stream);
 

@@ -14,11 +14,22 @@ Compiled wrap(serialize::State state, std::optional<detail::Original> original) 
   return {std::make_shared<CompiledImpl>(std::make_unique<Wrapper>(std::move(state), std::move(original)))};
 }
 
+Options overridden(const Options& saved, const LoadOptions& given) {
+  // A whole `Options` cannot say which of its fields were written, so its default must not turn Winograd's method on.
+  const Options whole = given.options.value_or(saved);
+  return {.frozen_weights = given.frozen_weights.value_or(whole.frozen_weights),
+          .strict = given.strict.value_or(whole.strict),
+          .threads = given.threads.value_or(whole.threads),
+          .max_plans = given.max_plans.value_or(whole.max_plans),
+          .winograd = given.winograd.value_or(whole.winograd && saved.winograd),
+          .compile_on_call = given.compile_on_call.value_or(whole.compile_on_call)};
+}
+
 template <typename Source>
 Compiled load_from(Source& source, std::optional<detail::Original> original, const LoadOptions& options) {
   serialize::State state =
       serialize::load(source, {options.map, original ? serialize::UnlistedOps::Drop : serialize::UnlistedOps::Refuse});
-  state.options = options.options.value_or(state.options);
+  state.options = overridden(state.options, options);
   if (original) {
     const runtime::ModuleTree tree(original->module);
     runtime::move_weights_into(tree.table(), state);
