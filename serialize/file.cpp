@@ -4,6 +4,7 @@
 
 #include "serialize/archive_layout.h"
 #include "serialize/errors.h"
+#include "serialize/io/file_error.h"
 #include "serialize/limits.h"
 #include "serialize/text.h"
 #include "serialize/torch_file/foreign.h"
@@ -15,26 +16,25 @@ namespace {
 
 using pickle::Object;
 
-std::string path_in_quotes(const std::filesystem::path& path) { return "'" + printable(path.string()) + "'"; }
+constexpr std::string_view kLoad = "load";
+constexpr std::string_view kSave = "save to";
 
-/// The code below knows the cause of an error, and only this level knows the file.
-template <typename Load>
-auto explain_load_errors(const std::string& file, const Load& load) {
+/// The code below knows the cause of an error, and only this level knows the file. `path` is null for a stream.
+template <typename Action>
+auto naming_the_file(std::string_view verb, const std::filesystem::path* path, const Action& action) {
+  const auto explained = [&](const Error& error) {
+    const std::string file = path != nullptr ? "'" + printable(path->string()) + "'" : "the stream";
+    return "kiln cannot " + std::string(verb) + " " + file + ": " + error.what();
+  };
   try {
-    return load();
+    return action();
   } catch (const FormatError& error) {
-    throw FormatError("kiln cannot load " + file + ": " + error.what());
+    if (verb == kSave) throw Error(explained(error));
+    throw FormatError(explained(error));
+  } catch (const FileError& error) {
+    throw FileError(explained(error), error.number(), path != nullptr ? *path : "");
   } catch (const Error& error) {
-    throw Error("kiln cannot load " + file + ": " + error.what());
-  }
-}
-
-template <typename Save>
-void explain_save_errors(const std::string& file, const Save& save) {
-  try {
-    save();
-  } catch (const Error& error) {
-    throw Error("kiln cannot save to " + file + ": " + error.what());
+    throw Error(explained(error));
   }
 }
 
@@ -175,20 +175,22 @@ const Object& find_state_dict(const TorchFileReader& file) {
 }  // namespace
 
 void save(const State& state, const std::filesystem::path& path) {
-  explain_save_errors(path_in_quotes(path), [&] {
+  naming_the_file(kSave, &path, [&] {
     const Contents contents = to_contents(state);
     TorchFileWriter file = pickle_contents(contents);
-    write_atomically(path, file.storage_bytes(), [&](const Sink& sink) { std::move(file).finish(sink); });
+    const std::uint64_t expected_size = file.storage_bytes();
+    write_atomically(path, expected_size, std::move(file).finish());
   });
 }
 
 void save(const State& state, std::ostream& stream) {
-  explain_save_errors("the stream", [&] {
+  naming_the_file(kSave, nullptr, [&] {
     const auto check_stream = [&] {
       if (stream.fail()) throw Error("writing to it failed");
     };
     const Contents contents = to_contents(state);
-    pickle_contents(contents).finish([&](std::string_view bytes) {
+    const Producer produce = pickle_contents(contents).finish();
+    produce([&](std::string_view bytes) {
       stream.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
       check_stream();
     });
@@ -198,15 +200,15 @@ void save(const State& state, std::ostream& stream) {
 }
 
 State load(const std::filesystem::path& path, const LoadOptions& options) {
-  return explain_load_errors(path_in_quotes(path), [&] { return read_state(*open_source(path), options); });
+  return naming_the_file(kLoad, &path, [&] { return read_state(*open_source(path), options); });
 }
 
 State load(std::istream& stream, const LoadOptions& options) {
-  return explain_load_errors("the stream", [&] { return read_state(*open_source(stream), options); });
+  return naming_the_file(kLoad, nullptr, [&] { return read_state(*open_source(stream), options); });
 }
 
 NamedTensors load_state_dict(const std::filesystem::path& path) {
-  return explain_load_errors(path_in_quotes(path), [&] {
+  return naming_the_file(kLoad, &path, [&] {
     const auto source = open_source(path);
     TorchFileReader file(*source);
     NamedTensors tensors = read_named_tensors(file, find_state_dict(file), OtherValues::Skip);

@@ -14,14 +14,14 @@ struct LoadOptions {
   UnlistedOps unlisted_ops = UnlistedOps::Refuse;
 };
 
-/// Writes a `torch.save` zip of the dict that `Contents` describes. Equal states give equal bytes. Whatever happens,
-/// `path` holds its old contents or the new ones, whole. Throws `kiln::Error` where it cannot write.
+/// Writes a `torch.save` zip of the dict that `Contents` describes. Equal states give equal bytes. It is as safe as
+/// `write_atomically`. Throws `FileError` where the system refuses, and `kiln::Error` for a state that cannot be saved.
 void save(const State& state, const std::filesystem::path& path);
 /// The stream need not be seekable.
 void save(const State& state, std::ostream& stream);
 
 /// Reads what `save`, Python's `torch.save(fast)` or C++'s `torch::save(fast)` wrote, and runs no code from it. Throws
-/// `FormatError` for a damaged, foreign or newer file, and `kiln::Error` for one that cannot be opened.
+/// `FormatError` for a damaged, foreign or newer file, and `FileError` for one that cannot be read.
 State load(const std::filesystem::path& path, const LoadOptions& options = {});
 /// Reads from the stream's position to its end. It need not be seekable.
 State load(std::istream& stream, const LoadOptions& options = {});

@@ -38,6 +38,15 @@ FileBuffer::int_type FileBuffer::overflow(int_type character) {
   return xsputn(&byte, 1) == 1 ? character : traits_type::eof();
 }
 
+int FileBuffer::sync() {
+  try {
+    if (!error_ && py::hasattr(file_, "flush")) file_.attr("flush")();
+  } catch (const std::exception&) {
+    error_ = std::current_exception();
+  }
+  return error_ ? -1 : 0;
+}
+
 std::streamsize FileBuffer::xsgetn(char* data, std::streamsize size) {
   std::streamsize done = 0;
   try {

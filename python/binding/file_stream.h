@@ -18,6 +18,7 @@ class FileBuffer final : public std::streambuf {
  protected:
   std::streamsize xsputn(const char* data, std::streamsize size) override;
   int_type overflow(int_type character) override;
+  int sync() override;
   std::streamsize xsgetn(char* data, std::streamsize size) override;
   /// A failure here only says that the file cannot seek.
   pos_type seekoff(off_type offset, std::ios::seekdir from, std::ios::openmode mode) override;

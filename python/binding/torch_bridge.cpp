@@ -11,14 +11,26 @@
 #include <string>
 #include <utility>
 
+#include "serialize/io/file_error.h"
+
 namespace kiln::python {
 namespace {
 
-void set_kiln_error(const char* name, const Error& error) {
-  // A message may quote bytes of a damaged file.
-  const auto message = py::reinterpret_steal<py::object>(
+/// A message may quote bytes of a damaged file.
+py::object message_of(const Error& error) {
+  return py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
-  PyErr_SetObject(py::module_::import("kiln._errors").attr(name).ptr(), message.ptr());
+}
+
+void set_kiln_error(const char* name, const Error& error) {
+  PyErr_SetObject(py::module_::import("kiln._errors").attr(name).ptr(), message_of(error).ptr());
+}
+
+void set_file_error(const serialize::FileError& error) {
+  const auto path = py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(error.path().c_str()));
+  const py::object raised =
+      py::module_::import("kiln._errors").attr("file_error")(error.number(), message_of(error), path);
+  PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
 }
 
 }  // namespace
@@ -66,6 +78,8 @@ void set_python_error(const std::exception_ptr& error) {
     set_kiln_error("InputMismatch", cause);
   } catch (const NotTraceable& cause) {
     set_kiln_error("NotTraceable", cause);
+  } catch (const serialize::FileError& cause) {
+    set_file_error(cause);
   } catch (const Error& cause) {
     set_kiln_error("Error", cause);
   } catch (py::error_already_set& cause) {

@@ -1,6 +1,8 @@
 """kiln's errors and warnings. An error of the model's own keeps the type that eager PyTorch gives it."""
 
+import functools
 import warnings
+from typing import Any
 
 from ._guards.location import users_stack_level
 
@@ -27,6 +29,26 @@ class NotTraceable(Error):
     """A call would fall back to the original, and `strict=True` forbids that."""
 
     __module__ = "kiln"
+
+
+class _FileError(OSError, Error):
+    """The system refused to open, read or write a file."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return file_error, (self.errno, self.strerror, self.filename), vars(self)
+
+
+def file_error(number: int, message: str, path: str) -> OSError:
+    """A `kiln.Error` that is also the `OSError` which Python raises for that errno, such as `PermissionError`."""
+    return _file_error_class(type(OSError(number, message)))(number, message, path)
+
+
+@functools.cache
+def _file_error_class(builtin: type[OSError]) -> type[OSError]:
+    return type(builtin.__name__, (_FileError, builtin), {})
 
 
 class FallbackWarning(UserWarning):

@@ -9,11 +9,16 @@ namespace kiln::serialize {
 
 /// Takes the next bytes of a file, or throws.
 using Sink = std::function<void(std::string_view)>;
+/// Gives all the bytes of a file to a sink. It may be called more than once.
+using Producer = std::function<void(const Sink&)>;
 
-/// Replaces the file at `path` with what `produce` gives to its sink. After an error, a kill or a power cut, the path
-/// holds the old contents or the new ones, whole; once this returns, the new ones are on the disk. A symbolic link is
-/// followed and permissions are kept. A pipe or a device is written directly. `expected_size` only tunes the writing.
-void write_atomically(const std::filesystem::path& path, std::uint64_t expected_size,
-                      const std::function<void(const Sink&)>& produce);
+/// Writes the file at `path`, which ends up as if it had been opened and written: it keeps its owner, mode, extended
+/// attributes and links. Once this returns, the new contents are on the disk. Throws `FileError`.
+///
+/// A new file takes the old one's place, so that after an error, a kill or a power cut the path holds one of them
+/// whole. Where that would show, as with hard links, /proc/self/fd/N or an owner that this process cannot give, the
+/// file is overwritten, and only a lack of room is sure to leave the old contents. A pipe or a device is written
+/// directly. `expected_size` only tunes the writing.
+void write_atomically(const std::filesystem::path& path, std::uint64_t expected_size, const Producer& produce);
 
 }  // namespace kiln::serialize

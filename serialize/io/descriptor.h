@@ -1,13 +1,12 @@
 #pragma once
 
-#include <kiln/error.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <filesystem>
 #include <string>
-#include <system_error>
 #include <utility>
+
+#include "serialize/io/file_error.h"
 
 namespace kiln::serialize {
 
@@ -37,12 +36,6 @@ class Descriptor {
 inline void check_path(const std::filesystem::path& path) {
   if (path.empty()) throw Error("the path is empty");
   if (path.native().find('\0') != std::string::npos) throw Error("the path holds a null character");
-}
-
-/// Reports `errno` after `action`, such as "reading it".
-[[noreturn]] inline void fail_with_errno(const char* action) {
-  const int code = errno;
-  throw Error(std::string(action) + " failed: " + std::generic_category().message(code));
 }
 
 }  // namespace kiln::serialize

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <memory>
 #include <string>
 
 #include "serialize/errors.h"
@@ -83,18 +84,20 @@ std::uint64_t TorchFileWriter::storage_bytes() const {
   return bytes;
 }
 
-void TorchFileWriter::finish(const Sink& sink) && {
-  const pickle::Document checked(std::move(pickle_).finish());
-  ZipWriter zip(sink);
-  zip.add("archive/data.pkl", checked.bytes());
-  zip.add("archive/byteorder", "little");
-  for (std::size_t key = 0; key < storages_.size(); ++key) {
-    // `data`, unlike `mutable_data`, does not tell whoever watches the weights that they changed.
-    const std::string_view bytes(static_cast<const char*>(storages_[key].data()), storages_[key].nbytes());
-    zip.add("archive/data/" + std::to_string(key), bytes);
-  }
-  zip.add("archive/version", "3\n");
-  zip.finish();
+Producer TorchFileWriter::finish() && {
+  const auto checked = std::make_shared<const pickle::Document>(std::move(pickle_).finish());
+  return [checked, storages = std::move(storages_)](const Sink& sink) {
+    ZipWriter zip(sink);
+    zip.add("archive/data.pkl", checked->bytes());
+    zip.add("archive/byteorder", "little");
+    for (std::size_t key = 0; key < storages.size(); ++key) {
+      // `data`, unlike `mutable_data`, does not tell whoever watches the weights that they changed.
+      const std::string_view bytes(static_cast<const char*>(storages[key].data()), storages[key].nbytes());
+      zip.add("archive/data/" + std::to_string(key), bytes);
+    }
+    zip.add("archive/version", "3\n");
+    zip.finish();
+  };
 }
 
 }  // namespace kiln::serialize

@@ -26,8 +26,8 @@ class TorchFileWriter {
   /// Nearly the size of the file, for a large one.
   [[nodiscard]] std::uint64_t storage_bytes() const;
 
-  /// Throws `FormatError`, before it writes, for a pickle that the reader would refuse.
-  void finish(const Sink& sink) &&;
+  /// Ends the pickle, and gives what writes the file. Throws `FormatError` for a pickle that the reader would refuse.
+  Producer finish() &&;
 
  private:
   void push_new_tensor(const at::Tensor& tensor, bool requires_grad);
