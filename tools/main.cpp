@@ -16,7 +16,7 @@ constexpr int kMisused = 2;
 
 void add_call_options(CLI::App& command, CallOptions& options) {
   command.add_option("FILE", options.file, "A saved model")->required();
-  command.add_option("-i,--input", options.inputs, "A .npy file for the named input, or else for the next one")
+  command.add_option("-i,--input", options.inputs, "A .npy file for the named or the next input, or an .npz of inputs")
       ->type_name("[NAME=]PATH")
       ->allow_extra_args(false);
   command.add_option("--trace", options.trace, "Which trace to run, as `kiln inspect` numbers them");
@@ -61,7 +61,7 @@ int run_command_line(int argc, char** argv) {
 
   CallOptions call;
   std::vector<std::string> outputs;
-  CLI::App* run_command = app.add_subcommand("run", "Run a saved model on .npy files");
+  CLI::App* run_command = app.add_subcommand("run", "Run a saved model on .npy or .npz files");
   add_call_options(*run_command, call);
   run_command
       ->add_option("-o,--output", outputs,

@@ -135,8 +135,7 @@ void reverse_each_number(NpyArray& array) {
 bool numpy_has(ir::DType dtype) { return std::ranges::count(kTypeCodes, dtype, &TypeCode::dtype) > 0; }
 
 NpyArray parse_npy(std::string_view bytes) {
-  if (bytes.starts_with("PK")) throw FormatError("it is a zip, such as an .npz. Save the one array with numpy.save");
-  if (!bytes.starts_with(kNpyMagic)) throw FormatError("it is not a .npy file. Write it with numpy.save");
+  if (!bytes.starts_with(kNpyMagic)) throw FormatError("it is not a .npy or .npz file. Write it with numpy.save");
   serialize::ByteCursor cursor(bytes.substr(kNpyMagic.size()), "its header");
   const auto version = cursor.integer<std::uint8_t>();
   cursor.take(1);  // The minor version.

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <c10/core/DefaultDtype.h>
@@ -10,6 +11,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <map>
 #include <numeric>
 
 #include "compiler/ir/internal_error.h"
@@ -20,7 +22,7 @@
 #include "serialize/allowlist.h"
 #include "serialize/file.h"
 #include "serialize/text.h"
-#include "tools/npy.h"
+#include "tools/conversion.h"
 #include "tools/tensor_files.h"
 #include "tools/trace_text.h"
 
@@ -61,20 +63,42 @@ void prefer_eval_mode(const State& state, std::vector<std::size_t>& traces) {
   if (!std::ranges::all_of(traces, trains)) std::erase_if(traces, trains);
 }
 
-/// The tensors in the signature's order, where they fit it.
-std::optional<std::vector<at::Tensor>> fit_inputs(const ir::GuardedTrace& guarded, const std::vector<TensorFile>& files,
-                                                  const std::vector<at::Tensor>& tensors) {
+at::ScalarType dtype_of(const ir::InputSpec& spec) { return static_cast<at::ScalarType>(spec.dtype); }
+
+/// The tensors in the signature's order and still in their own dtypes, where they fit it once converted.
+std::optional<std::vector<at::Tensor>> fit_inputs(const ir::GuardedTrace& guarded,
+                                                  const std::vector<GivenTensor>& given) {
   const ir::Signature& signature = guarded.signature;
-  const auto positions = assign_files(files, runtime::leaf_names(signature.arguments));
-  if (!positions || files.size() != signature.inputs.size()) return std::nullopt;
-  std::vector<at::Tensor> inputs(files.size());
-  for (std::size_t file = 0; file < files.size(); ++file) {
-    const ir::InputSpec& spec = signature.inputs[(*positions)[file]];
-    at::Tensor& input = inputs[(*positions)[file]];
-    const bool stands_in = !numpy_has(spec.dtype) && tensors[file].scalar_type() == at::kFloat;
-    input = stands_in ? tensors[file].to(static_cast<at::ScalarType>(spec.dtype)) : tensors[file];
+  std::vector<std::optional<std::string>> names(given.size());
+  std::ranges::transform(given, names.begin(), &GivenTensor::name);
+  const auto positions = assign_names(names, runtime::leaf_names(signature.arguments));
+  if (!positions || given.size() != signature.inputs.size()) return std::nullopt;
+  std::vector<at::Tensor> inputs(given.size());
+  std::vector<at::Tensor> shapes(given.size());
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    const std::size_t position = (*positions)[i];
+    const at::ScalarType dtype = dtype_of(signature.inputs[position]);
+    if (!is_same_kind(given[i].tensor.scalar_type(), dtype)) return std::nullopt;
+    inputs[position] = given[i].tensor;
+    shapes[position] = at::empty({}, dtype).expand(given[i].tensor.sizes());
   }
-  return runtime::takes_shapes_of(guarded, inputs) ? std::optional(inputs) : std::nullopt;
+  return runtime::takes_shapes_of(guarded, shapes) ? std::optional(inputs) : std::nullopt;
+}
+
+/// Of the traces that take `given`, those for which the fewest of the tensors need converting.
+std::vector<std::size_t> closest_traces(const State& state, const std::vector<std::size_t>& traces,
+                                        const std::vector<GivenTensor>& given) {
+  std::map<std::size_t, std::vector<std::size_t>> by_conversions;
+  for (const std::size_t index : traces) {
+    const auto inputs = fit_inputs(*state.traces[index], given);
+    if (!inputs) continue;
+    std::size_t conversions = 0;
+    for (std::size_t i = 0; i < inputs->size(); ++i) {
+      if ((*inputs)[i].scalar_type() != dtype_of(state.traces[index]->signature.inputs[i])) ++conversions;
+    }
+    by_conversions[conversions].push_back(index);
+  }
+  return by_conversions.empty() ? std::vector<std::size_t>() : by_conversions.begin()->second;
 }
 
 }  // namespace
@@ -115,18 +139,19 @@ runtime::Outcome PreparedCall::operator()(runtime::Engine& engine) const {
 
 PreparedCall call_on_files(const State& state, const CallOptions& options) {
   const std::vector<std::size_t> considered = traces_to_consider(state, options.trace);
-  const std::vector<TensorFile> files(options.inputs.begin(), options.inputs.end());
-  std::vector<at::Tensor> tensors;
-  std::vector<std::string> given;
-  for (const TensorFile& file : files) {
-    tensors.push_back(read_npy(file.path));
-    given.push_back((file.name ? *file.name + ": " : "") + describe_tensor(tensors.back()));
+  std::vector<GivenTensor> given;
+  std::vector<std::string> descriptions;
+  for (const std::string& option : options.inputs) {
+    for (const GivenTensor& array : read_arrays(TensorFile(option))) {
+      given.push_back(array);
+      descriptions.push_back(serialize::printable(array.name ? *array.name + ": " : "") +
+                             describe_tensor(array.tensor));
+    }
   }
 
-  std::vector<std::size_t> fitting = considered;
-  std::erase_if(fitting, [&](std::size_t index) { return !fit_inputs(*state.traces[index], files, tensors); });
+  std::vector<std::size_t> fitting = closest_traces(state, considered, given);
   if (fitting.empty()) {
-    throw InputMismatch("no trace takes the inputs given (" + listed(given) +
+    throw InputMismatch("no trace takes the inputs given (" + listed(descriptions) +
                         "). Pass --input NAME=PATH for each input of one of:" + list_signatures(state, considered));
   }
   prefer_eval_mode(state, fitting);
@@ -135,12 +160,18 @@ PreparedCall call_on_files(const State& state, const CallOptions& options) {
   const auto is_another_call = [&](std::size_t index) {
     const ir::Signature& other = state.traces[index]->signature;
     return !trace::identical(other.arguments, first->signature.arguments) ||
+           !std::ranges::equal(other.inputs, first->signature.inputs, {}, dtype_of, dtype_of) ||
            other.training != first->signature.training || other.default_dtype != first->signature.default_dtype;
   };
   if (std::any_of(fitting.begin() + 1, fitting.end(), is_another_call)) {
     throw InputMismatch("several traces take these inputs. Choose one with --trace:" + list_signatures(state, fitting));
   }
-  return {first, *fit_inputs(*first, files, tensors)};
+  PreparedCall call{first, *fit_inputs(*first, given)};
+  const std::vector<std::string> names = runtime::leaf_names(first->signature.arguments);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    call.inputs[i] = convert_input(call.inputs[i], dtype_of(first->signature.inputs[i]), names[i]);
+  }
+  return call;
 }
 
 PreparedCall call_on_made_up_inputs(const State& state, const CallOptions& options) {
@@ -149,7 +180,7 @@ PreparedCall call_on_made_up_inputs(const State& state, const CallOptions& optio
   PreparedCall call{.trace = state.traces[traces.front()]};
   const at::Generator generator = at::detail::createCPUGenerator(0);
   for (const ir::InputSpec& spec : call.trace->signature.inputs) {
-    const auto dtype = static_cast<at::ScalarType>(spec.dtype);
+    const at::ScalarType dtype = dtype_of(spec);
     const at::Tensor values =
         (at::isFloatingType(dtype) ? at::randn(spec.sizes, generator) : at::ones(spec.sizes)).to(dtype);
     const bool can_have_strides = !ir::Placement::of({spec.sizes, spec.strides}).may_overlap_itself();

@@ -16,12 +16,19 @@ struct TensorFile {
   std::string path;
 };
 
-/// For each file, the position of its tensor in `names`: the one that it names, or else the first that is not taken.
-/// Nothing where a name is unknown or repeated, or there are too many files.
-std::optional<std::vector<std::size_t>> assign_files(const std::vector<TensorFile>& files,
+/// An array from an `--input` file.
+struct GivenTensor {
+  std::optional<std::string> name;
+  at::Tensor tensor;
+};
+
+/// For each of `given`, a position in `names`: that of its name, or else the first that is not taken. Nothing where a
+/// name is unknown or repeated, or too many are given.
+std::optional<std::vector<std::size_t>> assign_names(const std::vector<std::optional<std::string>>& given,
                                                      const std::vector<std::string>& names);
 
-at::Tensor read_npy(const std::string& path);
+/// The array of a .npy file, or those of an .npz under their keys. With a name, an .npz gives that one or its only one.
+std::vector<GivenTensor> read_arrays(const TensorFile& file);
 /// A dtype that NumPy lacks is widened to float32 or complex64.
 void write_npy(const at::Tensor& tensor, const std::string& path);
 

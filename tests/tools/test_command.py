@@ -129,11 +129,11 @@ def test_float32_stands_in_for_bfloat16(command, tmp_path):
 
 @pytest.mark.usefixtures("scorer")
 def test_run_explains_inputs_and_outputs_that_do_not_fit(command, tmp_path):
-    np.save(tmp_path / "doubles.npy", np.zeros((5, 3)))
+    np.save(tmp_path / "integers.npy", np.zeros((5, 3), "i8"))
     np.save(tmp_path / "words.npy", np.array(["a"]))
     (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-1])
     for x, parts in {
-        "x=doubles.npy": ["x: float64[5, 3]", "x: float32[5, 3]"],
+        "x=integers.npy": ["x: int64[5, 3]", "x: float32[5, 3]"],
         "y=x.npy": ["named x, mask"],
         "words.npy": ["'<U1'"],
         "cut.npy": ["needs 60 bytes"],
