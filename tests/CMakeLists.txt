@@ -21,7 +21,7 @@ foreach(folder compiler serialize runtime)
   endif()
 endforeach()
 target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
-target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB nlohmann_json::nlohmann_json)
+target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB)
 
 # The README's program, which tools/test_readme.py runs.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)

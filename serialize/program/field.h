@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <nlohmann/json.hpp>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "serialize/errors.h"
-#include "serialize/json_text/document.h"
 #include "serialize/text.h"
 
 namespace kiln::serialize {
@@ -19,49 +18,48 @@ namespace kiln::serialize {
 /// and must not outlive it.
 class Field {
  public:
-  explicit Field(json_text::Value root) : value_(root) {}
+  explicit Field(const nlohmann::json& root) : value_(&root) {}
 
-  [[nodiscard]] json_text::Value json() const { return value_; }
-  [[nodiscard]] bool has(const char* key) const { return value_.find(key).has_value(); }
+  [[nodiscard]] const nlohmann::json& json() const { return *value_; }
+  [[nodiscard]] bool has(const char* key) const { return value_->contains(key); }
 
   [[nodiscard]] Field member(const char* key) const {
-    const auto found = value_.find(key);
-    if (!found) fail("should be an object with the key '" + std::string(key) + "'");
-    return {*found, this, key, 0};
+    if (!has(key)) fail("should be an object with the key '" + std::string(key) + "'");
+    return {value_->at(key), this, key, 0};
   }
 
   /// An item of a list of two.
   [[nodiscard]] Field half(std::size_t index) const {
-    if (!value_.is_array() || value_.size() != 2) fail("should be a list of two");
-    return {index == 0 ? value_.begin() : ++value_.begin(), this, nullptr, index};
+    if (!value_->is_array() || value_->size() != 2) fail("should be a list of two");
+    return {value_->at(index), this, nullptr, index};
   }
 
   template <typename Read>
   [[nodiscard]] auto each(const Read& read) const {
-    if (!value_.is_array()) fail("should be a list");
+    if (!value_->is_array()) fail("should be a list");
     std::vector<decltype(read(*this))> items;
-    // Most lists are short. A long one earns its memory item by item.
-    items.reserve(std::min<std::size_t>(value_.size(), 64));
-    for (const json_text::Value item : value_) items.push_back(read(Field(item, this, nullptr, items.size())));
+    items.reserve(value_->size());
+    for (const nlohmann::json& item : *value_) items.push_back(read(Field(item, this, nullptr, items.size())));
     return items;
   }
 
   [[nodiscard]] bool boolean() const {
-    if (!value_.is_boolean()) fail("should be true or false");
-    return value_.is_true();
+    if (!value_->is_boolean()) fail("should be true or false");
+    return value_->get<bool>();
   }
 
   template <typename Integer>
   [[nodiscard]] Integer integer() const {
-    if (!value_.is_integer()) fail("should be an integer");
-    const auto number = value_.integer();
-    if (!number || !std::in_range<Integer>(*number)) fail("is out of range");
-    return static_cast<Integer>(*number);
+    if (!value_->is_number_integer()) fail("should be an integer");
+    const bool fits = value_->is_number_unsigned() ? std::in_range<Integer>(value_->get<std::uint64_t>())
+                                                   : std::in_range<Integer>(value_->get<std::int64_t>());
+    if (!fits) fail("is out of range");
+    return value_->get<Integer>();
   }
 
   [[nodiscard]] std::string text() const {
-    if (!value_.is_string()) fail("should be a string");
-    return value_.text();
+    if (!value_->is_string()) fail("should be a string");
+    return value_->get<std::string>();
   }
 
   template <typename Enum>
@@ -82,15 +80,15 @@ class Field {
   }
 
  private:
-  Field(json_text::Value value, const Field* parent, const char* key, std::size_t index)
-      : value_(value), parent_(parent), key_(key), index_(index) {}
+  Field(const nlohmann::json& value, const Field* parent, const char* key, std::size_t index)
+      : value_(&value), parent_(parent), key_(key), index_(index) {}
 
   [[nodiscard]] std::string path() const {
     if (parent_ == nullptr) return "program";
     return parent_->path() + (key_ != nullptr ? "." + std::string(key_) : "[" + std::to_string(index_) + "]");
   }
 
-  json_text::Value value_;
+  const nlohmann::json* value_;
   const Field* parent_ = nullptr;
   const char* key_ = nullptr;
   std::size_t index_ = 0;

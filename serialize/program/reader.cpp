@@ -2,12 +2,18 @@
 #include <charconv>
 
 #include "serialize/program/field.h"
+#include "serialize/program/json_limits.h"
 #include "serialize/program/program.h"
 #include "serialize/program/spelling.h"
 #include "serialize/program/verify.h"
 
 namespace kiln::serialize {
 namespace {
+
+nlohmann::json parse_program(std::string_view text) {
+  check_json_limits(text);
+  return nlohmann::json::parse(text);
+}
 
 std::int32_t read_id(const Field& field) { return field.integer<std::int32_t>(); }
 
@@ -168,15 +174,15 @@ Options read_options(const Field& field) {
 }  // namespace
 
 ir::Trace read_lone_trace(std::string_view text, std::size_t capture_count) {
-  const json_text::Document document(text);
-  ir::Trace trace = read_calls(Field(document.root()));
+  const nlohmann::json document = parse_program(text);
+  ir::Trace trace = read_calls(Field(document));
   verify(trace, capture_count);
   return trace;
 }
 
 Program read_program(std::string_view text) {
-  const json_text::Document document(text);
-  const Field root(document.root());
+  const nlohmann::json document = parse_program(text);
+  const Field root(document);
 
   Program program;
   State& state = program.state;

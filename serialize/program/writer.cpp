@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "serialize/errors.h"
-#include "serialize/json_text/document.h"
+#include "serialize/program/json_limits.h"
 #include "serialize/program/program.h"
 #include "serialize/program/spelling.h"
 #include "serialize/program/verify.h"
@@ -161,7 +161,7 @@ std::string write_program(const State& state) {
   } catch (const json::type_error&) {
     throw FormatError("the name of the model, or of one of its ops or types, is not UTF-8");
   }
-  const json_text::Document within_the_limits(text);
+  check_json_limits(text);
   return text;
 }
 
