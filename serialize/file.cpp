@@ -177,9 +177,7 @@ const Object& find_state_dict(const TorchFileReader& file) {
 void save(const State& state, const std::filesystem::path& path) {
   naming_the_file(kSave, &path, [&] {
     const Contents contents = to_contents(state);
-    TorchFileWriter file = pickle_contents(contents);
-    const std::uint64_t expected_size = file.storage_bytes();
-    write_atomically(path, expected_size, std::move(file).finish());
+    write_atomically(path, pickle_contents(contents).finish());
   });
 }
 

@@ -101,7 +101,7 @@ void write_npy(const at::Tensor& tensor, const std::string& path) {
   if (!numpy_has(static_cast<ir::DType>(dtype))) dtype = tensor.is_complex() ? at::kComplexFloat : at::kFloat;
   const at::Tensor plain = tensor.to(dtype).resolve_conj().resolve_neg().contiguous();
   try {
-    serialize::write_atomically(path, plain.nbytes(), [&](const serialize::Sink& sink) {
+    serialize::write_atomically(path, [&](const serialize::Sink& sink) {
       sink(npy_header(static_cast<ir::DType>(dtype), plain.sizes().vec()));
       sink({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
     });

@@ -16,7 +16,6 @@
 
 #include "serialize/io/descriptor.h"
 #include "serialize/io/file_attributes.h"
-#include "serialize/io/file_writer.h"
 
 namespace kiln::serialize {
 namespace {
@@ -38,6 +37,16 @@ std::optional<fs::path> name_behind_links(fs::path path) {
     path = path.parent_path() / target;
   }
   return path;
+}
+
+void write_to(const Descriptor& file, const Producer& produce) {
+  produce([&](std::string_view bytes) {
+    while (!bytes.empty()) {
+      const ssize_t count = ::write(file.number(), bytes.data(), bytes.size());
+      if (count < 0 && errno != EINTR) fail_with_errno("writing it");
+      if (count > 0) bytes.remove_prefix(count);
+    }
+  });
 }
 
 void sync_to_disk(const Descriptor& file) {
@@ -73,10 +82,8 @@ class Draft {
 
   [[nodiscard]] const Descriptor& file() const { return file_; }
 
-  void commit(std::uint64_t expected_size, const Producer& produce) {
-    FileWriter writer(file_, expected_size);
-    produce([&](std::string_view bytes) { writer.append(bytes); });
-    writer.finish();
+  void commit(const Producer& produce) {
+    write_to(file_, produce);
     sync_to_disk(file_);
     if (name_.empty()) {
       const fs::path name = unused_name();
@@ -106,11 +113,11 @@ class Draft {
 };
 
 /// Returns false, having changed nothing, where no new file can stand in for the old one.
-bool try_to_replace(const fs::path& name, std::uint64_t expected_size, const Producer& produce) {
+bool try_to_replace(const fs::path& name, const Producer& produce) {
   try {
     Draft draft(name, kPrivateMode);
     if (!copy_attributes(name, draft.file())) return false;
-    draft.commit(expected_size, produce);
+    draft.commit(produce);
     return true;
   } catch (const FileError& error) {
     // Its folder takes no new file, or the file is mounted by itself, as into a container.
@@ -162,30 +169,29 @@ void overwrite(const fs::path& path, const struct stat& old, const Producer& pro
     resize(old.st_size);
     fail_with_errno("making room for it", cause);
   }
-  produce([&](std::string_view bytes) { write_all(file, bytes); });
+  write_to(file, produce);
   resize(::lseek(file.number(), 0, SEEK_CUR));
   sync_to_disk(file);
 }
 
 }  // namespace
 
-void write_atomically(const fs::path& path, std::uint64_t expected_size, const Producer& produce) {
+void write_atomically(const fs::path& path, const Producer& produce) {
   check_path(path);
   struct stat old{};
   if (::stat(path.c_str(), &old) != 0) {
     if (errno != ENOENT) fail_with_errno("opening it");
-    Draft(name_behind_links(path).value_or(path), kNewFileMode).commit(expected_size, produce);
+    Draft(name_behind_links(path).value_or(path), kNewFileMode).commit(produce);
     return;
   }
   if (!S_ISREG(old.st_mode)) {
-    const Descriptor device = open_to_write(path);
-    produce([&](std::string_view bytes) { write_all(device, bytes); });
+    write_to(open_to_write(path), produce);
     return;
   }
   // A rename would replace a read-only file without asking.
   if (::faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) != 0) fail_with_errno("opening it");
   const std::optional<fs::path> name = name_behind_links(path);
-  if (name && old.st_nlink <= 1 && try_to_replace(*name, expected_size, produce)) return;
+  if (name && old.st_nlink <= 1 && try_to_replace(*name, produce)) return;
   overwrite(path, old, produce);
 }
 

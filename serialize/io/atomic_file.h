@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <string_view>
@@ -19,6 +18,6 @@ using Producer = std::function<void(const Sink&)>;
 /// whole. Where that would show, as with hard links, /proc/self/fd/N or an owner that this process cannot give, the
 /// file is overwritten, and only a lack of room is sure to leave the old contents. A pipe or a device is written
 /// directly. `expected_size` only tunes the writing.
-void write_atomically(const std::filesystem::path& path, std::uint64_t expected_size, const Producer& produce);
+void write_atomically(const std::filesystem::path& path, const Producer& produce);
 
 }  // namespace kiln::serialize

@@ -78,12 +78,6 @@ void TorchFileWriter::push_new_tensor(const at::Tensor& tensor, bool requires_gr
   });
 }
 
-std::uint64_t TorchFileWriter::storage_bytes() const {
-  std::uint64_t bytes = 0;
-  for (const c10::Storage& storage : storages_) bytes += storage.nbytes();
-  return bytes;
-}
-
 Producer TorchFileWriter::finish() && {
   const auto checked = std::make_shared<const pickle::Document>(std::move(pickle_).finish());
   return [checked, storages = std::move(storages_)](const Sink& sink) {

@@ -3,7 +3,6 @@
 #include <ATen/core/TensorBody.h>
 
 #include <cstddef>
-#include <cstdint>
 #include <map>
 #include <string_view>
 #include <vector>
@@ -22,9 +21,6 @@ class TorchFileWriter {
   /// Pushes a tensor, which must outlive the writer. One pushed again is the same object, as it was the first time,
   /// and tensors that share a storage still do. Throws `kiln::Error`, naming it, for one that is not plain dense data.
   void tensor(const at::Tensor& tensor, std::string_view name, bool requires_grad);
-
-  /// Nearly the size of the file, for a large one.
-  [[nodiscard]] std::uint64_t storage_bytes() const;
 
   /// Ends the pickle, and gives what writes the file. Throws `FormatError` for a pickle that the reader would refuse.
   Producer finish() &&;

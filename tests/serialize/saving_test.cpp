@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 using testing::read_file;
 using testing::ScratchFolder;
 
-/// Counts of elements: a file of the first goes through the page cache, and one of the second around it.
+/// Counts of elements.
 constexpr std::int64_t kSmall = 500'000;
 constexpr std::int64_t kLarge = 4'500'001;
 
@@ -65,7 +65,7 @@ TEST(Saving, AFailedWriteLeavesTheOldFileAndNoOther) {
   save(sample_state(), folder / "net.pt");
   rlimit unlimited{};
   ::getrlimit(RLIMIT_FSIZE, &unlimited);
-  // In each way of writing: early, in the last whole block, and in what follows it.
+  // The room ends early in the file, late in it, and within its last write.
   const std::vector<std::pair<std::int64_t, rlim_t>> cases = {
       {kSmall, 1'000'000}, {kLarge, 1'000'001}, {kLarge, 17'500'000}, {kLarge, 18'000'000}};
   for (const auto& [count, room] : cases) {
