@@ -9,7 +9,6 @@
 #include "serialize/bytes.h"
 #include "serialize/limits.h"
 #include "serialize/text.h"
-#include "serialize/zip/checksum.h"
 #include "serialize/zip/records.h"
 
 namespace kiln::serialize {
@@ -102,7 +101,7 @@ std::uint32_t copy_stored(Source& source, std::uint64_t offset, std::span<char> 
   for (std::size_t done = 0; done < destination.size(); done += zip::kChunkBytes) {
     const std::span<char> chunk = destination.subspan(done, std::min(zip::kChunkBytes, destination.size() - done));
     source.read_into(offset + done, chunk);
-    checksum = extend_checksum(checksum, {chunk.data(), chunk.size()});
+    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
   }
   return checksum;
 }
@@ -123,7 +122,7 @@ std::uint32_t copy_deflated(Source& source, std::uint64_t offset, const ZipEntry
     if (inflate(&stream, Z_NO_FLUSH) != Z_OK) break;
   }
   if (stream.total_out != destination.size()) fail_damaged(in_quotes(entry.name) + " cannot be decompressed");
-  return extend_checksum(0, {destination.data(), destination.size()});
+  return crc32_z(0, reinterpret_cast<const Bytef*>(destination.data()), destination.size());
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include <zlib.h>
 
 #include "serialize/limits.h"
-#include "serialize/zip/checksum.h"
 #include "serialize/zip/writer.h"
 #include "tests/serialize/samples.h"
 
@@ -40,17 +39,6 @@ TEST(Damage, EveryFlippedByteIsRefusedOrHarmless) {
         continue;
       }
       ASSERT_EQ(saved_again, bytes) << "byte " << position;
-    }
-  }
-}
-
-TEST(Damage, TheChecksumIsZlibsAtEveryLengthAndAlignment) {
-  const at::Tensor noise = torch::randint(256, {700}, torch::kUInt8);
-  const auto* bytes = noise.const_data_ptr<std::uint8_t>();
-  for (unsigned start = 0; start < 3; ++start) {
-    for (unsigned size = 0; size < 600; ++size) {
-      const std::string_view view(reinterpret_cast<const char*>(bytes) + start, size);
-      ASSERT_EQ(extend_checksum(start * 12345, view), crc32(start * 12345, bytes + start, size)) << size;
     }
   }
 }
