@@ -20,6 +20,9 @@ struct ZipEntry {
 };
 
 /// Reads a zip, stored or deflated, of any size. Every fault in it is a `FormatError`.
+///
+/// LibTorch's `PyTorchStreamReader` cannot take its place. That one verifies no checksum, so a flipped bit in a weight
+/// loads silently, and it refuses a zip whose entries lie in no folder, as those of an .npz or a re-zipped file do.
 class ZipReader {
  public:
   using Entries = std::map<std::string, ZipEntry, std::less<>>;

@@ -9,6 +9,9 @@
 namespace kiln::serialize {
 
 /// Streams an uncompressed zip of any size. It records no time, so equal entries give equal bytes.
+///
+/// LibTorch's `PyTorchStreamWriter` cannot take its place. That one checksums a tensor and then reads it again to write
+/// it, so a save beside a thread that trains leaves a damaged file. `torch.load` never notices, but kiln's load does.
 class ZipWriter {
  public:
   explicit ZipWriter(Sink sink);

@@ -91,6 +91,29 @@ TEST(Saving, ALargeFileHasTheBytesThatAStreamGets) {
   expect_same_state(load(folder / "net.pt"), state);
 }
 
+/// Changes a tensor whenever bytes arrive, as a thread that trains might.
+class MeddlingBuffer : public std::stringbuf {
+ public:
+  explicit MeddlingBuffer(at::Tensor weights) : weights_(std::move(weights)) {}
+
+ protected:
+  std::streamsize xsputn(const char* bytes, std::streamsize count) override {
+    weights_.add_(1);
+    return std::stringbuf::xsputn(bytes, count);
+  }
+
+ private:
+  at::Tensor weights_;
+};
+
+TEST(Saving, WeightsThatChangeMeanwhileStillMatchTheirChecksum) {
+  const State state = filled_state(1);
+  MeddlingBuffer buffer(state.tensors[0].tensor);
+  std::ostream stream(&buffer);
+  save(state, stream);
+  EXPECT_GT(load_bytes(buffer.str()).tensors[0].tensor[kSmall - 1].item<int>(), kSmall);
+}
+
 TEST(Saving, ATensorThatCannotBeSavedIsNamedAndTheOldFileStays) {
   const ScratchFolder folder;
   save(sample_state(), folder / "net.pt");
