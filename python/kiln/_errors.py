@@ -43,11 +43,12 @@ class _FileError(OSError, Error):
 
 def file_error(number: int, message: str, path: str) -> OSError:
     """A `kiln.Error` that is also the `OSError` which Python raises for that errno, such as `PermissionError`."""
-    return _file_error_class(type(OSError(number, message)))(number, message, path)
+    return _file_error_class(number)(number, message, path)
 
 
 @functools.cache
-def _file_error_class(builtin: type[OSError]) -> type[OSError]:
+def _file_error_class(number: int) -> type[OSError]:
+    builtin = type(OSError(number, ""))
     return type(builtin.__name__, (_FileError, builtin), {})
 
 

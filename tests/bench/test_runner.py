@@ -53,3 +53,9 @@ def test_engines_are_checked_and_measured_and_one_that_is_wrong_is_shown_as_fail
 
 def test_an_engine_that_cannot_be_capped_is_not_compared_with_capped_ones(bench):
     assert "onnxruntime cannot be capped to avx2" in bench("--cpu=avx2", "--engines=kiln,onnxruntime", code=2)
+
+
+def test_the_first_argument_names_another_benchmark():
+    command = [sys.executable, "-m", "bench", "files", "1", "--rounds=1"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert "load what was just saved" in printed

@@ -1,0 +1,1 @@
+"""kiln against other engines, each in a process of its own."""

@@ -1,0 +1,1 @@
+"""Models whose sizes vary, or that are very deep."""

@@ -1,0 +1,1 @@
+"""kiln against eager PyTorch, on other models and under other conditions."""
