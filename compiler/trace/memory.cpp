@@ -40,4 +40,11 @@ bool is_foreign(const c10::StorageImpl& storage) {
          deleter != c10::GetDefaultCPUAllocator()->raw_deleter();
 }
 
+bool is_borrowed(const c10::StorageImpl& storage) {
+  // The deleter that calls an owner's own has no name outside LibTorch.
+  static const c10::DeleterFnPtr owners_deleter =
+      c10::InefficientStdFunctionContext::makeDataPtr(nullptr, [](void* /*data*/) {}, c10::kCPU).get_deleter();
+  return storage.data_ptr().get_context() == nullptr || storage.data_ptr().get_deleter() == owners_deleter;
+}
+
 }  // namespace kiln::trace

@@ -26,4 +26,7 @@ void prefetch_attachments(const at::TensorBase& tensor);
 /// Whether the memory came from elsewhere than LibTorch's allocator: `from_blob`, NumPy, a mapped file, shared memory.
 bool is_foreign(const c10::StorageImpl& storage);
 
+/// Whether it came through `from_blob`, as NumPy's and DLPack's does too. Its owner then still has a pointer to it.
+bool is_borrowed(const c10::StorageImpl& storage);
+
 }  // namespace kiln::trace

@@ -3,6 +3,7 @@
 #include <c10/core/impl/COW.h>
 
 #include <unordered_map>
+#include <utility>
 
 #include "compiler/trace/fork_safety.h"
 
@@ -11,10 +12,6 @@ namespace {
 
 thread_local Tripwire::Listener* thread_listener = nullptr;
 std::atomic<std::uint64_t> rearmings = 0;
-
-void tell_listener(c10::StorageImpl* storage) {
-  if (thread_listener != nullptr) thread_listener->on_trip(*storage);
-}
 
 bool is_copy_on_write(c10::StorageImpl& storage) {
   return c10::impl::cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks());
@@ -29,6 +26,16 @@ Tripwire::Table& Tripwire::table() {
   // Never destroyed: a wrapper with static lifetime may outlive it otherwise.
   static auto* const instance = new Table;
   return *instance;
+}
+
+void Tripwire::trip(c10::StorageImpl* storage) {
+  {
+    const auto lock = brief_lock(&table());
+    if (const auto found = table().find(storage); found != table().end()) {
+      found->second.tripped_by = std::this_thread::get_id();
+    }
+  }
+  if (thread_listener != nullptr) thread_listener->on_trip(*storage);
 }
 
 std::uint64_t Tripwire::epoch_of_all() { return rearmings; }
@@ -61,8 +68,13 @@ void Tripwire::rearm(c10::StorageImpl& storage) {
     // The epoch moves first, so that no reader sees the new hook beside the old epoch.
     ++shared_->epoch;
     ++rearmings;
-    storage.set_materializer(tell_listener);
+    storage.set_materializer(trip);
+    const std::thread::id tripped_by = std::exchange(shared_->tripped_by, {});
+    if (tripped_by != std::thread::id() && tripped_by != std::this_thread::get_id()) {
+      shared_->raced_at = std::chrono::steady_clock::now();
+    }
   }
+  raced_at_ = shared_->raced_at;
   epoch_ = shared_->epoch;
 }
 

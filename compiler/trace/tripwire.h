@@ -3,7 +3,9 @@
 #include <c10/core/StorageImpl.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <thread>
 
 namespace kiln::trace {
 
@@ -41,6 +43,10 @@ class Tripwire {
            shared_->epoch.load(std::memory_order_acquire) == epoch_;
   }
 
+  /// When the hook was last set anew after a trip by another thread, which may then have been in the middle of its
+  /// write.
+  [[nodiscard]] std::chrono::steady_clock::time_point last_raced_at() const { return raced_at_; }
+
   /// Moves whenever any tripwire's epoch does. While it stays, one that was intact is so as long as its storage has a
   /// hook.
   static std::uint64_t epoch_of_all();
@@ -49,13 +55,17 @@ class Tripwire {
   struct Shared {
     std::atomic<std::uint64_t> epoch = 0;
     std::int64_t users = 0;
+    std::thread::id tripped_by;
+    std::chrono::steady_clock::time_point raced_at = std::chrono::steady_clock::time_point::min();
   };
   struct Table;
   static Table& table();
+  static void trip(c10::StorageImpl* storage);
 
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   Shared* shared_ = nullptr;
   std::uint64_t epoch_ = 0;
+  std::chrono::steady_clock::time_point raced_at_;
 };
 
 }  // namespace kiln::trace

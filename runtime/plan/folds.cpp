@@ -38,8 +38,7 @@ std::shared_ptr<const Folds::Values> Folds::current(const CallArguments& call, P
   if (known && known->watches.unchanged(call.captures, call.threads)) return known;
 
   const PhaseTimes::Span packing(*memory_->times, PhaseTimes::Phase::Pack);
-  auto values = std::make_shared<Values>();
-  values->watches = watch_weights(call, known.get());
+  auto values = std::make_shared<Values>(call, positions_, frozen_weights_, known.get());
   values->folded.resize(folds_.size());
   for (std::size_t i = 0; known && i < folds_.size(); ++i) {
     if (is_fresh(*known->folded[i], folds_[i], call, values->watches)) values->folded[i] = known->folded[i];
@@ -52,18 +51,9 @@ std::shared_ptr<const Folds::Values> Folds::current(const CallArguments& call, P
     if (!values->folded[i]) return nullptr;
     values->data.push_back(static_cast<char*>(values->folded[i]->storage.mutable_data()));
   }
+  values->watches.end_reading(call.threads);
   values_->replace(values_->load(), values);
   return values;
-}
-
-WeightWatches Folds::watch_weights(const CallArguments& call, const Values* known) const {
-  WeightWatches watches;
-  for (std::size_t i = 0; i < positions_.size(); ++i) {
-    const at::Tensor& weight = call.captures[positions_[i]];
-    const bool holds = known != nullptr && known->watches[i].unchanged(weight);
-    watches.add(positions_[i], holds ? known->watches[i] : WeightWatch(weight, frozen_weights_), weight);
-  }
-  return watches;
 }
 
 bool Folds::is_fresh(const FoldedValue& value, const Fold& fold, const CallArguments& call,

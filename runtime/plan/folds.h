@@ -7,7 +7,7 @@
 
 #include "runtime/plan/executable.h"
 #include "runtime/plan/published.h"
-#include "runtime/plan/weight_watch.h"
+#include "runtime/plan/weight_watches.h"
 
 namespace kiln::runtime {
 
@@ -28,6 +28,9 @@ struct PlanMemory {
 class Folds {
  public:
   struct Values {
+    Values(const CallArguments& call, std::span<const std::size_t> positions, bool frozen, const Values* earlier)
+        : watches(call.captures, positions, frozen, earlier != nullptr ? &earlier->watches : nullptr) {}
+
     std::vector<std::shared_ptr<const FoldedValue>> folded;
     std::vector<char*> data;
     /// One for each weight, however many folds read it. While they hold, so do those of each folded value.
@@ -53,7 +56,6 @@ class Folds {
     std::string recipe;
   };
 
-  [[nodiscard]] WeightWatches watch_weights(const CallArguments& call, const Values* known) const;
   /// In these two, `watches` have just held.
   [[nodiscard]] bool is_fresh(const FoldedValue& value, const Fold& fold, const CallArguments& call,
                               const WeightWatches& watches) const;

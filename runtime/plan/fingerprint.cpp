@@ -1,0 +1,40 @@
+#include "runtime/plan/fingerprint.h"
+
+#include <algorithm>
+
+#include "compiler/codegen/target.h"
+#include "compiler/trace/checksum.h"
+
+namespace kiln::runtime {
+namespace {
+
+std::uint64_t checksum_of_block(std::span<const std::byte> bytes, std::size_t first, std::size_t most) {
+  static const std::int64_t vector_bytes = codegen::register_bytes(codegen::host_target());
+  return trace::checksum(bytes.subspan(first, std::min(most, bytes.size() - first)), vector_bytes);
+}
+
+}  // namespace
+
+BlockChecksums::BlockChecksums(std::span<const std::byte> bytes) : sums_(count_for(bytes.size())) {
+  for (std::size_t block = 0; block < sums_.size(); ++block) {
+    sums_[block] = checksum_of_block(bytes, block * kBlockBytes, kBlockBytes);
+  }
+}
+
+bool BlockChecksums::hold(std::span<const std::byte> bytes, Share share) const {
+  const std::size_t end = share.end(sums_.size());
+  for (std::size_t block = share.begin(sums_.size()); block < end; ++block) {
+    if (sums_[block] != checksum_of_block(bytes, block * kBlockBytes, kBlockBytes)) return false;
+  }
+  return true;
+}
+
+Sample::Sample(std::span<const std::byte> bytes) : size_(std::min(bytes.size(), kPieceBytes)) {
+  if (bytes.empty()) return;
+  // Zeros, as in a padding row or a pruned matrix, would stay as they are when the weight is scaled.
+  const std::byte* last = bytes.last(size_).data();
+  places_ = {std::find_if(bytes.data(), last, [](std::byte byte) { return byte != std::byte{0}; }), last};
+  for (std::size_t i = 0; i < places_.size(); ++i) std::memcpy(pieces_[i].data(), places_[i], size_);
+}
+
+}  // namespace kiln::runtime
