@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "serialize/allowlist.h"
+#include "serialize/appendix.h"
 #include "serialize/errors.h"
 #include "serialize/program/program.h"
 #include "serialize/text.h"
@@ -53,6 +54,8 @@ void apply_allowlist(State& state, UnlistedOps unlisted) {
 
 }  // namespace
 
+std::int64_t format_of(const State& state) { return PythonStateDict(state.original).differs_from_table() ? 2 : 1; }
+
 void check_format(std::int64_t format) {
   if (format < 1) fail_damaged("its format number is " + std::to_string(format));
   if (format > kFormat) {
@@ -62,7 +65,7 @@ void check_format(std::int64_t format) {
 }
 
 Contents to_contents(const State& state) {
-  Contents contents{.program = write_program(state), .original = state.original};
+  Contents contents{.format = format_of(state), .program = write_program(state), .original = state.original};
   for (const TableEntry& entry : state.tensors) {
     (is_in_state_dict(entry) ? contents.state_dict : contents.constants).emplace_back(entry.name, entry.tensor);
   }

@@ -10,8 +10,8 @@
 
 namespace kiln::serialize {
 
-/// The newest format that this version reads, and the one that it writes.
-inline constexpr std::int64_t kFormat = 1;
+/// The newest format that this version reads.
+inline constexpr std::int64_t kFormat = 2;
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
@@ -28,7 +28,7 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 /// and ignores other keys and any state that the pickle sets on the call's result. Default `torch.load` accepts
 /// `bytes` unless they are empty. A tensor that appears twice is one object, before and after.
 struct Contents {
-  std::int64_t format = kFormat;
+  std::int64_t format = 1;
   std::string program;
   NamedTensors state_dict;
   NamedTensors constants;
@@ -41,6 +41,9 @@ enum class UnlistedOps : std::uint8_t {
   Drop,    ///< Leaves the trace out: the caller has an original to trace again.
   Accept,  ///< Keeps it: the caller runs code from the file anyway.
 };
+
+/// The oldest format that can hold the state, which is the one that a save writes.
+std::int64_t format_of(const State& state);
 
 /// Throws `FormatError` for a format that this version does not read.
 void check_format(std::int64_t format);

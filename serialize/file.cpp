@@ -2,6 +2,7 @@
 
 #include <ostream>
 
+#include "serialize/appendix.h"
 #include "serialize/archive_layout.h"
 #include "serialize/errors.h"
 #include "serialize/io/file_error.h"
@@ -57,7 +58,14 @@ TorchFileWriter pickle_contents(const Contents& contents) {
     pickle.integer(contents.format);
     pickle.text("program");
     pickle.text(contents.program);
-    push_dict("state_dict", contents.state_dict);
+    const PythonStateDict own(contents.original);
+    if (own.exists()) {
+      pickle.text("state_dict");
+      own.push(file, contents);
+    } else {
+      push_dict("state_dict", contents.state_dict);
+    }
+    if (own.differs_from_table()) push_dict("weights", contents.state_dict);
     push_dict("constants", contents.constants);
     if (!contents.original) return;
     check_limit(contents.original->tensors.size(), limits::kTensors, "tensors");
@@ -143,8 +151,8 @@ Contents read_contents(TorchFileReader& file) {
   const std::string_view program = items.at("program", archive_layout::kProgram).as_text("its program");
   check_limit(program.size(), limits::kProgramBytes, "bytes of program");
   contents.program = program;
-  contents.state_dict =
-      read_named_tensors(file, items.at("state_dict", archive_layout::kStateDict), OtherValues::Refuse);
+  const char* weights = items.find("weights", archive_layout::kStateDict) != nullptr ? "weights" : "state_dict";
+  contents.state_dict = read_named_tensors(file, items.at(weights, archive_layout::kStateDict), OtherValues::Refuse);
   contents.constants = read_named_tensors(file, items.at("constants", archive_layout::kConstants), OtherValues::Refuse);
   if (const Object* original = items.find("original", archive_layout::kOriginal)) {
     contents.original = read_original(file, *original, items.at("original_tensors", archive_layout::kOriginalTensors));

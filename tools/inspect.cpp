@@ -4,6 +4,7 @@
 #include "runtime/decimals.h"
 #include "runtime/signature.h"
 #include "serialize/allowlist.h"
+#include "serialize/appendix.h"
 #include "serialize/file.h"
 #include "serialize/program/spelling.h"
 #include "tools/commands.h"
@@ -72,9 +73,9 @@ json file_summary(const State& state) {
                        {"sizes", entry.tensor.sizes().vec()}});
   }
   return {{"name", state.name},
-          {"format", serialize::kFormat},
+          {"format", serialize::format_of(state)},
           {"written_by", {{"kiln", state.written_by.kiln}, {"torch", state.written_by.torch}}},
-          {"has_original", state.original.has_value()},
+          {"has_original", !serialize::split_original(state.original).pickle.empty()},
           {"ops_off_allowlist", serialize::ops_off_default_allowlist(state)},
           {"traces", traces},
           {"weights", weights},
@@ -96,11 +97,10 @@ void print_traces(const State& state) {
 }
 
 void print_summary(const State& state) {
-  print_line(state.name, ": format ", serialize::kFormat, ", written by kiln ", state.written_by.kiln, " on PyTorch ",
-             state.written_by.torch);
-  print_line(state.original
-                 ? c10::str("original: a Python pickle of ", state.original->pickle.size(), " bytes, not opened")
-                 : "original: none");
+  print_line(state.name, ": format ", serialize::format_of(state), ", written by kiln ", state.written_by.kiln,
+             " on PyTorch ", state.written_by.torch);
+  const std::size_t pickled = serialize::split_original(state.original).pickle.size();
+  print_line(pickled > 0 ? c10::str("original: a Python pickle of ", pickled, " bytes, not opened") : "original: none");
   print_traces(state);
   print_line("");
   print_line("weights: ", state.tensors.size(), " tensors, ", count_weight_bytes(state), " bytes");

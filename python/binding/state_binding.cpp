@@ -8,8 +8,10 @@
 #include <utility>
 
 #include "python/binding/file_stream.h"
+#include "python/binding/trace_binding.h"
 #include "runtime/engine.h"
 #include "serialize/allowlist.h"
+#include "serialize/appendix.h"
 #include "serialize/contents.h"
 #include "serialize/file.h"
 
@@ -31,8 +33,8 @@ serialize::NamedTensors unwrap_named(const py::dict& dict) {
   return tensors;
 }
 
-serialize::OpaqueOriginal opaque_original(const py::bytes& pickle, const py::list& tensors) {
-  serialize::OpaqueOriginal original{.pickle = pickle};
+serialize::OpaqueOriginal opaque_original(std::string pickle, const py::list& tensors) {
+  serialize::OpaqueOriginal original{.pickle = std::move(pickle)};
   for (const py::handle tensor : tensors) original.tensors.push_back(tensor_of(tensor));
   return original;
 }
@@ -58,7 +60,9 @@ State state_from_dict(const py::dict& dict, bool trusted) {
                                .program = dict["program"].cast<std::string>(),
                                .state_dict = unwrap_named(dict["state_dict"]),
                                .constants = unwrap_named(dict["constants"])};
-  if (dict.contains("original")) contents.original = opaque_original(dict["original"], dict["original_tensors"]);
+  if (dict.contains("original")) {
+    contents.original = opaque_original(dict["original"].cast<std::string>(), dict["original_tensors"]);
+  }
   return serialize::from_contents(std::move(contents), unlisted_ops(trusted));
 }
 
@@ -109,12 +113,16 @@ py::list table_rows(const State& state) {
 
 py::object original_of(const State& state) {
   if (!state.original) return py::none();
-  return py::make_tuple(py::bytes(state.original->pickle), wrap_all(state.original->tensors));
+  const auto [pickle, appendix] = serialize::split_original(state.original);
+  return py::make_tuple(py::bytes(pickle), py::bytes(appendix), wrap_all(state.original->tensors));
 }
 
 void set_original(State& state, const py::object& original) {
   state.original.reset();
-  if (!original.is_none()) state.original = opaque_original(original[py::int_(0)], original[py::int_(1)]);
+  if (original.is_none()) return;
+  const auto [pickle, appendix, tensors] = original.cast<std::tuple<py::bytes, py::bytes, py::list>>();
+  const std::string bytes = serialize::join_original({std::string_view(pickle), std::string_view(appendix)});
+  if (!bytes.empty()) state.original = opaque_original(bytes, tensors);
 }
 
 }  // namespace
@@ -154,6 +162,7 @@ void bind_state(py::module_& module) {
       .def_static("load", &load_state, py::arg("file"), py::kw_only(), py::arg("trusted"), py::arg("has_original"),
                   py::arg("mmap"));
 
+  bind_traces(module);
   module.def("allow_op", &serialize::allow_op);
 }
 

@@ -10,9 +10,10 @@ import torch
 from . import _C
 from ._errors import Error
 from ._host import Host, is_training
+from ._options import OPTION_NAMES, checked_options, set_options
 from ._wrapper import Wrapper, host_of
-from ._wrapping import OPTION_NAMES, wrap
 from ._wrapping import blank_wrapper as blank_wrapper  # Saved files name it in this module.
+from ._wrapping import wrap
 
 _NO_TARGET: Any = object()
 _EQUIVALENTS = {
@@ -103,7 +104,8 @@ def compile(
         raise TypeError(f"kiln.compile has no option {name!r}: {advice}")
     if dynamic_shapes is not None and example_inputs is None:
         raise Error("kiln.compile: dynamic_shapes needs example_inputs, whose sizes it leaves open")
-    options = _options(frozen_weights, strict, threads, max_plans, winograd, compile_on_call)
+    values = (frozen_weights, strict, threads, max_plans, winograd, compile_on_call)
+    options = set_options(_C.Options(), checked_options(dict(zip(OPTION_NAMES, values, strict=True)), "compile"))
     if target is _NO_TARGET:
         return functools.partial(
             _compile, options=options, example_inputs=example_inputs, dynamic_shapes=dynamic_shapes
@@ -120,20 +122,9 @@ def reset(fast: Any) -> None:
     """Forgets the plans, and the traces too where there is an original. It is for changes that no guard can see."""
     for host in host_of(fast, "reset").with_descendants():
         host.reset()
+        host.earlier_traces.clear()
         if host.declared is not None:
             _declare(host, *host.declared)
-
-
-def _options(
-    frozen_weights: bool, strict: bool, threads: int, max_plans: int, winograd: bool, compile_on_call: bool
-) -> _C.Options:
-    for name, value, least in (("threads", threads, 0), ("max_plans", max_plans, 1)):
-        if not isinstance(value, int) or not least <= value < 2**31:
-            raise ValueError(f"kiln.compile: {name} must be an integer of at least {least}, not {value!r}")
-    options = _C.Options()
-    options.frozen_weights, options.strict, options.winograd = bool(frozen_weights), bool(strict), bool(winograd)
-    options.threads, options.max_plans, options.compile_on_call = threads, max_plans, bool(compile_on_call)
-    return options
 
 
 def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shapes: Any) -> Wrapper:

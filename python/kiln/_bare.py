@@ -35,7 +35,7 @@ class BareHost(Host):
         self._module = _stand_in(rows, state.training) if state.training or rows else None
         self._opaque = state.original
         names = {id(row.tensor): row.name for row in rows}
-        self._opaque_names = [names.get(id(tensor), "") for tensor in self._opaque[1]] if self._opaque else []
+        self._opaque_names = [names.get(id(tensor), "") for tensor in self._opaque[2]] if self._opaque else []
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -51,13 +51,14 @@ class BareHost(Host):
             raise Error("kiln: a model that was loaded without its original takes train() and eval() only as a whole")
         return list(vars(self._module).get("_saved_modes", [self._module.training] * self._mode_count))
 
-    def opaque_original(self) -> tuple[bytes, list[torch.Tensor]] | None:
-        """The pickle that the file held, with the tensors that now stand where its own did."""
+    def opaque_original(self) -> tuple[bytes, bytes, list[torch.Tensor]] | None:
+        """The pickle and appendix that the file held, with the tensors that now stand where its own did."""
         if self._opaque is None:
             return None
         now = {row.name: row.tensor for row in rows_of(self._module)}
-        pickled, tensors = self._opaque
-        return pickled, [now.get(name, tensor) for name, tensor in zip(self._opaque_names, tensors, strict=True)]
+        pickled, appendix, tensors = self._opaque
+        tensors = [now.get(name, tensor) for name, tensor in zip(self._opaque_names, tensors, strict=True)]
+        return pickled, appendix, tensors
 
 
 def _stand_in(rows: list[Row], modes: list[bool]) -> Traced:

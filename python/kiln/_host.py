@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _C
+from . import _C, _assignment, _swapping
 from ._children import Children
 from ._errors import FallbackWarning, warn
 from ._floats.watch import FloatWatch, Varying
@@ -22,7 +22,7 @@ Kwargs = dict[str, Any]
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TREE_TABLES = ("_modules", "_parameters", "_buffers")
 _TREE_NAMES = frozenset({"training", *_TREE_TABLES})
-_ROOT_NAMES = _TREE_NAMES | {"forward", "_saved_modes", *_HOOK_TABLES}
+_ROOT_NAMES = _TREE_NAMES | {"forward", _assignment.KEY, "_saved_modes", *_HOOK_TABLES}
 
 
 class Host(_C.Dispatcher):
@@ -30,12 +30,13 @@ class Host(_C.Dispatcher):
         super().__init__(state, original is not None, list(loaded_checks))
         # A module or any other callable, or None where only the traces were loaded.
         self.original = original
-        # What was assigned to the wrapper's `forward`. It usually calls the compiled one.
-        self.forward_override: Callable[..., Any] | None = None
         self.children = Children(_compile_child, self.options())
         self.last_run = LastRun()
         # What `kiln.compile` was given with `dynamic_shapes`, which a reset declares again.
         self.declared: tuple[Args, Kwargs, Any] | None = None
+        # Traces that serve no call and have no guard. A save records their calls again.
+        self.earlier_traces: list[_C.StoredTrace] = []
+        _swapping.hosts.add(self)
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -56,6 +57,7 @@ class Host(_C.Dispatcher):
         return _parameters_of(self.forward)
 
     def describe_original(self) -> None:
+        is_assigned = _assignment.assignment_of(self.module) is not None
         found: list[checks.Check] = []
         hooks: list[dict[int, Any]] = []
         for module in self.modules():
@@ -72,9 +74,20 @@ class Host(_C.Dispatcher):
             hooks += [getattr(self.module, name) for name in _HOOK_TABLES]
             hooks += [getattr(torch.nn.modules.module, "_global" + name) for name in _HOOK_TABLES]
         found += map(checks.all_entries, hooks)
-        hooked = any(hooks) or self.forward_override is not None
+        hooked = any(hooks) or is_assigned
+        traces = _C.traces_of(self)
         self.bind(rows_of(self.module), self.modes(), self.parameters(), hooked, found)
+        if not _C.traces_of(self):  # A parameter or buffer has come or gone, which they may never have read.
+            self.remember(traces)
         self.children.start_again()
+
+    def remember(self, traces: list[_C.StoredTrace]) -> None:
+        """Keeps the latest for each call."""
+        for trace in traces:
+            self.earlier_traces = [
+                *(old for old in self.earlier_traces if not (trace.serves_same_calls(old) or trace.has_same_ops(old))),
+                trace,
+            ]
 
     def with_descendants(self) -> list["Host"]:
         """This one, then those of its compiled children and of theirs."""
@@ -98,10 +111,11 @@ class Host(_C.Dispatcher):
 
     def run_with_hooks(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """The root's hooks run in Python, around the wrapper's `forward`."""
-        if "_initialize_hook" in vars(module):
-            # A lazy module's hook changes the class of the module that it is given.
-            return self.original(*args, **kwargs)
-        return module._call_impl(*args, **kwargs)
+        token = _assignment.caller.set(module if _assignment.KEY in vars(module) else None)
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            _assignment.caller.reset(token)
 
     def run_under_dynamo(self, module: torch.nn.Module | None, args: Args, kwargs: Kwargs) -> Any:
         return (self.forward if module is None else self.original)(*args, **kwargs)

@@ -13,7 +13,7 @@ from ._bare import restore_bare
 from ._errors import Error, FormatError, SaveWarning, warn
 from ._guards.reads import Reads
 from ._host import Host, owner_module
-from ._table import RowKind, rows_of
+from ._options import checked_options, set_options
 from ._wrapper import Wrapper
 from ._wrapping import wrap
 
@@ -22,28 +22,40 @@ _ORIGINAL_PARTS = {"original": bytes, "original_tensors": list}
 
 
 def load(
-    file: str | os.PathLike[str] | IO[bytes], *, original: Any = None, weights_only: bool = True, mmap: bool = False
+    file: str | os.PathLike[str] | IO[bytes],
+    *,
+    original: Any = None,
+    weights_only: bool = True,
+    mmap: bool = False,
+    **options: Any,
 ) -> Any:
     """Reads what `kiln.save` or `torch.save` wrote of a wrapper, in Python or in C++. It compiles nothing.
 
     Args:
         file: A path or a binary file object.
-        original: A module of the saved one's architecture, or the saved function. It is given the file's weights and
-            modes, and becomes the wrapper's original.
+        original: A module of the saved one's architecture, or the saved function. It is given the file's
+            `state_dict()`, other tensors and modes, and becomes the wrapper's original. After an error it is unchanged.
         weights_only: Runs no code from the file, so that without `original` the wrapper runs only the calls that were
             traced. With False, the original's pickle is loaded too: use that only on files that you trust.
         mmap: Maps the file's weights instead of reading them, so that processes share them.
+        options: Any of `kiln.compile`'s, such as `threads=1`. Each overrides the saved one, and the others stay.
     """
     if isinstance(file, io.TextIOBase):
         raise TypeError("kiln.load reads bytes: open the file with mode 'rb'")
+    if isinstance(original, Wrapper):
+        if original._kiln_original is None:
+            raise TypeError("kiln.load: original is a wrapper that was itself loaded without its original")
+        original = original._kiln_original
     if original is not None and (not callable(original) or isinstance(original, type)):
         raise TypeError(f"kiln.load: original must be a module instance or a function, not {original!r}")
+    options = checked_options(options, "load")
     source = path_or_file(file, "load", "read")
     if isinstance(source, bytes) and not os.path.lexists(source):
         raise _MissingFile(errno.ENOENT, "kiln.load: there is no such file", os.fsdecode(source))
     state = _C.State.load(source, trusted=not weights_only, has_original=original is not None, mmap=mmap)
+    set_options(state.options, options)
     if original is not None:
-        return _load_into(original._kiln_original if isinstance(original, Wrapper) else original, state)
+        return _load_into(original, state, trusted=not weights_only)
     return restore_bare(state) if weights_only else _restore(state, ())
 
 
@@ -87,12 +99,13 @@ def _state_from(contents: Any, *, trusted: bool) -> _C.State:
 
 
 def _restore(state: _C.State, owners: Sequence[object]) -> Wrapper:
-    if state.original is None:
+    pickled, _, tensors = state.original or (b"", b"", [])
+    if not pickled:
         return restore_bare(state)
     from ._pickling.unpickler import unpickle_original
 
     try:
-        wrapper, same_code = unpickle_original(*state.original, owners)
+        wrapper, same_code = unpickle_original(pickled, tensors, owners)
     except Exception as error:  # A pickle can raise anything.
         message = f"kiln: the original of {state.name} cannot be loaded ({type(error).__name__}: {error})"
         warn(f"{message}, so it runs only the calls that were traced before it was saved.", SaveWarning)
@@ -101,19 +114,17 @@ def _restore(state: _C.State, owners: Sequence[object]) -> Wrapper:
         state.drop_traces()
     if not owners:
         _set_modes(owner_module(wrapper._kiln_original), state.training)
-    attach_saved(wrapper, state, wrapper._kiln_original, wrapper._kiln.forward_override)
+    attach_saved(wrapper, state, wrapper._kiln_original)
     return wrapper
 
 
-def attach_saved(wrapper: Wrapper, state: _C.State, original: Any, forward_override: Any) -> None:
-    """Nothing says what the saved traces read, so they are saved again only while all of the original's state stays."""
+def attach_saved(wrapper: Wrapper, state: _C.State, original: Any) -> None:
+    """Nothing says what the saved traces read, so their guard is all of the original's state."""
     module = owner_module(original)
     reads = Reads(module.modules() if module is not None and _is_built(module) else ())
     reads.reach(original, "self")
     reads.read_every_object()
-    host = Host(state, original, [check for check, _ in reads.finish()])
-    host.forward_override = forward_override
-    wrapper._kiln_attach(host)
+    wrapper._kiln_attach(Host(state, original, [check for check, _ in reads.finish()]))
 
 
 def _is_built(module: torch.nn.Module) -> bool:
@@ -130,20 +141,11 @@ def _set_modes(module: torch.nn.Module | None, modes: list[bool]) -> None:
         module.train(modes[0])
 
 
-def _load_into(original: Any, state: _C.State) -> Wrapper:
-    module = owner_module(original)
-    own = {row.name: row for row in rows_of(module)}
-    saved = {name: tensor for kind, name, tensor in state.rows if kind != RowKind.CONSTANT}
-    problems = [f"it lacks {name}" for name in saved if name not in own]
-    for name, row in own.items():
-        if name in saved and saved[name].shape != row.tensor.shape:
-            problems.append(f"its {name} is {list(row.tensor.shape)} and the file's is {list(saved[name].shape)}")
-        elif name not in saved and row.kind != RowKind.NON_PERSISTENT_BUFFER:
-            problems.append(f"the file lacks {name}")
-    if problems:
-        raise Error(f"kiln.load: the given original does not fit the saved {state.name}: {'; '.join(problems)}")
-    with torch.no_grad():
-        for name, tensor in saved.items():
-            own[name].tensor.copy_(tensor)
-    _set_modes(module, state.training)
-    return wrap(original, state.options)
+def _load_into(original: Any, state: _C.State, *, trusted: bool) -> Wrapper:
+    from ._restoring import restore_into
+
+    restore_into(original, state, trusted=trusted)
+    _set_modes(owner_module(original), state.training)
+    wrapper = wrap(original, state.options)
+    wrapper._kiln.earlier_traces = _C.traces_of(state)
+    return wrapper

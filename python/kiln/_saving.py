@@ -3,19 +3,24 @@
 import io
 import os
 import sys
+import threading
 from typing import IO, Any
 
+import torch
+
 from . import _C
+from ._assignment import assignment_of
 from ._bare import BareHost
 from ._errors import SaveWarning, warn
 from ._loading import _rebuild, path_or_file
+from ._retracing import add_stale_traces
 from ._wrapper import Wrapper, host_of
 
 
 def save(fast: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:
     """Writes a wrapper to a path, atomically, or to a binary file object.
 
-    `kiln.load` reads it in Python and in C++, and `torch.load(file)["state_dict"]` reads its weights without kiln.
+    `kiln.load` reads it in Python and in C++, and `torch.load(file)["state_dict"]` works without kiln.
     """
     host_of(fast, "save")
     if isinstance(file, io.TextIOBase):
@@ -42,17 +47,25 @@ def state_of(wrapper: Wrapper) -> _C.State:
 def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tuple[_C.State, list[object]]:
     state = state_of(wrapper)
     notes: list[str] = []
+    lost: list[str] = []
     owners: list[object] = []
     if wrapper._kiln_original is not None:
         # cloudpickle is imported only when it is needed.
+        from ._pickling.appendix import write_appendix
         from ._pickling.pickler import pickle_original
 
+        # A queue pickles on a thread of its own, while its user goes on with the model, which must not run there.
+        if for_file or threading.current_thread() is threading.main_thread():
+            lost = add_stale_traces(wrapper._kiln, state)
         pickled = pickle_original(wrapper, share_owners=share_owners)
-        state.original = (pickled.data, pickled.tensors) if pickled.data else None
-        notes, owners = pickled.notes, pickled.owners
-    if for_file or state.original is None:
+        notes, owners, appendix = pickled.notes, pickled.owners, b""
+        if for_file or not pickled.data:
+            appendix, lacking = write_appendix(wrapper._kiln_original, pickled.tensors, pickled.has_reached)
+            notes += lacking
+        state.original = (pickled.data, appendix, pickled.tensors)
+    if for_file or state.original is None or not state.original[0]:
         # A plain pickle always brings the original back, so what its traces lack does not matter.
-        notes += state.warnings() + _outside_traces(wrapper)
+        notes += lost + state.warnings() + _outside_traces(wrapper)
     if notes:
         warn("\n".join(notes), SaveWarning)
     return state, owners
@@ -60,7 +73,8 @@ def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tup
 
 def _outside_traces(wrapper: Wrapper) -> list[str]:
     attributes = vars(wrapper)
-    if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks") or wrapper._kiln.forward_override:
+    is_assigned = isinstance(wrapper, torch.nn.Module) and assignment_of(wrapper) is not None
+    if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks") or is_assigned:
         return [
             "kiln: hooks on the compiled module itself, and a `forward` assigned to it, are not in its traces, so they "
             "run only where the original is loaded too. To have them traced, compile torch.nn.Sequential(module)."

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ._host import Args, Host, Kwargs
 from ._wrapper import host_of
 
 
@@ -19,11 +20,14 @@ def warm_up(fast: Any, /, *args: Any, **kwargs: Any) -> None:
         host.warm_up(args, kwargs)
         return
     for names, values in host.stored_calls():
-        count = _positional_count(names, host.parameters())
-        keywords = {str(name): value for name, value in zip(names[count:], values[count:], strict=True)}
         # The model may reject made-up values, as it may an index of 1 or a singular matrix.
         with contextlib.suppress(RuntimeError, IndexError):
-            host.warm_up(tuple(values[:count]), keywords)
+            host.warm_up(*arguments_of(names, values, host))
+
+
+def arguments_of(names: list[str | None], values: list[Any], host: Host) -> tuple[Args, Kwargs]:
+    count = _positional_count(names, host.parameters())
+    return tuple(values[:count]), {str(name): value for name, value in zip(names[count:], values[count:], strict=True)}
 
 
 def _positional_count(names: list[str | None], parameters: str) -> int:

@@ -1,6 +1,5 @@
 """What the wrappers of modules and of other callables have in common."""
 
-import copy
 from typing import Any, SupportsIndex
 
 from ._host import Host
@@ -27,21 +26,14 @@ class Wrapper:
         return reduce_wrapper(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
-        from ._copying import copy_wrapper
+        from ._copying import deep_copy
 
-        return copy_wrapper(self, memo)
+        return deep_copy(self, memo)
 
     def __copy__(self) -> "Wrapper":
-        from ._bare import restore_bare
-        from ._saving import state_of
-        from ._wrapping import wrap
+        from ._copying import shallow_copy
 
-        host = self._kiln
-        return (
-            wrap(copy.copy(host.original), host.options())
-            if host.original is not None
-            else restore_bare(state_of(self))
-        )
+        return shallow_copy(self)
 
 
 def host_of(wrapper: object, caller: str) -> Host:

@@ -10,8 +10,6 @@ from ._host import Host
 from ._module import blank_module_wrapper
 from ._wrapper import Wrapper
 
-OPTION_NAMES = ("frozen_weights", "strict", "threads", "max_plans", "winograd", "compile_on_call")
-
 
 def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:
     """Saved files name this function, so it must keep its name and place."""

@@ -31,6 +31,8 @@ class Writer {
   void dict(const Items& items);
   void call(std::string_view module, std::string_view name, const Items& arguments);
   void persistent_id(const Items& items);
+  /// Copies a part of another protocol 2 pickle, which must not use the memo.
+  void opcodes(std::string_view part) { pickle_ += part; }
 
   /// Runs `push_value` the first time that it meets `key`, and pushes that same object every later time.
   void shared(const std::string& key, const Items& push_value);

@@ -46,14 +46,32 @@ void TorchFileWriter::tensor(const at::Tensor& tensor, std::string_view name, bo
   pickle_.shared(std::to_string(identity), [&] { push_new_tensor(plain_on_cpu(tensor), requires_grad); });
 }
 
+void TorchFileWriter::storage(const c10::Storage& storage, std::string_view class_name, std::int64_t length) {
+  push_storage(use_of(storage, at::ScalarType::Undefined), "torch", class_name, length);
+}
+
+const TorchFileWriter::StorageUse& TorchFileWriter::use_of(const c10::Storage& storage, at::ScalarType dtype) {
+  const auto [place, is_new] = uses_.try_emplace(storage.unsafeGetStorageImpl(), StorageUse{storages_.size(), dtype});
+  if (is_new) storages_.push_back(storage);
+  return place->second;
+}
+
+void TorchFileWriter::push_storage(const StorageUse& use, std::string_view module, std::string_view class_name,
+                                   std::int64_t length) {
+  pickle_.persistent_id([&] {
+    pickle_.text("storage");
+    pickle_.global(module, class_name);
+    pickle_.text(std::to_string(use.key));
+    pickle_.text("cpu");
+    pickle_.integer(length);
+  });
+}
+
 void TorchFileWriter::push_new_tensor(const at::Tensor& tensor, bool requires_grad) {
   check_limit(++tensor_count_, limits::kTensors, "tensors");
   check_limit(dimensions_ += tensor.dim(), limits::kAllDimensions, "dimensions in its tensors");
   const c10::Storage& storage = tensor.storage();
-  const auto [place, is_new] =
-      uses_.try_emplace(storage.unsafeGetStorageImpl(), StorageUse{storages_.size(), tensor.scalar_type()});
-  if (is_new) storages_.push_back(storage);
-  const StorageUse& use = place->second;
+  const StorageUse& use = use_of(storage, tensor.scalar_type());
 
   // `torch.load` gives a storage the class that it first meets it with, so another view of it names its own dtype.
   const auto dtype = static_cast<ir::DType>(tensor.scalar_type());
@@ -62,13 +80,8 @@ void TorchFileWriter::push_new_tensor(const at::Tensor& tensor, bool requires_gr
                         storage.nbytes() % tensor.itemsize() == 0;
 
   pickle_.call("torch._utils", is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3", [&] {
-    pickle_.persistent_id([&] {
-      pickle_.text("storage");
-      pickle_.global(is_typed ? "torch" : "torch.storage", is_typed ? storage_class->name : "UntypedStorage");
-      pickle_.text(std::to_string(use.key));
-      pickle_.text("cpu");
-      pickle_.integer(static_cast<std::int64_t>(storage.nbytes() / (is_typed ? tensor.itemsize() : 1)));
-    });
+    push_storage(use, is_typed ? "torch" : "torch.storage", is_typed ? storage_class->name : "UntypedStorage",
+                 static_cast<std::int64_t>(storage.nbytes() / (is_typed ? tensor.itemsize() : 1)));
     pickle_.integer(tensor.storage_offset());
     pickle_.integers(tensor.sizes());
     pickle_.integers(tensor.strides());

@@ -22,20 +22,26 @@ class TorchFileWriter {
   /// and tensors that share a storage still do. Throws `kiln::Error`, naming it, for one that is not plain dense data.
   void tensor(const at::Tensor& tensor, std::string_view name, bool requires_grad);
 
+  /// Pushes a storage that no earlier tensor has used, as one of `torch`'s classes, such as `QInt8Storage`.
+  void storage(const c10::Storage& storage, std::string_view class_name, std::int64_t length);
+
   /// Ends the pickle, and gives what writes the file. Throws `FormatError` for a pickle that the reader would refuse.
   Producer finish() &&;
 
  private:
+  struct StorageUse {
+    std::size_t key = 0;
+    at::ScalarType first_dtype = at::kByte;
+  };
+
+  const StorageUse& use_of(const c10::Storage& storage, at::ScalarType dtype);
+  void push_storage(const StorageUse& use, std::string_view module, std::string_view class_name, std::int64_t length);
   void push_new_tensor(const at::Tensor& tensor, bool requires_grad);
 
   pickle::Writer pickle_;
   std::size_t tensor_count_ = 0;
   std::size_t dimensions_ = 0;
   std::vector<c10::Storage> storages_;
-  struct StorageUse {
-    std::size_t key = 0;
-    at::ScalarType first_dtype = at::kByte;
-  };
   std::map<const c10::StorageImpl*, StorageUse> uses_;
 };
 

@@ -157,7 +157,7 @@ TEST(Damage, AWeightMustBeAPlainTensor) {
 }
 
 TEST(Damage, ANewerFormatSaysToUpgradeWhateverElseItHolds) {
-  EXPECT_TRUE(fails_saying("in format 2", [] { load_bytes(zip_around("}U\x0bkiln_formatK\x02s.")); }));
+  EXPECT_TRUE(fails_saying("in format 3", [] { load_bytes(zip_around("}U\x0bkiln_formatK\x03s.")); }));
 }
 
 }  // namespace

@@ -54,7 +54,9 @@ _IMPLICIT_NAMES = frozenset(
     | {name for name in vars(operator) if name.startswith("__") and callable(getattr(operator, name))}
 )
 # What kiln itself keeps on the user's objects.
-_IGNORED = frozenset({"_compiled_call_impl", "_kiln", "_kiln_methods", "__warningregistry__", "__slotnames__"})
+_IGNORED = frozenset(
+    {"_compiled_call_impl", "_kiln", "_kiln_assignment", "_kiln_methods", "__warningregistry__", "__slotnames__"}
+)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MAX_OBJECTS = 500_000
 

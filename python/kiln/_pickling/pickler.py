@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from .._assignment import Assignment, compiled_classes
 from .._guards.namespace import instance_dict
+from .._module import compiled_forward_of
+from .._options import OPTION_NAMES
 from .._wrapper import Wrapper
-from .._wrapping import OPTION_NAMES, blank_wrapper, module_class_of
+from .._wrapping import blank_wrapper, module_class_of
 from . import definitions, left_out
 from .unpickler import fill_wrapper, load_script, restore_tensor, set_attributes
 
@@ -28,6 +31,12 @@ class PickledOriginal:
     owners: list[object] = field(default_factory=list)
     # What the user should be warned of.
     notes: list[str] = field(default_factory=list)
+    # The `id` of each object in the pickle, other than plain containers, numbers and strings.
+    reached: set[int] = field(default_factory=set)
+
+    def has_reached(self, value: object) -> bool:
+        """Where there is no pickle, nothing says what is not the model's own."""
+        return not self.data or id(value) in self.reached or isinstance(value, torch.nn.Module)
 
 
 class _TensorReference(NamedTuple):
@@ -40,6 +49,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.tensors: list[torch.Tensor] = []
         self.owners: list[object] = []
         self.left_out: list[object] = []
+        self.reached: set[int] = set()
         self._wrapper = wrapper
         self._share_owners = share_owners
         is_module = isinstance(wrapper, torch.nn.Module)
@@ -74,9 +84,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
+        self.reached.add(id(value))
+        if cls is types.FunctionType and value in compiled_classes:
+            return compiled_forward_of, (compiled_classes[value],)
         if issubclass(cls, type | types.FunctionType):
             reduced = super().reducer_override(value)
             return reduced if reduced is NotImplemented else definitions.reduce_definition(value, reduced)
+        if cls is Assignment:
+            return Assignment, tuple(value)
         if cls is types.CodeType:
             return definitions.reduce_code(self.dispatch_table[cls](value))
         if issubclass(cls, Wrapper):
@@ -124,7 +139,7 @@ def _reduce_wrapper(wrapper: Wrapper) -> Any:
         return NotImplemented
     options = host.options()
     settings = {name: getattr(options, name) for name in OPTION_NAMES}
-    parts = (host.original, host.report().name, settings, host.forward_override)
+    parts = (host.original, host.report().name, settings, None)
     return blank_wrapper, (module_class_of(host.original),), parts, None, None, fill_wrapper
 
 
@@ -158,9 +173,9 @@ def pickle_original(wrapper: Wrapper, *, share_owners: bool) -> PickledOriginal:
     parts = list(pickler.left_out)
     named = list(zip(parts, left_out.names_of(parts, wrapper._kiln_original), strict=True))
     pickler.dump((definitions.code_fingerprint(wrapper._kiln_original), named))
-    return PickledOriginal(
-        file.getvalue(), pickler.tensors, pickler.owners, [_left_out_note(title, named)] if named else []
-    )
+    notes = [_left_out_note(title, named)] if named else []
+    reached = pickler.reached.difference(map(id, parts))
+    return PickledOriginal(file.getvalue(), pickler.tensors, pickler.owners, notes, reached)
 
 
 def _left_out_note(title: str, named: list[tuple[object, str]]) -> str:

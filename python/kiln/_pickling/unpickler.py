@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._assignment import assign
 from .._host import Host
+from .._options import OPTION_NAMES, set_options
 from .._wrapper import Wrapper
-from .._wrapping import OPTION_NAMES
 from .definitions import code_fingerprint
 from .left_out import LeftOut
 
@@ -40,13 +41,13 @@ def unpickle_original(data: bytes, tensors: Sequence[torch.Tensor], owners: Sequ
 
 
 def fill_wrapper(wrapper: Wrapper, parts: tuple[Any, str, dict[str, Any], Any]) -> None:
-    original, name, settings, forward_override = parts
-    options = _C.Options()
+    original, name, settings, assigned = parts
     # An older file lacks the newer options, and a newer one may have some that are unknown here.
-    for option in settings.keys() & OPTION_NAMES:
-        setattr(options, option, settings[option])
+    options = set_options(_C.Options(), {option: settings[option] for option in settings.keys() & OPTION_NAMES})
     wrapper._kiln_attach(Host(_C.State(name, options), original))
-    wrapper._kiln.forward_override = forward_override
+    # Only an older file holds it here, and not among the original's attributes.
+    if assigned is not None:
+        assign(original, assigned)
 
 
 def load_script(archive: bytes) -> torch.nn.Module:

@@ -1,0 +1,140 @@
+"""The tensors and arrays that an original keeps outside its parameters and buffers, and the paths that lead to them."""
+
+import collections
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._assignment import KEY
+from .._guards.namespace import instance_dict, slot_values, slots_of
+from .._host import owner_module
+from .._wrapper import Wrapper
+
+# Each step is an attribute's name, a key, a position or a closure's variable, as the object before it requires.
+type Path = tuple[Any, ...]
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_DICTS = (dict, collections.OrderedDict)
+_DEEPEST_DATA = 32
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl", "_kiln_methods", KEY, "forward"}
+_NOT_THE_MODELS = (type, types.ModuleType, torch.optim.Optimizer)
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a NumPy array that a tensor can stand for."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(value) is not numpy.ndarray:
+        return False
+    return value.dtype.kind in "biufc" and value.dtype.isnative and value.dtype.char not in "gG"
+
+
+def is_data(value: Any, depth: int = 0) -> bool:
+    """Whether it is made of numbers, strings, tensors, arrays and plain containers."""
+    if type(value) in (list, tuple, *_DICTS):
+        items = (*value, *value.values()) if type(value) in _DICTS else value
+        return depth < _DEEPEST_DATA and all(type(item) in _ATOMS or is_data(item, depth + 1) for item in items)
+    return type(value) in _ATOMS or issubclass(type(value), torch.Tensor) or is_array(value)
+
+
+def holds_tensors(data: Any) -> bool:
+    if type(data) in (list, tuple, *_DICTS):
+        return any(map(holds_tensors, data.values() if type(data) in _DICTS else data))
+    return type(data) not in _ATOMS
+
+
+def root_of(original: Any) -> Any:
+    module = owner_module(original)
+    return original if module is None else module
+
+
+def find_attributes(original: Any, is_part: Callable[[object], bool]) -> Iterator[tuple[Path, Any]]:
+    """The data that holds tensors, and the modules' empty attributes, which may hold some in another instance.
+
+    Of the objects that are neither modules nor containers, it looks into those for which `is_part` is true.
+    """
+    root = root_of(original)
+    tree = dict(root.named_modules()) if isinstance(root, torch.nn.Module) else {}
+    pending = collections.deque([(tuple(name.split(".")) if name else (), part) for name, part in tree.items()])
+    pending = pending or collections.deque([((), root)])
+    seen = {id(unwrapped(part)): part for _, part in pending}
+    in_tree = set(seen) if tree else set()
+    while pending:
+        path, holder = pending.popleft()
+        is_in_tree = id(unwrapped(holder)) in in_tree
+        for step, value in members_of(holder).items():
+            if is_in_tree and step in ("_parameters", "_buffers"):
+                continue
+            if is_data(value):
+                is_empty = value is None or (type(value) in (list, tuple, *_DICTS) and not value)
+                if holds_tensors(value) or (is_in_tree and is_empty):
+                    yield (*path, step), value
+            elif id(unwrapped(value)) not in seen and (type(value) in (list, tuple, *_DICTS) or is_part(value)):
+                seen[id(unwrapped(value))] = value
+                pending.append(((*path, step), value))
+
+
+def unwrapped(value: Any) -> Any:
+    is_wrapper = issubclass(type(value), Wrapper) and value._kiln_original is not None
+    return value._kiln_original if is_wrapper else value
+
+
+def members_of(holder: Any) -> dict[Any, Any]:
+    holder = unwrapped(holder)
+    cls = type(holder)
+    if issubclass(cls, torch.nn.Module):
+        own = {name: value for name, value in vars(holder).items() if name not in _OF_EVERY_MODULE}
+        tables = {name: vars(holder)[name] for name in ("_parameters", "_buffers")}
+        return own | tables | dict(holder._modules.items())
+    if issubclass(cls, dict):
+        return dict(dict.items(holder))
+    if issubclass(cls, list | tuple | collections.deque):
+        return dict(enumerate(holder))
+    if cls is types.MethodType:
+        return {"__self__": holder.__self__}
+    if cls is functools.partial:
+        return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
+    if cls is types.FunctionType:
+        return {name: cell.cell_contents for name, cell in _cells_of(holder).items() if not _is_empty(cell)}
+    if issubclass(cls, _NOT_THE_MODELS):
+        return {}
+    return (instance_dict(holder) or {}) | slot_values(holder, slots_of(cls))
+
+
+def setter_of(holder: Any, step: Any) -> Callable[[Any], None] | None:
+    """None where the holder has no such place, or cannot be changed."""
+    holder = unwrapped(holder)
+    cls = type(holder)
+    if issubclass(cls, dict):
+        return functools.partial(holder.__setitem__, step)
+    if issubclass(cls, list | collections.deque):
+        return functools.partial(holder.__setitem__, step) if step in range(len(holder)) else None
+    if cls is types.FunctionType:
+        cell = _cells_of(holder).get(step)
+        return None if cell is None else functools.partial(setattr, cell, "cell_contents")
+    if step in slots_of(cls):
+        return functools.partial(slots_of(cls)[step].__set__, holder)
+    attributes = instance_dict(holder)
+    is_fixed = issubclass(cls, (tuple, functools.partial, types.MethodType, *_NOT_THE_MODELS))
+    if attributes is None or is_fixed or not isinstance(step, str):
+        return None
+    return functools.partial(attributes.__setitem__, step)
+
+
+def name_of(path: Path) -> str:
+    return "".join(f".{step}" if isinstance(step, str) else f"[{step!r}]" for step in path).removeprefix(".")
+
+
+def _cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    try:
+        _ = cell.cell_contents
+    except ValueError:
+        return True
+    return False

@@ -1,0 +1,177 @@
+"""Keeps a save from losing traces whose guards have failed although the model still computes the same.
+
+A guard covers all that a run could have read, which is more than it did read, and a loaded trace is guarded by all of
+the original's state. So the calls of such traces are recorded again, on made-up values and apart from the wrapper.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import _C
+from ._host import Host
+from ._warming import arguments_of
+
+type Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_RANDOM_CALLS = 8
+
+
+class _QuietHost(Host):
+    def __init__(self, host: Host) -> None:
+        super().__init__(_C.State(host.report().name, _C.Options()), host.original)
+
+    def warn(self, message: str) -> None:
+        """The user has not made these calls."""
+
+
+def stale_traces(host: Host, state: _C.State) -> list[_C.StoredTrace]:
+    """The host's traces for calls that its snapshot `state` does not serve."""
+    current = _C.traces_of(state)
+    count = len(host.modules())
+    # Where modules have come or gone, a mode that all of them were in still names the call.
+    traces = (
+        trace.in_modes(trace.modes[:1] * count) if len(trace.modes) != count and len(set(trace.modes)) == 1 else trace
+        for trace in (*_C.traces_of(host), *host.earlier_traces)
+    )
+    return [trace for trace in traces if not _is_served(trace, current)]
+
+
+def _is_served(trace: _C.StoredTrace, traces: list[_C.StoredTrace]) -> bool:
+    return any(trace.serves_same_calls(other) or trace.has_same_ops(other) for other in traces)
+
+
+def add_stale_traces(host: Host, state: _C.State) -> list[str]:
+    """Adds to `state` the ranges, and the traces that still hold. Returns what the user should be warned of."""
+    lost: list[str] = []
+    handled: list[_C.StoredTrace] = []
+    for trace in stale_traces(host, state):
+        if any(map(trace.has_same_ops, handled)) or _is_served(trace, _C.traces_of(state)):
+            continue
+        handled.append(trace)
+        # A trace of a training step is not worth changing the modes of a model for.
+        if len(trace.modes) != len(host.modules()) or (trace.modes != host.modes() and trace.modes[0]):
+            continue
+        with _in_modes(host, trace.modes), torch.inference_mode(False), torch.no_grad():
+            if cause := (_add_ranges if trace.symbols else _add_trace)(host, state, trace):
+                lost.append(f"\n  {trace}: {cause}")
+    if not lost:
+        return []
+    return [
+        f"kiln: {state.name} has changed since these calls were traced, and they could not be recorded again, so the "
+        "saved model runs them only with its original. Make them again before saving, or for ranges compile it "
+        "again:" + "".join(lost)
+    ]
+
+
+def _add_trace(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
+    """A trace that the model now contradicts, or whose call it rejects, is rightly gone and needs no warning."""
+    cause = ""
+    for args, kwargs in _calls_of(host, trace):
+        has_changed = False
+        for with_gradients in (False, True):
+            recorder = _QuietHost(host)
+            with contextlib.suppress(Exception), torch.set_grad_enabled(with_gradients):
+                recorder.record_example(args, kwargs)
+            recorded = recorder.snapshot()
+            fresh = _C.traces_of(recorded)
+            if not fresh:
+                break
+            if not trace.serves_same_calls(fresh[0]):
+                cause = "made-up values do not lead to it"
+                break
+            if trace.has_same_ops(fresh[0]):
+                _C.adopt_trace(state, recorded, fresh[0])
+                return ""
+            has_changed = True
+        if has_changed:
+            return ""
+    return cause
+
+
+def _add_ranges(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
+    """No run can show that a whole range still holds, so the model is exported again."""
+    from ._dynamic.declaring import Declaration
+
+    cause = "no example fits it"
+    for args, kwargs, dynamic_shapes in _declarations_of(host, trace):
+        recorder = _QuietHost(host)
+        try:
+            Declaration(recorder, args, kwargs, dynamic_shapes)()
+        except Exception as error:  # The model, or export, can raise anything.
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            continue
+        recorded = recorder.snapshot()
+        for fresh in _C.traces_of(recorded):
+            if not _is_served(fresh, _C.traces_of(state)):
+                _C.adopt_trace(state, recorded, fresh)
+        if any(_ranges_of(fresh) == _ranges_of(trace) for fresh in _C.traces_of(recorded)):
+            return ""
+        return "the model now allows other ranges, which are saved"
+    return cause
+
+
+def _ranges_of(trace: _C.StoredTrace) -> list[tuple[int, int]]:
+    return sorted((lowest, highest) for _, lowest, highest, _ in trace.symbols)
+
+
+def _calls_of(host: Host, trace: _C.StoredTrace) -> Iterator[Call]:
+    """Ones and zeros, which reach both sides of a test of a mask, and then random values."""
+    calls = [arguments_of(names, values, host) for names, values in trace.made_up_calls()]
+    yield from calls
+    generator = torch.Generator().manual_seed(0)
+    for args, kwargs in calls[:1] * _RANDOM_CALLS:
+        for tensor in host.inputs_of(args, kwargs):
+            memory = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1])
+            values = torch.randn(memory.shape, generator=generator)
+            memory.copy_(values if tensor.is_floating_point() or tensor.is_complex() else values > 0)
+        yield args, kwargs
+
+
+def _declarations_of(host: Host, trace: _C.StoredTrace) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """What `kiln.compile` was given, or else what the trace says of it."""
+    if host.declared is not None:
+        yield host.declared
+        return
+    # Export refuses a named range of which the model allows only a part, such as the even sizes.
+    for is_named in (True, False):
+        for names, values in trace.made_up_calls()[:1]:
+            args, kwargs = arguments_of(names, values, host)
+            shapes = torch.export.ShapesCollection()
+            for tensor, dims in zip(host.inputs_of(args, kwargs), _dims_of(trace, is_named), strict=True):
+                shapes[tensor] = dims
+            yield args, kwargs, shapes
+
+
+def _dims_of(trace: _C.StoredTrace, is_named: bool) -> list[dict[int, Any]]:
+    examples = [example for *_, example in trace.symbols]
+    sizes = trace.input_sizes(examples)
+    dims: list[dict[int, Any]] = [{} for _ in sizes]
+    for position, (name, lowest, highest, example) in enumerate(trace.symbols):
+        identifier = "".join(letter if letter.isalnum() else "_" for letter in name)
+        root = torch.export.Dim(identifier, min=lowest, max=None if highest == _C.NO_LIMIT else highest)
+        next_sizes = trace.input_sizes([value + (index == position) for index, value in enumerate(examples)])
+        for own, shape, next_shape in zip(dims, sizes, next_sizes, strict=True):
+            for dim, (size, next_size) in enumerate(zip(shape, next_shape, strict=True)):
+                if (step := next_size - size) == 0:
+                    continue
+                start = size - step * example
+                if is_named and step > 0 and dim not in own:
+                    own[dim] = root if (step, start) == (1, 0) else root * step + start
+                else:
+                    own[dim] = torch.export.Dim.AUTO
+    return dims
+
+
+@contextlib.contextmanager
+def _in_modes(host: Host, modes: list[bool]) -> Iterator[None]:
+    changed = [(part, now) for part, now, mode in zip(host.modules(), host.modes(), modes, strict=True) if now != mode]
+    for part, now in changed:
+        part.training = not now
+    try:
+        yield
+    finally:
+        for part, now in changed:
+            part.training = now
