@@ -3,6 +3,8 @@
 #include <ATen/core/TensorBody.h>
 #include <c10/util/FunctionRef.h>
 
+#include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -22,7 +24,31 @@ class HostGuard {
   [[nodiscard]] virtual bool holds() const = 0;
   /// The same, but for what it assumes about the caller, such as the gradient mode.
   [[nodiscard]] virtual bool holds_for_the_model() const { return holds(); }
+  /// It will never hold again. Unlike the others, this may be asked at any time.
+  [[nodiscard]] virtual bool is_retired() const { return false; }
 };
+
+/// What a recorded run changed in the host language's own state.
+struct HostChanges {
+  /// In the order of how much an example could leak into later calls through them.
+  enum class Kind : std::uint8_t {
+    None,
+    /// It gave values to variables that had none, as when a cache is first filled.
+    Fill,
+    /// It replaced values, as when a table is made anew for another size.
+    Rebuild,
+    /// It moved a counter, a running extreme or the like.
+    Advance,
+  };
+  Kind kind = Kind::None;
+  /// The weights that lazy layers made for themselves, which cannot be unmade.
+  std::vector<at::Tensor> initialised;
+  /// Undoes all the rest.
+  std::function<void()> put_back = [] {};
+};
+
+/// A second base of a host's errors that are not the model's, such as the one for Ctrl-C. The engine lets them pass.
+class Interrupted {};
 
 /// The host's account of a run of the original that was just recorded.
 struct TracedRun {
@@ -40,6 +66,10 @@ struct TracedRun {
   bool differentiable = true;
   /// The host saw that the run never asked about or changed the gradient mode, so it would do the same in either.
   bool ignores_grad_mode = false;
+  /// As `ir::Signature::distinct_inputs`.
+  std::vector<std::int32_t> distinct_inputs;
+  /// Tensors that the run could reach only through its arguments, so that the next call has others in their place.
+  std::vector<at::Tensor> behind_inputs;
 };
 
 /// One call of a wrapper, as C++ or Python made it. It lives on the caller's stack.
@@ -57,16 +87,18 @@ class Call {
   /// Whether `arguments()` is `tree`, with numbers compared bit by bit. Override it to answer without building a Tree.
   virtual bool has_arguments(const ir::Tree& tree);
 
-  /// Runs the original on the caller's own arguments and keeps its result. It is called once (for an example, perhaps
-  /// twice), with no lock held.
+  /// Runs the original on the caller's own arguments and keeps its result. It is called once (for an example, a few
+  /// times), with no lock held.
   virtual void run_original() = 0;
-  /// Whether a recorded `run_original` may throw so that the host can make the call again in another way. Its writes to
-  /// tensors and its random draws are then taken back.
+  /// Whether a recorded `run_original` may throw so that the host can make the call again in another way. The run is
+  /// then taken back.
   [[nodiscard]] virtual bool is_tentative() const { return false; }
   /// These two bracket a `run_original` that is recorded, and are not recorded themselves. Where the original throws,
-  /// `end_trace` is not called.
-  virtual void begin_trace() {}
+  /// `end_trace` is not called. Only a `revocable` run may be taken back.
+  virtual void begin_trace(bool /*revocable*/) {}
   virtual TracedRun end_trace() = 0;
+  /// Follows a revocable run, whether or not it threw. It gives the caller's containers their contents back.
+  virtual HostChanges begin_take_back() { return {}; }
   /// Follows `end_trace`. The engine guards these tensors' dtypes, sizes and strides, so the host's guard need not.
   virtual void note_captures(std::span<const at::Tensor> /*captures*/) {}
   /// Asked after `begin_trace`: the inputs as the original will get them. A host may give it an alias of each, so that
@@ -79,6 +111,14 @@ class Call {
 
   /// Runs `work`, which builds or runs a plan, without the host's global lock. `work` may throw.
   virtual void unlocked(c10::function_ref<void()> work) { work(); }
+  /// Runs `work`, which runs a plan, `unlocked` and under any lock that the recorded run behind `guard` took. Returns
+  /// false, without running it, where the model changed while the call waited for that lock.
+  virtual bool run_plan(const HostGuard* /*guard*/, c10::function_ref<void()> work) {
+    unlocked(work);
+    return true;
+  }
+  /// Asked within `run_plan`, between the steps of the plan. It throws an `Interrupted` to end the call.
+  virtual void check_for_interrupt() {}
   /// Called once for each cause. It may throw.
   virtual void warn(const std::string& message) = 0;
 

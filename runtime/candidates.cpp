@@ -23,8 +23,10 @@ bool may_write_as_recorded(const Entry& entry, std::span<const at::Tensor> input
 Candidates::Candidates(Call& call, const Store::Version& version) {
   for (const EntryPtr& entry : version.entries) {
     if (!entry->matches(call)) continue;
-    if (!entry->is_current()) {
-      outdated += entry->usage->reused ? 0 : 1;
+    if (entry->pause > 0) {
+      (entry->usage->fallbacks < entry->pause ? unplanned : past_pause) = entry.get();
+    } else if (!entry->is_current()) {
+      if (!TraceBudget::has_repaid_its_trace(*entry)) outdated.push_back(entry.get());
     } else if (!entry->is_planned()) {
       unplanned = entry.get();
     } else if (may_write_as_recorded(*entry, call.inputs())) {

@@ -17,8 +17,10 @@ struct Candidates {
   /// The sides of the value guards, the one last used first. All their other guards hold.
   c10::SmallVector<const Entry*, TraceBudget::kMostSides> planned;
   const Entry* unplanned = nullptr;
-  /// Entries for such a call that the model's state left behind before they served any.
-  std::size_t outdated = 0;
+  /// Entries for such a call that the model's state left behind before they had repaid their traces.
+  c10::SmallVector<const Entry*, 4> outdated;
+  /// A pause in tracing such calls that is over.
+  const Entry* past_pause = nullptr;
 };
 
 }  // namespace kiln::runtime

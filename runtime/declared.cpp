@@ -9,6 +9,7 @@
 
 #include "compiler/trace/identical.h"
 #include "compiler/trace/recorder.h"
+#include "runtime/dry_run.h"
 #include "runtime/fallback.h"
 #include "runtime/ranges.h"
 #include "runtime/replay.h"
@@ -83,9 +84,7 @@ Tracing rehearse_original(const std::string& name, Call& call, const Store& stor
   };
   if (trace::Recorder::is_recording()) throw refusal("they are declared while a compiled model is traced");
   if (const auto obstacle = obstacle_to(call)) throw refusal(obstacle->reason);
-  Tracing tracing = trace_revocably(call, *store.current()->table, /*is_replay=*/false);
-  // The first run may have filled a cache.
-  if (!tracing.entry.is_planned()) tracing = trace_revocably(call, *store.current()->table, /*is_replay=*/false);
+  Tracing tracing = dry_run(call, store, Example::Given).tracing;
   if (!tracing.entry.is_planned()) throw refusal(fallback_of(tracing.entry).reason);
   return tracing;
 }
@@ -116,7 +115,7 @@ Rehearsal::Rehearsal(Call& call, const Entry& source, const Store::Table& table)
   const std::vector<at::Tensor> inputs = restrided(call.inputs(), specs);
   Replay replay(call, inputs, source);
   try {
-    replay_ = trace_revocably(replay, table, /*is_replay=*/true);
+    replay_ = dry_replay(replay, table);
   } catch (const GuardMissed&) {
     error_ = "its trace takes another branch";
   } catch (const c10::Error& error) {

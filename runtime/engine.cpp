@@ -13,6 +13,7 @@
 #include "runtime/declared.h"
 #include "runtime/fallback.h"
 #include "runtime/lazy_backward.h"
+#include "runtime/plan/thread_limit.h"
 #include "runtime/planner.h"
 #include "runtime/random_reads.h"
 #include "runtime/ranges.h"
@@ -80,6 +81,7 @@ class Engine::Impl {
     }
     if (candidates.unplanned != nullptr) {
       note_reuse(*candidates.unplanned);
+      ++candidates.unplanned->usage->fallbacks;
       return fall_back(call, *version, fallback_of(*candidates.unplanned));
     }
     if (has_all_sides) {
@@ -94,7 +96,7 @@ class Engine::Impl {
     return with_source(call, *version, [&](Call& source) { return trace_and_serve(source, *version); });
   }
 
-  void prepare(Call& call, bool with_plan) {
+  void prepare(Call& call, bool with_plan, Example example) {
     if (trace::Recorder::is_recording()) return;
     if (const auto obstacle = obstacle_to(call)) {
       announce(call, *obstacle);
@@ -102,15 +104,15 @@ class Engine::Impl {
     }
     const Store::VersionPtr version = store.current();
     if (has_original) {
-      pin(call, with_plan);
+      pin(call, with_plan, example);
       return;
     }
     const auto pin_replay = [&](Call& replay) {
-      pin(replay, with_plan);
+      pin(replay, with_plan, example);
       return Outcome();
     };
     const auto prepare_again = [&](Call& adapted) {
-      prepare(adapted, with_plan);
+      prepare(adapted, with_plan, example);
       return Outcome();
     };
     serve_from_loaded(name, call, *version, {pin_replay, prepare_again});
@@ -124,7 +126,8 @@ class Engine::Impl {
   /// Throws under `strict`. Returns the warning that is due, if any.
   std::string note(const Fallback& fallback) {
     const bool is_new = ledger.add_reason(fallback.reason);
-    if (options.strict && has_original && fallback.kind != Fallback::Kind::PlainData) {
+    if (options.strict && has_original && fallback.kind != Fallback::Kind::PlainData &&
+        fallback.kind != Fallback::Kind::Race) {
       throw NotTraceable(name + " cannot run compiled, because " + fallback.reason +
                          ". Turn the strict option off to run the original instead.");
     }
@@ -147,8 +150,12 @@ class Engine::Impl {
     if (has_original) {
       if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
       if (const Entry* refused = refused_for_random_reads(call, version)) return fallback_of(*refused);
-      if (candidates.outdated >= TraceBudget::kMostOutdated && !budget_.is_time_to_retry()) {
-        return Fallback{.reason = "its attributes or the shapes of its weights change between calls"};
+      if (auto pause = TraceBudget::pause_after(candidates.outdated, candidates.past_pause)) {
+        auto replaced = candidates.outdated;
+        for (const Entry* entry : replaced) budget_.repay(*entry);
+        replaced.push_back(candidates.past_pause);
+        store.replace(replaced, std::make_shared<const Entry>(*pause));
+        return fallback_of(*pause);
       }
     } else if (DeclaredFor(call, version).source == nullptr) {
       // A file has only so many signatures, but a range may need a plan for each of its sizes.
@@ -187,6 +194,9 @@ class Engine::Impl {
     PlanResult result = planner_.run(entry, call);
     if (result.status == PlanResult::Status::Missed) return std::nullopt;
     if (result.status == PlanResult::Status::Faulted) return rerun_after_fault(call, version);
+    if (result.status == PlanResult::Status::Outdated) {
+      return fall_back(call, version, {Fallback::Kind::Race, "it was changed while the call waited for its lock"});
+    }
     note_reuse(entry);
     budget_.note_guards_held();
     ledger.count_compiled_call();
@@ -222,9 +232,14 @@ class Engine::Impl {
   /// The source nearly always throws eager's own error here, which `strict` must not hide.
   Outcome rerun_after_fault(Call& call, const Store::Version& version) {
     return with_source(call, version, [&](Call& source) {
-      source.run_original();
+      run_source(source);
       return count_fallback(source, {.reason = "its plan met an error that the model handles or avoids"});
     });
+  }
+
+  void run_source(Call& source) const {
+    const ThreadLimit limit(options.threads);
+    source.run_original();
   }
 
   void announce(Call& call, const Fallback& fallback) {
@@ -240,24 +255,24 @@ class Engine::Impl {
   Outcome fall_back(Call& call, const Store::Version& version, const Fallback& fallback) {
     if (has_original) {
       Outcome outcome = count_fallback(call, fallback);
-      call.run_original();
+      run_source(call);
       return outcome;
     }
     return with_source(call, version, [&](Call& source) {
-      source.run_original();
+      run_source(source);
       return count_fallback(source, fallback);
     });
   }
 
-  /// Without `keep`, the run is taken back.
-  Tracing record(Call& source, const Store::Version& version, bool keep) const {
+  /// `run` records the source.
+  Tracing record(Call& source, const Store::Version& version, c10::function_ref<Tracing()> run) const {
+    const ThreadLimit limit(options.threads);
     const PhaseTimes::Span recording(*ledger.times(), PhaseTimes::Phase::Trace);
     std::optional<Rehearsal> rehearsal;
     if (const Entry* declared = has_original ? DeclaredFor(source, version).source : nullptr) {
       rehearsal.emplace(source, *declared, *version.table);
     }
-    Tracing tracing = keep && !source.is_tentative() ? trace_call(source, *version.table, !has_original, nullptr)
-                                                     : trace_revocably(source, *version.table, !has_original, keep);
+    Tracing tracing = run();
     if (rehearsal) tracing.general = rehearsal->confirmed_by(tracing);
     return tracing;
   }
@@ -278,12 +293,16 @@ class Engine::Impl {
     if (tracing.may_settle && !tracing.met_no_tensor && !budget_.had_second_chance(hash_of(entry.guarded->signature))) {
       return std::nullopt;
     }
+    if (entry.service == Service::Refused && has_original && !entry.is_saved) entry = entry.hollow();
     entry.usage->last_call = ++clock_;
     return entry;
   }
 
   Outcome trace_and_serve(Call& source, const Store::Version& version) {
-    Tracing tracing = record(source, version, /*keep=*/true);
+    Tracing tracing = record(source, version, [&] {
+      return source.is_tentative() ? trace_tentatively(source, *version.table)
+                                   : trace_call(source, *version.table, !has_original, nullptr);
+    });
     Outcome outcome;
     if (auto fresh = entry_from(tracing, version)) {
       budget_.borrow(*fresh);
@@ -306,17 +325,17 @@ class Engine::Impl {
     return outcome;
   }
 
-  void pin(Call& source, bool with_plan) {
+  void pin(Call& source, bool with_plan, Example example) {
     Store::VersionPtr version = store.current();
-    Tracing tracing = record(source, *version, /*keep=*/false);
+    const Store::VersionPtr before = version;
+    Tracing tracing = record(source, *before, [&] {
+      if (!has_original) return dry_replay(source, *before->table);
+      DryRun run = dry_run(source, store, example);
+      version = std::move(run.version);
+      return std::move(run.tracing);
+    });
     auto fresh = entry_from(tracing, *version);
-    if (!fresh) {
-      version = store.current();
-      tracing = record(source, *version, /*keep=*/false);
-      fresh = entry_from(tracing, *version);
-      if (!fresh) return;
-    }
-    if (fresh->has_symbols() && !with_plan) return;
+    if (!fresh || (fresh->has_symbols() && !with_plan)) return;
     const auto twin = std::ranges::find_if(version->entries, [&](const EntryPtr& stored) {
       return stored->is_twin_of(*fresh) && stored->is_current() && stored->plan_serves(source.inputs());
     });
@@ -361,9 +380,9 @@ Engine::~Engine() = default;
 
 Outcome Engine::call(Call& call) { return impl_->call(call); }
 
-void Engine::record_example(Call& call) { impl_->prepare(call, /*with_plan=*/false); }
+void Engine::record_example(Call& call) { impl_->prepare(call, /*with_plan=*/false, Example::Given); }
 
-void Engine::warm_up(Call& call) { impl_->prepare(call, /*with_plan=*/true); }
+void Engine::warm_up(Call& call, Example example) { impl_->prepare(call, /*with_plan=*/true, example); }
 
 Tracing Engine::rehearse(Call& call) { return rehearse_original(impl_->name, call, impl_->store); }
 
@@ -388,6 +407,8 @@ std::string Engine::note_fallback(const std::string& reason) {
 }
 
 void Engine::bind(std::vector<serialize::TableEntry> tensors) { impl_->store.bind(std::move(tensors)); }
+
+std::shared_ptr<const Store::Table> Engine::table() const { return impl_->store.current()->table; }
 
 void Engine::reset() { impl_->reset(); }
 

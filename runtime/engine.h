@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "runtime/call.h"
+#include "runtime/dry_run.h"
 #include "serialize/state.h"
 
 namespace kiln::runtime {
 
 struct Declaration;
-struct Tracing;
 
 /// All of a wrapper that does not depend on its language: it decides for each call whether to run a plan, trace, or
 /// fall back. Any number of threads may use it at once, and a forked child may go on using it.
@@ -36,14 +36,14 @@ class Engine {
   /// Throws what the model throws, `NotTraceable` under `Options::strict`, and `InputMismatch` without an original.
   Outcome call(Call& call);
 
-  /// Records `call` for `example_inputs`, in the caller's modes. It builds no plan, takes back the run's writes to
-  /// tensors and its random draws, and keeps the trace past `Options::max_plans`. Where the run cannot be traced it
+  /// Records `call` for `example_inputs`, in the caller's modes. It builds no plan, takes the run back as
+  /// `dry_run` does, and keeps the trace past `Options::max_plans`. Where the run cannot be traced it
   /// warns, or throws under `Options::strict`.
   void record_example(Call& call);
 
   /// The same, but it builds the plan and packs its weights too, so that the next such call is as quick as any. Without
   /// an original it throws `InputMismatch` where no trace fits.
-  void warm_up(Call& call);
+  void warm_up(Call& call, Example example);
 
   /// These three serve a host that declares ranges of sizes. Each runs the original and takes the run back, and throws
   /// `NotTraceable` where no trace can stand for it. This one stores nothing.
@@ -61,6 +61,9 @@ class Engine {
   /// where one may be a new object; changes inside a tensor, `.data` included, need no notice. Traces and plans stay,
   /// unless names or ties differ. It may also be called from `Call::end_trace`, which then refuses that run.
   void bind(std::vector<serialize::TableEntry> tensors);
+
+  /// What `bind` was last given.
+  [[nodiscard]] std::shared_ptr<const Store::Table> table() const;
 
   /// Forgets the plans, and the traces too where there is an original.
   void reset();

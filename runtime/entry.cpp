@@ -74,6 +74,19 @@ bool Entry::plan_serves(std::span<const at::Tensor> inputs) const {
   return !has_symbols() || !plan || plan->serves(inputs, RangeFit(guarded->trace, inputs).symbols);
 }
 
+Entry Entry::hollow() const {
+  Entry entry{.service = service == Service::Gradients ? service : Service::Refused, .refusal = refusal};
+  const ir::Trace& trace = guarded->trace;
+  auto outline =
+      std::make_shared<ir::GuardedTrace>(guarded->signature, has_symbols() ? trace : ir::Trace{.inputs = trace.inputs});
+  entry.guarded = std::move(outline);
+  entry.guard = guard;
+  entry.grad_enabled = grad_enabled;
+  if (grad_enabled) entry.requires_grad.assign(requires_grad.begin(), requires_grad.begin() + std::ssize(trace.inputs));
+  entry.usage = usage;
+  return entry;
+}
+
 void Entry::add_capture(const at::Tensor& tensor) {
   captures.push_back(tensor);
   const ir::InputSpec& spec = capture_specs.emplace_back(spec_of(tensor));

@@ -34,6 +34,8 @@ struct Entry {
     std::atomic<std::uint64_t> last_call = 0;
     /// It has served a call other than the one that recorded it.
     std::atomic<bool> reused = false;
+    /// How many calls it has sent to the source.
+    std::atomic<std::int64_t> fallbacks = 0;
   };
 
   Service service = Service::Refused;
@@ -43,6 +45,8 @@ struct Entry {
   /// It was asked for by name, so only its plan is ever dropped.
   bool is_pinned = false;
   std::string refusal;
+  /// Where it is not 0, the entry has no guard, and sends this many calls to the source before one is traced again.
+  std::int64_t pause = 0;
 
   /// Beside the trace's captures: the tensors, what they were like, and their rows in the table, or -1.
   std::vector<at::Tensor> captures;
@@ -73,8 +77,11 @@ struct Entry {
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<Usage> usage = std::make_shared<Usage>();
 
+  /// A copy that matches the same calls and holds no tensor, trace or plan.
+  [[nodiscard]] Entry hollow() const;
   void add_capture(const at::Tensor& tensor);
   [[nodiscard]] bool is_planned() const { return service == Service::Plan || service == Service::PlanWithLazyBackward; }
+  [[nodiscard]] bool is_retired() const { return guard && guard->is_retired(); }
   [[nodiscard]] bool has_effects() const { return is_random || !access.empty(); }
   [[nodiscard]] bool has_symbols() const { return !guarded->trace.symbols.empty(); }
   /// For inputs within the trace's ranges: whether the plan, if there is one, holds for their sizes and strides.

@@ -16,6 +16,7 @@ struct Fallback {
     Untraceable,   ///< Something that the model does.
     Gradients,
     PlainData,  ///< There is nothing to compile, so even `strict` lets it pass.
+    Race,       ///< Another thread changed the model during the call, which `strict` lets pass too.
   };
   Kind kind = Kind::Circumstance;
   /// A clause that follows "because".
@@ -28,7 +29,7 @@ struct Fallback {
   static Fallback for_plain_data() { return {Kind::PlainData, "it neither takes nor makes a tensor"}; }
 
   /// Whether the user can hardly want anything else, and needs no warning.
-  [[nodiscard]] bool is_expected() const { return kind == Kind::Gradients || kind == Kind::PlainData; }
+  [[nodiscard]] bool is_expected() const { return kind != Kind::Circumstance && kind != Kind::Untraceable; }
 };
 
 /// For an entry that has no plan.

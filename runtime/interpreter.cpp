@@ -62,12 +62,14 @@ std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::sp
   const auto read = [&](ir::ValueId value) { return values[value]; };
   const auto define = [&](ir::ValueId value, at::Tensor tensor) { values[value] = std::move(tensor); };
 
-  trace::UndoLog undo;
+  std::optional<trace::UndoLog> undo;
+  if (revocable > 0) undo.emplace();
   const bool gradients = c10::GradMode::is_enabled();
   for (std::size_t n = 0; n < calls.size(); ++n) {
     const c10::AutoGradMode mode(gradients && trace.nodes[n].grad_enabled);
-    if (!calls[n](read, define, n < revocable ? &undo : nullptr)) {
-      undo.roll_back();
+    if (n == revocable) undo.reset();
+    if (!calls[n](read, define, undo ? &*undo : nullptr)) {
+      if (undo) undo->roll_back();
       return std::nullopt;
     }
     for (const ir::ValueId value : dying[n]) values[value].reset();

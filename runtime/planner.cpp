@@ -101,17 +101,20 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
   // Autograd forbids writing to a view made under `no_grad`, so gradients stay on where there is nothing to follow.
   const bool gradients =
       entry.grad_enabled && std::ranges::find(entry.requires_grad, true) == entry.requires_grad.end();
-  call.unlocked([&] {
+  const bool ran = call.run_plan(entry.guard.get(), [&] {
     const c10::AutoGradMode mode(gradients);
     try {
       const int threads = trace::in_forked_child() ? 1 : options_.threads;
-      result = entry.has_symbols() ? entry.plan->run(call.inputs(), entry.captures, threads,
-                                                     RangeFit(entry.guarded->trace, call.inputs()).symbols)
-                                   : entry.plan->run(call.inputs(), entry.captures, threads);
+      c10::SmallVector<std::int64_t, 4> symbols;
+      if (entry.has_symbols()) symbols = RangeFit(entry.guarded->trace, call.inputs()).symbols;
+      result = entry.plan->run(call.inputs(), entry.captures, threads, symbols, [&] { call.check_for_interrupt(); });
+    } catch (const Interrupted&) {
+      throw;
     } catch (const std::exception&) {
       result.status = PlanResult::Status::Faulted;
     }
   });
+  if (!ran) result.status = PlanResult::Status::Outdated;
   if (result.status != PlanResult::Status::Done) return result;
   bump_versions(entry, call.inputs());
   if (entry.service == Entry::Service::PlanWithLazyBackward) attach_lazy_backward(entry, call.inputs(), result.outputs);

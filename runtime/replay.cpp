@@ -41,6 +41,7 @@ std::string describe_stored(const Entry& loaded) {
   std::string line = describe(*loaded.guarded);
   const std::vector<ir::ValueId>& inputs = loaded.guarded->trace.inputs;
   if (std::set(inputs.begin(), inputs.end()).size() != inputs.size()) line += ", with one tensor passed twice";
+  if (!loaded.guarded->signature.distinct_inputs.empty()) line += ", where arguments that it compares with `is` differ";
   if (!loaded.captures_keep_their_shapes()) line += ", for weights of another dtype or shape";
   return line;
 }
@@ -126,7 +127,7 @@ void Replay::run_original() {
   outputs_ = std::move(*outputs);
 }
 
-void Replay::begin_trace() {
+void Replay::begin_trace(bool /*revocable*/) {
   if (!loaded_->has_symbols() || !distinct_.empty()) return;
   // The plan is for all calls, so it must not learn that two inputs were one tensor.
   const std::vector<std::size_t> firsts = first_positions(number_inputs(inputs()));

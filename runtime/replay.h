@@ -23,11 +23,15 @@ class Replay final : public Call {
   const ir::Tree& arguments() override { return host_->arguments(); }
   bool has_arguments(const ir::Tree& tree) override { return host_->has_arguments(tree); }
   void unlocked(c10::function_ref<void()> work) override { host_->unlocked(work); }
+  bool run_plan(const HostGuard* guard, c10::function_ref<void()> work) override {
+    return host_->run_plan(guard, work);
+  }
+  void check_for_interrupt() override { host_->check_for_interrupt(); }
   void warn(const std::string& message) override { host_->warn(message); }
   [[nodiscard]] const Entry* replayed() const override { return loaded_; }
 
   void run_original() override;
-  void begin_trace() override;
+  void begin_trace(bool revocable) override;
   std::span<const at::Tensor> traced_inputs() override { return distinct_.empty() ? inputs() : distinct_; }
   TracedRun end_trace() override { return {loaded_->guarded->results, outputs_}; }
   Outcome take_result() { return {loaded_->guarded, std::move(outputs_)}; }

@@ -12,6 +12,14 @@ namespace {
 
 ir::DType default_dtype() { return static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()); }
 
+bool are_distinct(std::span<const at::Tensor> inputs, std::span<const std::int32_t> positions) {
+  for (std::size_t later = 1; later < positions.size(); ++later) {
+    const auto is_repeat = [&](std::int32_t earlier) { return inputs[earlier].is_same(inputs[positions[later]]); };
+    if (std::ranges::any_of(positions.first(later), is_repeat)) return false;
+  }
+  return true;
+}
+
 template <typename Item, typename Describe>
 std::string comma_separated(const std::vector<Item>& items, const Describe& describe_item) {
   std::string text;
@@ -132,7 +140,8 @@ bool has_dtypes(std::span<const at::Tensor> tensors, std::span<const ir::InputSp
 
 bool fits_but_for_shapes(const ir::Signature& signature, Call& call) {
   return has_dtypes(call.inputs(), signature.inputs) && signature.training == call.training() &&
-         signature.default_dtype == default_dtype() && call.has_arguments(signature.arguments);
+         signature.default_dtype == default_dtype() && call.has_arguments(signature.arguments) &&
+         are_distinct(call.inputs(), signature.distinct_inputs);
 }
 
 bool fits_but_for_strides(const ir::GuardedTrace& guarded, Call& call) {

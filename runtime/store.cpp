@@ -123,7 +123,10 @@ Store::VersionPtr Store::update(c10::function_ref<void(Version&)> change) {
 
 Store::VersionPtr Store::add(const EntryPtr& entry, const Table* table, const Entry* replaced) {
   return update([&](Version& version) {
-    if (version.table.get() != table) return;
+    if (version.table.get() != table && (entry->service != Service::Refused || !entry->captures.empty())) return;
+    for (EntryPtr& old : version.entries) {
+      if (old->is_retired() && !old->captures.empty()) old = std::make_shared<const Entry>(old->hollow());
+    }
     const auto place = std::ranges::find(version.entries, replaced, &EntryPtr::get);
     if (place != version.entries.end()) {
       *place = entry;
@@ -134,6 +137,13 @@ Store::VersionPtr Store::add(const EntryPtr& entry, const Table* table, const En
       version.entries.push_back(entry);
     }
     make_room(version.entries);
+  });
+}
+
+void Store::replace(std::span<const Entry* const> replaced, const EntryPtr& entry) {
+  update([&](Version& version) {
+    const auto is_replaced = [&](const EntryPtr& old) { return std::ranges::count(replaced, old.get()) != 0; };
+    if (std::erase_if(version.entries, is_replaced) != 0) version.entries.push_back(entry);
   });
 }
 
@@ -165,6 +175,8 @@ void Store::bind(Table table) {
           "replaced but not added, removed or renamed.");
     }
     if (moved && (!has_original_ || same_ties(*version.table, *after, *moved))) {
+      std::erase_if(version.entries,
+                    [](const EntryPtr& entry) { return entry->is_retired() && !entry->captures.empty(); });
       for (EntryPtr& entry : version.entries) entry = rebound(*entry, *after, *moved);
     } else {
       version.entries.clear();

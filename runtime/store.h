@@ -3,6 +3,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "runtime/entry.h"
@@ -31,6 +32,9 @@ class Store {
   /// `Options::max_plans`. The version that it returns may be the last to hold a host's guard, so the caller drops it
   /// where the host allows.
   [[nodiscard]] VersionPtr add(const EntryPtr& entry, const Table* table, const Entry* replaced = nullptr);
+
+  /// Adds an entry that holds no tensor in place of `replaced`.
+  void replace(std::span<const Entry* const> replaced, const EntryPtr& entry);
 
   /// As `Engine::bind` and `Engine::reset`.
   void bind(Table table);

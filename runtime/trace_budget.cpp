@@ -52,6 +52,28 @@ bool TraceBudget::recall_or_note(std::deque<std::size_t>& recent, std::size_t si
   return false;
 }
 
+bool TraceBudget::has_repaid_its_trace(const Entry& entry) {
+  constexpr std::int64_t kFallbacksWorthATrace = 64;
+  const bool is_fallback = !entry.refusal.empty() || entry.service == Entry::Service::Gradients;
+  return is_fallback ? entry.usage->fallbacks >= kFallbacksWorthATrace : entry.usage->reused.load();
+}
+
+std::optional<Entry> TraceBudget::pause_after(std::span<const Entry* const> outdated, const Entry* past_pause) {
+  constexpr std::size_t kMostPlans = 12;
+  constexpr std::size_t kMostFallbacks = 6;
+  constexpr std::int64_t kLongestPause = 1 << 16;
+  if (outdated.empty()) return std::nullopt;
+  Entry entry = outdated.back()->hollow();
+  // A trace that leads to no plan gains nothing even where it lasts, so fewer are tried.
+  const bool had_plan = entry.refusal.empty() && entry.service != Entry::Service::Gradients;
+  if (past_pause == nullptr && outdated.size() < (had_plan ? kMostPlans : kMostFallbacks)) return std::nullopt;
+  if (had_plan) entry.refusal = "its attributes or the shapes of its weights change between calls";
+  entry.pause = past_pause != nullptr ? std::min(4 * past_pause->pause, kLongestPause) : had_plan ? 64 : 256;
+  entry.guard.reset();
+  entry.usage = std::make_shared<Entry::Usage>();
+  return entry;
+}
+
 bool TraceBudget::is_time_to_retry() {
   constexpr std::uint64_t kPeriod = 64;
   return ++retries_asked_ % kPeriod == 0;

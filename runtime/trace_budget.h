@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <optional>
+#include <span>
 
 #include "runtime/entry.h"
 
@@ -14,8 +16,6 @@ class TraceBudget {
  public:
   /// How many sides of its value guards one signature may have.
   static constexpr std::size_t kMostSides = 6;
-  /// How many traces of one signature the model's state may outdate before they are used.
-  static constexpr std::size_t kMostOutdated = 12;
   static constexpr std::int64_t kMostTrainingTraces = 8;
 
   /// `memory` is how many plans the wrapper keeps, and so how many signatures are remembered. They are given as hashes.
@@ -31,6 +31,12 @@ class TraceBudget {
   bool admits(std::size_t signature);
   /// Whether a run with this signature was given a second chance already. If not, it is noted.
   bool had_second_chance(std::size_t signature);
+
+  /// Whether an entry served enough calls before the model's state left it behind.
+  static bool has_repaid_its_trace(const Entry& entry);
+  /// The entry that takes the place of those that did not, where there are too many. Each pause is longer than the one
+  /// before, so that a model which never settles comes to cost what eager does.
+  static std::optional<Entry> pause_after(std::span<const Entry* const> outdated, const Entry* past_pause);
 
   /// True once in a while, so that what was given up on is tried again.
   bool is_time_to_retry();

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <map>
 
-#include "compiler/trace/generator_watch.h"
 #include "compiler/trace/recorder.h"
 #include "compiler/trace/undo_log.h"
 #include "runtime/generalize.h"
@@ -117,19 +116,22 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
   state.reserve(table.size());
   for (const serialize::TableEntry& row : table) state.push_back(row.tensor);
 
-  call.begin_trace();
+  call.begin_trace(undo != nullptr);
   trace::Recorder recorder(call.traced_inputs(), {state, [&] { return call.location(); }, undo});
   recorder.run([&] { call.run_original(); });
   TracedRun run = call.end_trace();
   trace::Recorded recorded = recorder.finish(run.outputs);
   tracing.outputs = std::move(run.outputs);
   guarded->results = std::move(run.results);
+  guarded->signature.distinct_inputs = std::move(run.distinct_inputs);
   entry.guard = std::move(run.guard);
   tracing.met_no_tensor = call.inputs().empty() && recorded.refusal.empty() && recorded.recording.values.empty();
 
   if (!is_replay && recorded.refusal.empty() && run.refusal.empty() && reads_random_number(recorded.recording)) {
     recorded.refusal = kReadsRandomNumber;
   }
+  const auto is_behind_input = [&](const at::Tensor& one) { return trace::shares_storage(one, run.behind_inputs); };
+  if (std::ranges::any_of(recorded.captures, is_behind_input)) recorded.refusal = "it uses the `_base` of an argument";
   if (!recorded.refusal.empty() || !run.refusal.empty()) {
     tracing.may_settle = run.refusal.empty() ? recorded.may_settle : run.may_settle;
     const bool host_knows_best = !run.refusal.empty() && (recorded.refusal.empty() || recorded.may_settle);
@@ -159,23 +161,6 @@ Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace:
   if (!refusal.empty()) refuse(entry, std::move(refusal));
   if (const Entry* source = call.replayed()) tracing.general = generalize(entry, *source, call.inputs());
   return tracing;
-}
-
-Tracing trace_revocably(Call& call, const Store::Table& table, bool is_replay, bool keep) {
-  // The state that is restored bears the recorder's mark, which this removes last.
-  const trace::GeneratorWatch generator;
-  trace::UndoLog undo;
-  try {
-    Tracing tracing = trace_call(call, table, is_replay, &undo);
-    if (keep) return tracing;
-    for (at::Tensor& output : tracing.outputs) output = output.variable_data().clone();
-    for (Tracing::Written& one : tracing.written) one.values = one.values.variable_data().clone();
-    undo.roll_back();
-    return tracing;
-  } catch (...) {
-    undo.roll_back();
-    throw;
-  }
 }
 
 }  // namespace kiln::runtime

@@ -42,10 +42,6 @@ struct Tracing {
 /// nothing unseen. `undo`, if given, learns how to take the run back.
 Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, trace::UndoLog* undo);
 
-/// The same, but it takes back the run's writes and random draws where it throws, and without `keep` in any case. The
-/// outputs and the written values are then copies of what they were.
-Tracing trace_revocably(Call& call, const Store::Table& table, bool is_replay, bool keep = false);
-
 /// Whether a call with gradients enabled looks like inference whose caller forgot `no_grad`.
 bool looks_like_inference(const Call& call);
 

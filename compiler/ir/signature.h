@@ -52,6 +52,8 @@ struct Signature {
   /// The `training` flag of the module and of each module below it, in `modules()` order. Empty for a callable.
   std::vector<bool> training;
   DType default_dtype = DType::Float32;
+  /// The positions of inputs that must be different tensors, because the run asked whether they were the same.
+  std::vector<std::int32_t> distinct_inputs;
   bool operator==(const Signature&) const = default;
 };
 

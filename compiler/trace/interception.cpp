@@ -8,6 +8,8 @@
 
 #include <string_view>
 
+#include "compiler/trace/draw_log.h"
+
 namespace kiln::trace {
 namespace {
 
@@ -24,10 +26,21 @@ struct InsideOp {
   InsideOp& operator=(const InsideOp&) = delete;
 };
 
+bool may_draw(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::nondeterministic_seeded) || !op.schema().name().starts_with("aten::");
+}
+
 void intercept_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard hidden(kKey);
-  const auto run = [&] {
+  const auto redispatch = [&] {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  };
+  const auto run = [&] {
+    if (!DrawLog::is_active() || !may_draw(op)) return redispatch();
+    // An op such as `dropout` takes no generator, and leaves the drawing to one of the ops that it is made of.
+    const auto local = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ForceDispatchKeyGuard shown(local.included_, local.excluded_.remove(kKey));
+    DrawLog::run_op(op.schema(), *stack, redispatch);
   };
   // LibTorch copies the key to the threads that it starts, but not the observer.
   if (thread_observer == nullptr || thread_is_inside_op) {
@@ -59,16 +72,16 @@ const torch::Library* claim_key() {
   return library;
 }
 
-c10::DispatchKey claimed_key() {
+}  // namespace
+
+c10::DispatchKey Interception::key() {
   // Kept although nothing reads it, or leak checkers would report the registration.
   [[gnu::used]] static const torch::Library* const registration = claim_key();
   return kKey;
 }
 
-}  // namespace
-
 Interception::Interception(Observer& observer)
-    : key_(claimed_key()),
+    : key_(key()),
       callback_(at::addThreadLocalCallback(
           at::RecordFunctionCallback(intercept_hidden_item).needsInputs(true).scopes({at::RecordScope::FUNCTION}))) {
   thread_observer = &observer;

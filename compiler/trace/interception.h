@@ -35,6 +35,8 @@ class Interception {
   Interception(const Interception&) = delete;
   Interception& operator=(const Interception&) = delete;
 
+  /// Ops reach kiln while a thread includes this key. Throws as the constructor does.
+  static c10::DispatchKey key();
   static bool is_active();
   /// Whether the thread is inside one of the observer's two functions.
   static bool is_inside_op();

@@ -82,7 +82,7 @@ class Recorder::Impl final : public Interception::Observer {
     const c10::FunctionSchema& schema = op.schema();
     const auto arguments = torch::jit::last(stack, schema.arguments().size());
     PendingOp pending{traits_of(op, arguments)};
-    if (settings_.undo != nullptr) settings_.undo->note(pending.traits, arguments);
+    if (settings_.undo != nullptr) settings_.undo->before_op(pending.traits, arguments);
     if (pending.traits.role == OpTraits::Role::Ignored) {
       run();
       return;
@@ -93,7 +93,9 @@ class Recorder::Impl final : public Interception::Observer {
       running_ = &pending;
       run();
       running_ = nullptr;
-      step([&] { after_op(pending, schema, torch::jit::last(stack, schema.returns().size())); });
+      const auto results = torch::jit::last(stack, schema.returns().size());
+      if (settings_.undo != nullptr) settings_.undo->after_op(pending.traits, results);
+      step([&] { after_op(pending, schema, results); });
     } catch (...) {
       // This counts only where the model catches the error, and then it has branched on what no guard sees.
       running_ = nullptr;

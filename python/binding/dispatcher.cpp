@@ -5,11 +5,14 @@
 
 #include <algorithm>
 #include <sstream>
+#include <string_view>
+#include <unordered_map>
 #include <utility>
 
 #include "compiler/trace/fork_safety.h"
 #include "compiler/trace/recorder.h"
 #include "python/binding/python_call.h"
+#include "python/binding/state_binding.h"
 
 namespace kiln::python {
 namespace {
@@ -23,6 +26,20 @@ bool differentiates_an_argument(const Flattener& arguments) {
   return c10::GradMode::is_enabled() && std::ranges::any_of(arguments.tensors, &at::Tensor::requires_grad);
 }
 
+/// From the `id` of each weight that has made way for another under its name, to that other.
+py::dict replacements_between(const std::vector<serialize::TableEntry>& before,
+                              const std::vector<serialize::TableEntry>& after) {
+  std::unordered_map<std::string_view, const at::Tensor*> earlier;
+  for (const serialize::TableEntry& row : before) earlier.emplace(row.name, &row.tensor);
+  py::dict replacements;
+  for (const serialize::TableEntry& row : after) {
+    const auto old = earlier.find(row.name);
+    if (old == earlier.end() || old->second->is_same(row.tensor)) continue;
+    replacements[py::int_(reinterpret_cast<std::uintptr_t>(wrap(*old->second).ptr()))] = wrap(row.tensor);
+  }
+  return replacements;
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(serialize::State state, bool has_original, const py::list& loaded_checks)
@@ -34,7 +51,22 @@ Dispatcher::Dispatcher(serialize::State state, bool has_original, const py::list
 py::object Dispatcher::call(py::handle host, py::handle module, py::handle args, py::handle kwargs) {
   trace::leave_parents_pool();
   if (dynamo_is_active() && engine_.has_original()) return host.attr("run_under_dynamo")(module, args, kwargs);
-  refresh(host);
+  // A model that rebinds a buffer on each call would otherwise pay for a new table each time, only to fall back.
+  if (const auto binding = keeps_falling_back_ ? binding_ : nullptr; binding && binding->guard->holds()) {
+    put_off_refresh_ = !binding->table_guard->holds();
+  } else {
+    refresh(host);
+  }
+  for (;;) {
+    try {
+      return call_as_bound(host, module, args, kwargs);
+    } catch (const OutdatedTable&) {
+      refresh(host);
+    }
+  }
+}
+
+py::object Dispatcher::call_as_bound(py::handle host, py::handle module, py::handle args, py::handle kwargs) {
   const std::shared_ptr<const Binding> binding = binding_;
   if (binding->hooked && !module.is_none()) return host.attr("run_with_hooks")(module, args, kwargs);
 
@@ -59,6 +91,7 @@ py::object Dispatcher::serve(CallSite& site, const Binding& binding, const Argum
   site.flattened.vary(varying);
   PythonCall call(*this, site, binding.training, untraceable_);
   runtime::Outcome outcome = engine_.call(call);
+  keeps_falling_back_ = outcome.untraceable && !call.was_recorded() && engine_.has_original();
   if (outcome.untraceable) {
     untraceable_ = true;
     // The refusal would stand for every value, and other values may take a path that can be traced.
@@ -67,7 +100,9 @@ py::object Dispatcher::serve(CallSite& site, const Binding& binding, const Argum
     floats_.note_compiled(*site.tree);
   }
   if (!outcome.trace) return call.result();
-  return rebuild(outcome.trace->results, std::move(outcome.outputs), site.flattened);
+  const auto* guard = static_cast<const StateGuard*>(outcome.guard.get());
+  return rebuild(outcome.trace->results, std::move(outcome.outputs), site.flattened,
+                 guard != nullptr ? py::handle(guard->own_results()) : py::handle());
 }
 
 py::object Dispatcher::serve_with_varying(CallSite& site, const Binding& binding, const ArgumentNames& varying) {
@@ -123,6 +158,8 @@ py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason
 
 void Dispatcher::with_example(py::handle host, const py::tuple& args, const py::dict& kwargs,
                               c10::function_ref<void(runtime::Call&)> use) {
+  host.attr("initialise_lazy_root")(args, kwargs);
+  keeps_falling_back_ = false;
   refresh(host);
   const std::shared_ptr<const Binding> binding = binding_;
   CallSite site{host, args, kwargs};
@@ -142,20 +179,58 @@ serialize::State Dispatcher::snapshot(py::handle host) {
   return engine_.snapshot(binding_->training);
 }
 
-void Dispatcher::bind(std::vector<serialize::TableEntry> tensors, std::vector<bool> training, std::string parameters,
-                      bool hooked, const py::list& checks) {
-  engine_.bind(std::move(tensors));
-  binding_ = std::make_shared<const Binding>(make_guard(checks), std::move(training), Parameters(std::move(parameters)),
-                                             hooked);
+void Dispatcher::bind(const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
+                      const py::list& checks, const py::list& table_checks) {
+  std::vector<serialize::TableEntry> table = table_from(rows);
+  const py::dict replacements = replacements_between(*engine_.table(), table);
+  std::vector<std::pair<std::shared_ptr<StateGuard>, py::object>> followers;
+  if (!replacements.empty()) {
+    const py::object follow = py::module_::import("kiln._guards.replacing").attr("with_new_weights");
+    for (const auto& guard : trace_guards()) followers.emplace_back(guard, follow(guard->checks(), replacements));
+  }
+  // No Python code runs from here on, so that no other thread sees new guards beside old weights.
+  for (const auto& [guard, followed] : followers)
+    followed.is_none() ? guard->retire() : guard->follow_new_weights(followed);
+  engine_.bind(std::move(table));
+  binding_ = std::make_shared<const Binding>(collectable_guard(checks), collectable_guard(table_checks),
+                                             std::move(training), Parameters(std::move(parameters)), hooked);
+  ++bindings_made_;
 }
 
 bool Dispatcher::refresh(py::handle host) {
-  if (const std::shared_ptr<const Binding> binding = binding_; binding && binding->guard->holds()) return false;
-  host.attr("describe_original")();
-  return true;
+  const std::shared_ptr<const Binding> binding = binding_;
+  const bool is_outdated = !binding || !binding->guard->holds() || !binding->table_guard->holds();
+  if (is_outdated) host.attr("describe_original")();
+  put_off_refresh_ = false;
+  return is_outdated;
+}
+
+std::vector<std::shared_ptr<StateGuard>> Dispatcher::trace_guards() const {
+  std::vector<std::shared_ptr<StateGuard>> guards;
+  for (const auto& weak : trace_guards_) {
+    auto guard = weak.lock();
+    if (guard && !guard->is_retired()) guards.push_back(std::move(guard));
+  }
+  return guards;
+}
+
+void Dispatcher::retire_replaced_guards() {
+  const py::object keeps_weights = py::module_::import("kiln._guards.replacing").attr("keeps_replaced_weights");
+  for (const auto& guard : trace_guards()) {
+    // One trace's grace lets a model go back and forth between two states.
+    if (!guard->holds_for_the_model() && guard->stayed_stale() && keeps_weights(guard->checks()).cast<bool>())
+      guard->retire();
+  }
 }
 
 std::shared_ptr<StateGuard> Dispatcher::make_guard(const py::list& checks) {
+  auto guard = collectable_guard(checks);
+  std::erase_if(trace_guards_, [](const auto& other) { return other.expired(); });
+  trace_guards_.push_back(guard);
+  return guard;
+}
+
+std::shared_ptr<StateGuard> Dispatcher::collectable_guard(const py::list& checks) {
   auto guard = std::make_shared<StateGuard>(checks);
   std::erase_if(guards_, [](const auto& other) { return other.expired(); });
   guards_.push_back(guard);
@@ -164,14 +239,16 @@ std::shared_ptr<StateGuard> Dispatcher::make_guard(const py::list& checks) {
 
 int Dispatcher::traverse(visitproc visit, void* arg) const {
   for (const auto& weak : guards_) {
-    if (const auto guard = weak.lock()) Py_VISIT(guard->referent());
+    if (const auto guard = weak.lock()) {
+      if (const int status = guard->traverse(visit, arg); status != 0) return status;
+    }
   }
   return 0;
 }
 
 void Dispatcher::clear() {
   for (const auto& weak : std::exchange(guards_, {})) {
-    if (const auto guard = weak.lock()) guard->clear();
+    if (const auto guard = weak.lock()) guard->retire();
   }
 }
 

@@ -27,13 +27,19 @@ class Dispatcher {
                     c10::function_ref<void(runtime::Call&)> use);
   serialize::State snapshot(py::handle host);
 
-  /// Takes the host's account of the original's tensors, modes and parameters, which stands while `checks` hold.
-  void bind(std::vector<serialize::TableEntry> tensors, std::vector<bool> training, std::string parameters, bool hooked,
-            const py::list& checks);
+  /// Takes the host's account of the original's tensors, modes and parameters. Its tensors stand while
+  /// `table_checks` hold, and the rest while `checks` do.
+  void bind(const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
+            const py::list& checks, const py::list& table_checks);
   /// Asks the host for a new account where the last one no longer stands. Returns whether it had to.
   bool refresh(py::handle host);
+  /// Whether a call has gone on with an outdated table, as it may where it is likely to fall back.
+  [[nodiscard]] bool has_put_off_refresh() const { return put_off_refresh_; }
+  [[nodiscard]] std::uint64_t bindings_made() const { return bindings_made_; }
+  /// Call it before each trace. It retires the guards that have kept replaced weights alive since the one before.
+  void retire_replaced_guards();
 
-  /// A guard whose objects the garbage collector finds through this one.
+  /// The guard of a trace. It follows weights that are replaced.
   std::shared_ptr<StateGuard> make_guard(const py::list& checks);
   int traverse(visitproc visit, void* arg) const;
   void clear();
@@ -43,11 +49,16 @@ class Dispatcher {
  private:
   struct Binding {
     std::shared_ptr<StateGuard> guard;
+    std::shared_ptr<StateGuard> table_guard;
     std::vector<bool> training;
     Parameters parameters;
     bool hooked;
   };
 
+  py::object call_as_bound(py::handle host, py::handle module, py::handle args, py::handle kwargs);
+  /// A guard whose objects the garbage collector finds through this one.
+  std::shared_ptr<StateGuard> collectable_guard(const py::list& checks);
+  [[nodiscard]] std::vector<std::shared_ptr<StateGuard>> trace_guards() const;
   /// Has the engine serve the call, with the floats in `varying` as inputs.
   py::object serve(CallSite& site, const Binding& binding, const ArgumentNames& varying);
   /// Serves it again with constants for the floats whose values the original turns out to need.
@@ -57,10 +68,15 @@ class Dispatcher {
   py::object fall_back(const CallSite& site, const std::string& reason, bool warn);
 
   std::vector<std::weak_ptr<StateGuard>> guards_;
+  std::vector<std::weak_ptr<StateGuard>> trace_guards_;
   /// A call keeps the one that it began with.
   std::shared_ptr<const Binding> binding_;
   /// The original has run because it cannot be traced.
   bool untraceable_ = false;
+  /// The last call did so without being recorded.
+  bool keeps_falling_back_ = false;
+  bool put_off_refresh_ = false;
+  std::uint64_t bindings_made_ = 0;
   VaryingFloats floats_;
   runtime::Engine engine_;
   /// As `varying_floats_of` gives them, or empty with an original; and the one that served the last call.

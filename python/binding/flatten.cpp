@@ -140,6 +140,7 @@ ir::Tree Flattener::describe_result(py::handle result, const py::list& before) {
     updates.children.push_back(describe(arguments_->containers[position], 0));
   }
   if (updates.children.size() == 1) return std::move(updates.children.front());
+  for (std::size_t& node : container_nodes) ++node;
   return updates;
 }
 
@@ -149,7 +150,16 @@ py::list Flattener::contents() const {
   return contents;
 }
 
+void Flattener::restore(const py::list& before) const {
+  const py::list now = contents();
+  for (std::size_t position = 0; position < containers.size(); ++position) {
+    if (!same_value(before[position], now[position]))
+      records_module().attr("restore")(containers[position], before[position]);
+  }
+}
+
 ir::Tree Flattener::describe(py::handle value, int depth) {
+  ++nodes_;
   ir::Tree tree;
   if (is_plain_tensor(value)) {
     add_tensor(value);
@@ -229,6 +239,7 @@ void Flattener::add_keys(ir::Tree& tree, py::handle sequence) {
 void Flattener::note_container(ir::Tree& tree, py::handle container) {
   containers.push_back(py::reinterpret_borrow<py::object>(container));
   if (arguments_ == nullptr) return;
+  container_nodes.push_back(nodes_ - 1);
   const auto& given = arguments_->containers;
   const auto found = std::ranges::find_if(given, [&](const py::object& other) { return other.is(container); });
   if (found != given.end()) tree.type = argument_type(found - given.begin());

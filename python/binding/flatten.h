@@ -39,6 +39,8 @@ class Flattener {
 
   /// What each of `containers` holds now.
   [[nodiscard]] py::list contents() const;
+  /// Gives them what `contents` returned earlier.
+  void restore(const py::list& before) const;
 
   struct VariedFloat {
     /// Among the call's children, and among `tensors`.
@@ -52,6 +54,8 @@ class Flattener {
   std::vector<py::dict> tensor_attributes;
   /// The lists, dicts and other containers met that could be changed, in order.
   std::vector<py::object> containers;
+  /// For a result, beside `containers`: each one's number among the Tree's nodes, depth first.
+  std::vector<std::size_t> container_nodes;
   /// The classes and constants met that a Tree only names.
   std::vector<py::object> named;
   /// The first thing met that no Tree can hold, such as "an object of type set". The trees are then of no use.
@@ -68,10 +72,12 @@ class Flattener {
 
   const Flattener* arguments_ = nullptr;
   std::optional<ir::Tree> call_;
+  std::size_t nodes_ = 0;
 };
 
 /// The Python value of a result tree. Containers among the call's `arguments` that the original changed are changed
-/// again.
-py::object rebuild(const ir::Tree& tree, std::vector<at::Tensor> leaves, const Flattener& arguments);
+/// again. `own_results`, if given, is a dict from a node's number to the model's own container that stands there.
+py::object rebuild(const ir::Tree& tree, std::vector<at::Tensor> leaves, const Flattener& arguments,
+                   py::handle own_results = {});
 
 }  // namespace kiln::python

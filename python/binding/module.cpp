@@ -75,11 +75,7 @@ void bind_dispatcher(py::module_& module) {
   bind_declaring(dispatcher);
   bind_warming(dispatcher);
   dispatcher.def(py::init<serialize::State, bool, const py::list&>())
-      .def("bind",
-           [](Dispatcher& self, const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
-              const py::list& checks) {
-             self.bind(table_from(rows), std::move(training), std::move(parameters), hooked, checks);
-           })
+      .def("bind", &Dispatcher::bind)
       .def("snapshot", [](py::handle self) { return self.cast<Dispatcher&>().snapshot(self); })
       .def("report", [](Dispatcher& self) { return self.engine().report(); })
       .def("reset", [](Dispatcher& self) { self.engine().reset(); })
@@ -102,6 +98,12 @@ PYBIND11_MODULE(_C, module) {
   bind_report(module);
   bind_profile(module);
   bind_dispatcher(module);
+  using ChangeKind = kiln::runtime::HostChanges::Kind;
+  py::enum_<ChangeKind>(module, "ChangeKind")
+      .value("NONE", ChangeKind::None)
+      .value("FILL", ChangeKind::Fill)
+      .value("REBUILD", ChangeKind::Rebuild)
+      .value("ADVANCE", ChangeKind::Advance);
   module.attr("NO_LIMIT") = kiln::ir::Symbol::kNoLimit;
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });

@@ -1,9 +1,26 @@
 #include "python/binding/python_call.h"
 
+#include <unistd.h>
+
+#include <ctime>
 #include <exception>
 #include <utility>
 
 namespace kiln::python {
+namespace {
+
+struct PythonInterrupt : py::error_already_set, runtime::Interrupted {
+  explicit PythonInterrupt(const py::error_already_set& error) : py::error_already_set(error) {}
+};
+
+/// The coarse clock costs a few nanoseconds, which even the shortest call can spare.
+std::int64_t coarse_milliseconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+}  // namespace
 
 PythonCall::PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::vector<bool>& training,
                        bool compile_children)
@@ -11,40 +28,72 @@ PythonCall::PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::
       dispatcher_(&dispatcher),
       site_(&site),
       compile_children_(compile_children),
+      bindings_made_(dispatcher.bindings_made()),
       facts_{inputs(), static_cast<std::size_t>(PyTuple_GET_SIZE(site.args.ptr())), site.flattened.tensor_attributes},
       scope_(&facts_) {}
 
 void PythonCall::run_original() {
-  const py::object run =
-      watch_ ? watch_.attr("run") : site_->host.attr(compile_children_ ? "run_with_children" : "run_original");
-  result_ = run(site_->args, site_->kwargs);
+  const py::object run = std::exchange(is_watching_, false)
+                             ? watch_.attr("run")
+                             : site_->host.attr(compile_children_ ? "run_with_children" : "run_original");
+  try {
+    result_ = run(site_->args, site_->kwargs);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw PythonInterrupt(error);
+    throw;
+  }
 }
 
-void PythonCall::begin_trace() {
+void PythonCall::begin_trace(bool revocable) {
+  if (dispatcher_->has_put_off_refresh()) throw OutdatedTable();
+  dispatcher_->retire_replaced_guards();
   py::list floats;
   for (const auto [child, leaf] : site_->flattened.varied) {
     floats.append(py::make_tuple(argument_name(*site_->tree, child), child, wrap(inputs()[leaf])));
   }
-  watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats);
+  watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats, revocable);
   for (const py::object& named : site_->flattened.named) watch_.attr("reach")(named);
   contents_before_ = site_->flattened.contents();
+  is_watching_ = true;
 }
 
 runtime::TracedRun PythonCall::end_trace() {
-  const py::object watch = std::exchange(watch_, py::object());
   Flattener results(&site_->flattened);
   runtime::TracedRun run;
   run.results = results.describe_result(result_, contents_before_);
 
   const bool rebound = dispatcher_->refresh(site_->host);
-  const py::object verdict = watch.attr("finish")(wrap_all(results.tensors), results.unlisted, rebound);
+  const py::object verdict = watch_.attr("finish")(wrap_all(results.tensors), results.unlisted, rebound);
   run.guard = guard_ = dispatcher_->make_guard(verdict.attr("checks"));
+  py::dict own_results;
+  for (std::size_t i = 0; i < results.containers.size(); ++i) {
+    const py::object& container = results.containers[i];
+    if (watch_.attr("has_reached")(container).cast<bool>())
+      own_results[py::int_(results.container_nodes[i])] = container;
+  }
+  guard_->set_companions(verdict.attr("lock"), own_results);
   run.refusal = verdict.attr("refusal").cast<std::string>();
   run.may_settle = verdict.attr("may_settle").cast<bool>();
   run.differentiable = verdict.attr("differentiable").cast<bool>();
   run.ignores_grad_mode = verdict.attr("ignores_grad_mode").cast<bool>();
+  for (const py::handle position : verdict.attr("distinct_inputs"))
+    run.distinct_inputs.push_back(position.cast<std::int32_t>());
+  for (const py::handle base : verdict.attr("behind_inputs")) run.behind_inputs.push_back(tensor_of(base));
   run.outputs = std::move(results.tensors);
   return run;
+}
+
+runtime::HostChanges PythonCall::begin_take_back() {
+  if (!watch_) return {};
+  site_->flattened.restore(contents_before_);
+  const py::object undo = std::exchange(watch_, py::object()).attr("undo")();
+  runtime::HostChanges changes{undo.attr("kind").cast<runtime::HostChanges::Kind>()};
+  for (const py::handle weight : undo.attr("initialised")) changes.initialised.push_back(tensor_of(weight));
+  changes.put_back = [this, undo] {
+    undo.attr("put_back")();
+    dispatcher_->refresh(site_->host);
+  };
+  return changes;
 }
 
 std::string PythonCall::location() {
@@ -63,6 +112,36 @@ void PythonCall::unlocked(c10::function_ref<void()> work) {
   }
   PyEval_RestoreThread(thread);
   if (error) std::rethrow_exception(error);
+}
+
+bool PythonCall::run_plan(const runtime::HostGuard* guard, c10::function_ref<void()> work) {
+  signals_checked_at_ = coarse_milliseconds();
+  const auto* state_guard = static_cast<const StateGuard*>(guard);
+  const py::object lock = state_guard != nullptr ? state_guard->lock() : py::object();
+  if (!lock) return Call::run_plan(guard, work);
+
+  lock.attr("acquire")();
+  bool ran = false;
+  try {
+    ran = dispatcher_->bindings_made() == bindings_made_ && guard->holds() && Call::run_plan(guard, work);
+  } catch (const std::exception&) {
+    lock.attr("release")();
+    throw;
+  }
+  lock.attr("release")();
+  return ran;
+}
+
+void PythonCall::check_for_interrupt() {
+  // Taking the GIL from a busy thread costs some milliseconds.
+  constexpr std::int64_t kMillisecondsBetweenChecks = 50;
+  if (coarse_milliseconds() - signals_checked_at_ < kMillisecondsBetweenChecks) return;
+  // Python handles signals only on the main thread.
+  if (gettid() == getpid()) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw PythonInterrupt(py::error_already_set());
+  }
+  signals_checked_at_ = coarse_milliseconds();
 }
 
 void PythonCall::warn(const std::string& message) { site_->host.attr("warn")(message); }

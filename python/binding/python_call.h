@@ -20,6 +20,9 @@ struct CallSite {
   void describe(const Parameters& parameters) { tree = &flattened.describe_call(parameters, args, kwargs); }
 };
 
+/// Ends a call that is about to be recorded under an outdated table of weights, so that it can start again.
+class OutdatedTable : public std::exception {};
+
 class PythonCall final : public runtime::Call {
  public:
   /// With `compile_children`, a run of the original that is not recorded goes through its compiled children.
@@ -28,11 +31,14 @@ class PythonCall final : public runtime::Call {
   const ir::Tree& arguments() override { return *site_->tree; }
   void run_original() override;
   [[nodiscard]] bool is_tentative() const override { return !site_->flattened.varied.empty(); }
-  void begin_trace() override;
+  void begin_trace(bool revocable) override;
   runtime::TracedRun end_trace() override;
+  runtime::HostChanges begin_take_back() override;
   void note_captures(std::span<const at::Tensor> captures) override { guard_->leave_out(captures); }
   std::string location() override;
   void unlocked(c10::function_ref<void()> work) override;
+  bool run_plan(const runtime::HostGuard* guard, c10::function_ref<void()> work) override;
+  void check_for_interrupt() override;
   void warn(const std::string& message) override;
 
   [[nodiscard]] bool was_recorded() const { return guard_ != nullptr; }
@@ -43,12 +49,17 @@ class PythonCall final : public runtime::Call {
   Dispatcher* dispatcher_;
   const CallSite* site_;
   bool compile_children_;
+  std::uint64_t bindings_made_;
   CallFacts facts_;
   CallScope scope_;
+  /// That of the latest recorded run.
   py::object watch_;
+  bool is_watching_ = false;
   std::shared_ptr<StateGuard> guard_;
   py::object contents_before_;
   py::object result_;
+  /// In milliseconds: when Python last had the chance to handle signals.
+  std::int64_t signals_checked_at_ = 0;
 };
 
 }  // namespace kiln::python

@@ -28,10 +28,17 @@ py::object constant_value(const ir::Argument& constant) {
 
 class Rebuilder {
  public:
-  Rebuilder(std::vector<at::Tensor> leaves, const Flattener& arguments)
-      : leaves_(std::move(leaves)), arguments_(&arguments) {}
+  Rebuilder(std::vector<at::Tensor> leaves, const Flattener& arguments, py::handle own_results)
+      : leaves_(std::move(leaves)), arguments_(&arguments), own_results_(own_results) {}
 
   py::object build(const ir::Tree& tree) {
+    const std::size_t node = next_node_++;
+    py::object value = build_anew(tree);
+    return own_results_ ? own_results_.attr("get")(node, value) : value;
+  }
+
+ private:
+  py::object build_anew(const ir::Tree& tree) {
     using Kind = ir::Tree::Kind;
     if (tree.kind == Kind::Tensor) return wrap(std::move(leaves_.at(next_leaf_++)));
     if (tree.kind == Kind::Constant && tree.type.empty()) return constant_value(tree.constant);
@@ -57,7 +64,6 @@ class Rebuilder {
     return records_module().attr("join")(static_cast<int>(tree.kind), tree.type, keys, children);
   }
 
- private:
   [[nodiscard]] const py::object& argument(const std::string& type) const {
     std::size_t position = arguments_->containers.size();
     std::from_chars(type.data() + kArgumentType.size(), type.data() + type.size(), position);
@@ -69,13 +75,16 @@ class Rebuilder {
 
   std::vector<at::Tensor> leaves_;
   std::size_t next_leaf_ = 0;
+  std::size_t next_node_ = 0;
   const Flattener* arguments_;
+  py::handle own_results_;
 };
 
 }  // namespace
 
-py::object rebuild(const ir::Tree& tree, std::vector<at::Tensor> leaves, const Flattener& arguments) {
-  return Rebuilder(std::move(leaves), arguments).build(tree);
+py::object rebuild(const ir::Tree& tree, std::vector<at::Tensor> leaves, const Flattener& arguments,
+                   py::handle own_results) {
+  return Rebuilder(std::move(leaves), arguments, own_results).build(tree);
 }
 
 }  // namespace kiln::python

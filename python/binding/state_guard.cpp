@@ -168,6 +168,12 @@ bool passes(const check::InputIs& input) {
                                       current_facts->inputs[input.position].is_same(*input.tensor));
 }
 
+bool passes(const check::InputsAreNot& held) {
+  return current_facts == nullptr || std::ranges::none_of(current_facts->inputs, [&](const at::Tensor& input) {
+           return std::ranges::binary_search(held.tensors, input.unsafeGetTensorImpl());
+         });
+}
+
 bool passes(const check::InputsLack& lack) {
   if (current_facts == nullptr) return true;
   for (const py::dict& attributes : current_facts->input_attributes) {
@@ -211,6 +217,13 @@ check::Any parse_check(py::handle source) {
   if (kind == "InputIs") return check::InputIs{fields[0].cast<std::size_t>(), &tensor_of(field(1))};
   if (kind == "InputProbe") return check::InputProbe{field(0), field(1)};
   if (kind == "InputsLack") return check::InputsLack{optional(0)};
+  if (kind == "InputsAreNot") {
+    check::InputsAreNot held;
+    for (const py::handle tensor : py::handle(field(0)))
+      held.tensors.push_back(tensor_of(tensor).unsafeGetTensorImpl());
+    std::ranges::sort(held.tensors);
+    return held;
+  }
   if (kind == "Metadata") {
     const at::Tensor& tensor = tensor_of(field(0));
     return check::Metadata{&tensor,           tensor.dtype(), tensor.key_set(),
@@ -246,69 +259,109 @@ bool same_value(py::handle first, py::handle second) {
   return name == "torch.device" && first.equal(second);
 }
 
-StateGuard::StateGuard(const py::list& checks) : source_(py::tuple(checks)) {
-  checks_.reserve(checks.size());
-  for (const py::handle source : source_) checks_.push_back(parse_check(source));
-  for (const check::Any& any : checks_) {
+StateGuard::Checks::Checks(py::tuple source, std::vector<check::Any> all)
+    : source(std::move(source)), all(std::move(all)) {
+  for (const check::Any& any : this->all) {
     const auto* entries = std::get_if<check::Entries>(&any);
+    const auto* metadata = std::get_if<check::Metadata>(&any);
     if (entries != nullptr && count_writes(entries->mapping)) {
-      watched_.push_back(entries);
-    } else {
-      add_addresses(unwatched_.emplace_back(any), addresses_);
+      watched.push_back(entries);
+    } else if (metadata == nullptr || !metadata->is_left_out) {
+      add_addresses(unwatched.emplace_back(any), addresses);
     }
   }
-  std::ranges::sort(watched_, {}, &check::Entries::mapping);
+  std::ranges::sort(watched, {}, &check::Entries::mapping);
 }
 
-void StateGuard::leave_out(std::span<const at::Tensor> tensors) {
-  std::unordered_set<const c10::TensorImpl*> known;
-  for (const at::Tensor& tensor : tensors) known.insert(tensor.unsafeGetTensorImpl());
-  std::erase_if(unwatched_, [&](const check::Any& any) {
-    const auto* metadata = std::get_if<check::Metadata>(&any);
-    return metadata != nullptr && !metadata->with_requires_grad &&
-           known.contains(metadata->tensor->unsafeGetTensorImpl());
-  });
-  addresses_.clear();
-  for (const check::Any& any : unwatched_) add_addresses(any, addresses_);
-}
-
-bool StateGuard::holds() const {
-  if (!source_) return false;
-  for (const void* address : addresses_) __builtin_prefetch(address);
-  return watched_dicts_hold() && std::ranges::all_of(unwatched_, passes_any);
-}
-
-bool StateGuard::watched_dicts_hold() const {
+bool StateGuard::Checks::watched_dicts_hold() const {
   const auto all_pass = [](const auto& checks) {
     return std::ranges::all_of(checks, [](const check::Entries* entries) { return passes(*entries); });
   };
   const std::uint64_t writes = dict_writes;
   // A loop at a script's top level writes to the model's globals between any two calls, and to few other dicts.
-  if (dict_writes_ && writes - *dict_writes_ <= std::min(written_dicts.size(), watched_.size())) {
-    for (std::uint64_t write = *dict_writes_; write < writes; ++write) {
+  if (writes_seen && writes - *writes_seen <= std::min(written_dicts.size(), watched.size())) {
+    for (std::uint64_t write = *writes_seen; write < writes; ++write) {
       const PyObject* dict = written_dicts[write % written_dicts.size()];
-      if (!all_pass(std::ranges::equal_range(watched_, dict, {}, &check::Entries::mapping))) return false;
+      if (!all_pass(std::ranges::equal_range(watched, dict, {}, &check::Entries::mapping))) return false;
     }
-  } else if (!all_pass(watched_)) {
+  } else if (!all_pass(watched)) {
     return false;
   }
-  dict_writes_ = writes;
+  writes_seen = writes;
   return true;
 }
 
+StateGuard::StateGuard(const py::list& checks) {
+  std::vector<check::Any> all;
+  all.reserve(checks.size());
+  for (const py::handle source : checks) all.push_back(parse_check(source));
+  checks_ = std::make_shared<const Checks>(py::tuple(checks), std::move(all));
+}
+
+void StateGuard::leave_out(std::span<const at::Tensor> tensors) {
+  if (!checks_) return;
+  std::unordered_set<const c10::TensorImpl*> known;
+  for (const at::Tensor& tensor : tensors) known.insert(tensor.unsafeGetTensorImpl());
+  std::vector<check::Any> all = checks_->all;
+  for (check::Any& any : all) {
+    if (auto* metadata = std::get_if<check::Metadata>(&any)) {
+      metadata->is_left_out = !metadata->with_requires_grad && known.contains(metadata->tensor->unsafeGetTensorImpl());
+    }
+  }
+  checks_ = std::make_shared<const Checks>(checks_->source, std::move(all));
+}
+
+void StateGuard::follow_new_weights(const py::list& checks) {
+  if (!checks_) return;
+  std::vector<check::Any> all = checks_->all;
+  for (std::size_t position = 0; position < checks.size(); ++position) {
+    const py::object source = checks[position];
+    if (position == all.size()) {
+      all.push_back(parse_check(source));
+    } else if (auto* metadata = std::get_if<check::Metadata>(&all[position])) {
+      // What it expects is what the recorded run saw.
+      metadata->tensor = &tensor_of(source.attr("tensor"));
+    } else if (!source.is(checks_->source[position])) {
+      all[position] = parse_check(source);
+    }
+  }
+  checks_ = std::make_shared<const Checks>(py::tuple(checks), std::move(all));
+}
+
+void StateGuard::set_companions(const py::object& lock, const py::dict& own_results) {
+  if (!lock.is_none()) lock_ = lock;
+  if (!own_results.empty()) own_results_ = own_results;
+}
+
+bool StateGuard::holds() const {
+  const std::shared_ptr<const Checks> checks = checks_;
+  if (!checks) return false;
+  for (const void* address : checks->addresses) __builtin_prefetch(address);
+  if (!checks->watched_dicts_hold() || !std::ranges::all_of(checks->unwatched, passes_any)) return false;
+  is_stale_ = false;
+  // Where another thread has put other weights in, the caller's captures may still be the old ones.
+  return checks == checks_;
+}
+
 std::vector<std::size_t> StateGuard::failing() const {
+  const std::shared_ptr<const Checks> checks = checks_;
   std::vector<std::size_t> positions;
-  for (std::size_t position = 0; position < checks_.size(); ++position) {
-    if (!passes_any(checks_[position])) positions.push_back(position);
+  for (std::size_t position = 0; checks && position < checks->all.size(); ++position) {
+    if (!passes_any(checks->all[position])) positions.push_back(position);
   }
   return positions;
 }
 
-void StateGuard::clear() {
-  watched_.clear();
-  unwatched_.clear();
-  checks_.clear();
-  source_ = py::object();
+int StateGuard::traverse(visitproc visit, void* arg) const {
+  if (checks_) Py_VISIT(checks_->source.ptr());
+  Py_VISIT(own_results_.ptr());
+  return 0;
+}
+
+void StateGuard::retire() {
+  is_retired_ = true;
+  checks_.reset();
+  own_results_ = py::object();
 }
 
 }  // namespace kiln::python

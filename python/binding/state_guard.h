@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <variant>
@@ -73,6 +75,8 @@ struct Metadata {
   std::vector<std::int64_t> layout;
   bool with_requires_grad;
   bool requires_grad;
+  /// The engine checks the same.
+  bool is_left_out = false;
 };
 struct Probe {
   PyObject* read;
@@ -86,6 +90,10 @@ struct InputIs {
   std::size_t position;
   const at::Tensor* tensor;
 };
+struct InputsAreNot {
+  /// Sorted.
+  std::vector<const c10::TensorImpl*> tensors;
+};
 struct InputsLack {
   /// Null stands for every name.
   PyObject* names;
@@ -98,8 +106,8 @@ struct PositionalCount {
   std::size_t count;
 };
 
-using Any = std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputFlags, InputIs, InputsLack,
-                         InputProbe, PositionalCount>;
+using Any = std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputFlags, InputIs, InputsAreNot,
+                         InputsLack, InputProbe, PositionalCount>;
 
 }  // namespace check
 
@@ -115,30 +123,56 @@ class StateGuard final : public runtime::HostGuard {
     const CallScope no_call(nullptr);
     return holds();
   }
+  [[nodiscard]] bool is_retired() const override { return is_retired_; }
   /// The positions of the checks that do not hold.
   [[nodiscard]] std::vector<std::size_t> failing() const;
 
   /// Drops the checks of these tensors' dtypes, devices, sizes and strides, which the caller makes from now on.
   void leave_out(std::span<const at::Tensor> tensors);
 
-  /// The one reference that it owns, for the garbage collector. Null after `clear`.
-  [[nodiscard]] PyObject* referent() const { return source_.ptr(); }
+  /// The checks as Python gave them. Empty once it is retired.
+  [[nodiscard]] py::tuple checks() const { return checks_ ? checks_->source : py::tuple(); }
+  /// Takes the same checks, and perhaps more after them, with other weights in place of some.
+  void follow_new_weights(const py::list& checks);
+
+  /// What a compiled call needs beside the plan: the lock that the recorded run took, or None, and the `own_results` of
+  /// `rebuild`.
+  void set_companions(const py::object& lock, const py::dict& own_results);
+  /// These two are null where there is none.
+  [[nodiscard]] const py::object& lock() const { return lock_; }
+  [[nodiscard]] const py::object& own_results() const { return own_results_; }
+
+  /// Whether it has failed to hold ever since this was last asked.
+  bool stayed_stale() { return std::exchange(is_stale_, true); }
+
+  int traverse(visitproc visit, void* arg) const;
   /// Lets go of every object. It never holds again.
-  void clear();
+  void retire();
 
  private:
-  [[nodiscard]] bool watched_dicts_hold() const;
+  struct Checks {
+    Checks(py::tuple source, std::vector<check::Any> all);
 
-  py::object source_;
-  std::vector<check::Any> checks_;
-  /// Those on dicts that report their writes, in the order of the dicts' addresses.
-  std::vector<const check::Entries*> watched_;
-  /// Those that can fail without a write to such a dict. They are copies, so that they lie side by side.
-  std::vector<check::Any> unwatched_;
-  /// What `unwatched_` will read, to be fetched all at once: the kernels have pushed it out of the caches.
-  std::vector<const void*> addresses_;
-  /// How many writes to guarded dicts there had been when `watched_` last passed.
-  mutable std::optional<std::uint64_t> dict_writes_;
+    py::tuple source;
+    std::vector<check::Any> all;
+    /// Those on dicts that report their writes, in the order of the dicts' addresses.
+    std::vector<const check::Entries*> watched;
+    /// Those that can fail without a write to such a dict. They are copies, so that they lie side by side.
+    std::vector<check::Any> unwatched;
+    /// What `unwatched` will read, to be fetched all at once: the kernels have pushed it out of the caches.
+    std::vector<const void*> addresses;
+    /// How many writes to guarded dicts there had been when `watched` last passed.
+    mutable std::optional<std::uint64_t> writes_seen;
+
+    [[nodiscard]] bool watched_dicts_hold() const;
+  };
+
+  /// A probe may let another thread run, which may replace these, so whoever reads them takes a reference.
+  std::shared_ptr<const Checks> checks_;
+  py::object lock_;
+  py::object own_results_;
+  mutable bool is_stale_ = false;
+  std::atomic<bool> is_retired_ = false;
 };
 
 }  // namespace kiln::python

@@ -13,8 +13,9 @@ void record_example(py::handle host, const py::tuple& args, const py::dict& kwar
   on_example(host, args, kwargs, [](runtime::Engine& engine, runtime::Call& call) { engine.record_example(call); });
 }
 
-void warm_up(py::handle host, const py::tuple& args, const py::dict& kwargs) {
-  on_example(host, args, kwargs, [](runtime::Engine& engine, runtime::Call& call) { engine.warm_up(call); });
+void warm_up(py::handle host, const py::tuple& args, const py::dict& kwargs, bool made_up) {
+  const auto example = made_up ? runtime::Example::MadeUp : runtime::Example::Given;
+  on_example(host, args, kwargs, [&](runtime::Engine& engine, runtime::Call& call) { engine.warm_up(call, example); });
 }
 
 /// For each stored trace in the present modes, the calls that reach its plans, as their arguments' names and values.
@@ -42,7 +43,9 @@ py::list stored_calls(py::handle host) {
 }  // namespace
 
 void bind_warming(py::class_<Dispatcher>& dispatcher) {
-  dispatcher.def("record_example", &record_example).def("warm_up", &warm_up).def("stored_calls", &stored_calls);
+  dispatcher.def("record_example", &record_example)
+      .def("warm_up", &warm_up, py::arg("args"), py::arg("kwargs"), py::kw_only(), py::arg("made_up"))
+      .def("stored_calls", &stored_calls);
 }
 
 }  // namespace kiln::python

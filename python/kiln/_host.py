@@ -59,24 +59,23 @@ class Host(_C.Dispatcher):
     def describe_original(self) -> None:
         is_assigned = _assignment.assignment_of(self.module) is not None
         found: list[checks.Check] = []
+        tables: list[checks.Check] = []
         hooks: list[dict[int, Any]] = []
         for module in self.modules():
             attributes = vars(module)
             found.append(checks.named_entries(attributes, _ROOT_NAMES if module is self.module else _TREE_NAMES))
             if "training" not in attributes:  # TorchScript keeps it elsewhere.
                 found.append(checks.Probe(functools.partial(is_training, module), is_training(module)))
-            found += [
-                checks.all_entries(attributes[name])
-                for name in _TREE_TABLES
-                if type(attributes.get(name)) in (dict, OrderedDict)
-            ]
+            for name in _TREE_TABLES:
+                if type(attributes.get(name)) in (dict, OrderedDict):
+                    (found if name == "_modules" else tables).append(checks.all_entries(attributes[name]))
         if self.module is not None:
             hooks += [getattr(self.module, name) for name in _HOOK_TABLES]
             hooks += [getattr(torch.nn.modules.module, "_global" + name) for name in _HOOK_TABLES]
         found += map(checks.all_entries, hooks)
         hooked = any(hooks) or is_assigned
         traces = _C.traces_of(self)
-        self.bind(rows_of(self.module), self.modes(), self.parameters(), hooked, found)
+        self.bind(rows_of(self.module), self.modes(), self.parameters(), hooked, found, tables)
         if not _C.traces_of(self):  # A parameter or buffer has come or gone, which they may never have read.
             self.remember(traces)
         self.children.start_again()
@@ -96,11 +95,16 @@ class Host(_C.Dispatcher):
             hosts += host.children.hosts()
         return hosts
 
-    def watch(self, inputs: list[torch.Tensor], floats: list[tuple[str, int, torch.Tensor]]) -> Watch:
+    def watch(self, inputs: list[torch.Tensor], floats: list[tuple[str, int, torch.Tensor]], revocable: bool) -> Watch:
         if floats:
             varying = list(map(Varying._make, floats))
             return FloatWatch(self.original, self.forward, self.modules(), self.last_run, inputs, varying)
-        return Watch(self.original, self.forward, self.modules(), self.last_run, inputs)
+        return Watch(self.original, self.forward, self.modules(), self.last_run, inputs, revocable)
+
+    def initialise_lazy_root(self, args: Args, kwargs: Kwargs) -> None:
+        """An example goes straight to `forward`, past the hook in which a lazy module makes its weights."""
+        if isinstance(self.original, torch.nn.Module) and "_initialize_hook" in vars(self.original):
+            self.original._infer_parameters(self.original, args, kwargs)  # type: ignore[operator]
 
     def run_original(self, args: Args, kwargs: Kwargs) -> Any:
         return self.forward(*args, **kwargs)

@@ -137,6 +137,16 @@ def contents(container: Any) -> object:
     return parts and (parts.keys, parts.children)
 
 
+def restore(container: Any, earlier: Any) -> None:
+    """Takes what `contents` gave."""
+    if type(container) is list:
+        refill(container, [], earlier)
+    elif type(container) is dict:
+        refill(container, [key for key, _ in earlier], [item for _, item in earlier])
+    else:
+        refill(container, *earlier)
+
+
 def refill(container: Any, keys: list[Any], children: list[Any]) -> Any:
     """Gives a mutable container these contents, without running its class's checks a second time."""
     cls = type(container)

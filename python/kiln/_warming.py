@@ -13,16 +13,17 @@ from ._wrapper import host_of
 def warm_up(fast: Any, /, *args: Any, **kwargs: Any) -> None:
     """Traces and compiles a call under `no_grad`, with no effect on the model, its inputs or the random generator.
 
-    Without arguments it does so for each stored signature in the current mode, and for all of its ranges.
+    What the model does only once, such as filling a cache or initialising a layer, stays done. Without
+    arguments it does so for each stored signature in the current mode, and for all of its ranges.
     """
     host = host_of(fast, "warm_up")
     if args or kwargs:
-        host.warm_up(args, kwargs)
+        host.warm_up(args, kwargs, made_up=False)
         return
     for names, values in host.stored_calls():
         # The model may reject made-up values, as it may an index of 1 or a singular matrix.
         with contextlib.suppress(RuntimeError, IndexError):
-            host.warm_up(*arguments_of(names, values, host))
+            host.warm_up(*arguments_of(names, values, host), made_up=True)
 
 
 def arguments_of(names: list[str | None], values: list[Any], host: Host) -> tuple[Args, Kwargs]:

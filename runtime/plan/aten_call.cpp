@@ -109,8 +109,10 @@ bool AtenCall::operator()(c10::function_ref<at::Tensor(ir::ValueId)> read,
       stack[position] = std::move(*list);
     }
   }
-  if (undo != nullptr) undo->note(trace::traits_of(resolved_->op, stack), stack);
+  const trace::OpTraits traits = undo != nullptr ? trace::traits_of(resolved_->op, stack) : trace::OpTraits();
+  if (undo != nullptr) undo->before_op(traits, stack);
   resolved_->op.callBoxed(stack);
+  if (undo != nullptr) undo->after_op(traits, stack);
   for (std::size_t i = 0; i < stack.size(); ++i) {
     if (!match_result(std::move(stack[i]), *schema.returns()[i].real_type(), resolved_->results[i], define))
       return false;

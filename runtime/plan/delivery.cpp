@@ -6,6 +6,7 @@
 #include <map>
 
 #include "runtime/plan/tensors.h"
+#include "runtime/plan/thread_limit.h"
 
 namespace kiln::runtime {
 namespace {
@@ -101,6 +102,7 @@ std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outpu
   }
   // Last, so that nothing is written if making the results fails. Version counters are the engine's to move.
   for (const Write& write : writes_) {
+    const ThreadLimit limit(call.threads);
     const c10::Storage& contents = outputs[write.output];
     char* first = static_cast<char*>(call.tensor(write.anchor).mutable_data_ptr()) - write.anchor.byte_offset;
     tensor_in(borrow_storage(first, static_cast<std::int64_t>(contents.nbytes())), write.value)

@@ -8,11 +8,15 @@
 
 #include "compiler/decompose/op_table.h"
 #include "runtime/plan/tensors.h"
+#include "runtime/plan/thread_limit.h"
 
 namespace kiln::runtime {
 namespace {
 
 using BufferKind = lower::Buffer::Kind;
+
+/// A run can be interrupted only between regions.
+constexpr double kLongestRegionCycles = 1e8;
 
 std::string step_label(const ir::Trace& trace, const std::vector<std::int32_t>& origins) {
   std::string label;
@@ -55,9 +59,14 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
   }
   for (const lower::BufferId output : program.outputs) output_slots_.push_back(slots[output]);
 
+  double region_cycles = 0;
   for (lower::Step& step : program.steps) {
     if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
-      if (steps_.empty() || !std::holds_alternative<Region>(steps_.back())) steps_.emplace_back(Region());
+      if (steps_.empty() || !std::holds_alternative<Region>(steps_.back()) || region_cycles > kLongestRegionCycles) {
+        steps_.emplace_back(Region());
+        region_cycles = 0;
+      }
+      region_cycles += compute->cycles;
       StepInfo info{step_label(recording.trace, compute->origins), true, static_cast<double>(compute->flops.fixed())};
       std::get<Region>(steps_.back()).add(std::move(*compute), std::move(info));
     } else if (const auto* aten = std::get_if<lower::AtenStep>(&step)) {
@@ -113,6 +122,7 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
   };
 
   for (const auto& step : steps_) {
+    if (call.between_steps && &step != &steps_.front()) call.between_steps();
     if (const auto* region = std::get_if<Region>(&step)) {
       region->run(frame, code_, call.threads);
     } else if (const auto* aten = std::get_if<LabelledAtenStep>(&step)) {

@@ -29,6 +29,7 @@ struct CallArguments {
   std::span<const at::Tensor> inputs;
   std::span<const at::Tensor> captures;
   int threads = 0;
+  c10::function_ref<void()> between_steps = nullptr;
 
   [[nodiscard]] const at::Tensor& tensor(const Anchor& anchor) const {
     return (anchor.is_input ? inputs : captures)[anchor.position];

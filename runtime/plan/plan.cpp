@@ -1,12 +1,11 @@
 #include "runtime/plan/plan.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/DefaultDtype.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <mutex>
 #include <optional>
 #include <utility>
 
@@ -15,36 +14,13 @@
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/text.h"
 #include "compiler/passes/passes.h"
+#include "compiler/trace/draw_log.h"
 #include "compiler/trace/fork_safety.h"
 #include "runtime/plan/folds.h"
 #include "runtime/plan/instances.h"
 
 namespace kiln::runtime {
 namespace {
-
-/// Puts the default generator back as it was, unless the run is kept.
-class GeneratorRollback {
- public:
-  explicit GeneratorRollback(bool is_needed) {
-    if (!is_needed) return;
-    generator_ = at::detail::getDefaultCPUGenerator();
-    const std::scoped_lock lock(generator_.mutex());
-    state_ = generator_.get_state();
-  }
-  ~GeneratorRollback() {
-    if (!state_.defined()) return;
-    const std::scoped_lock lock(generator_.mutex());
-    generator_.set_state(state_);
-  }
-  GeneratorRollback(const GeneratorRollback&) = delete;
-  GeneratorRollback& operator=(const GeneratorRollback&) = delete;
-
-  void keep() { state_.reset(); }
-
- private:
-  at::Generator generator_;
-  at::Tensor state_;
-};
 
 OpCounts count_ops(const ir::Trace& trace, const std::vector<bool>& generated) {
   OpCounts counts;
@@ -190,21 +166,25 @@ bool Plan::serves(std::span<const at::Tensor> inputs, std::span<const std::int64
 }
 
 PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
-                     std::span<const std::int64_t> symbols) const {
+                     std::span<const std::int64_t> symbols, c10::function_ref<void()> between_steps) const {
   const auto sized = parts_->by_size ? parts_->by_size->at(symbols) : nullptr;
   const Instance* instance = parts_->only ? &*parts_->only : sized.get();
   if (instance == nullptr) throw ir::InternalError("a plan is run at sizes that it does not serve");
-  const CallArguments call{inputs, captures, threads};
+  const CallArguments call{inputs, captures, threads, between_steps};
   PlanResult result;
   const auto folded = parts_->folds.current(call, result);
   if (!folded) return result;
 
-  GeneratorRollback rollback(parts_->is_random);
+  std::optional<trace::DrawLog> draws;
+  if (parts_->is_random) draws.emplace();
+  auto rewind = c10::make_scope_exit([&] {
+    if (draws) draws->rewind();
+  });
   Outputs outputs;
   instance->executable.run(call, folded->data, parts_->memory->arenas, outputs, result);
   if (result.status != PlanResult::Status::Done) return result;
   result.outputs = instance->delivery.deliver(call, outputs);
-  rollback.keep();
+  rewind.release();
   return result;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/TensorBody.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <map>
@@ -47,6 +48,8 @@ struct PlanResult {
     Missed,
     /// A kernel met what eager rejects, such as an index out of range. The interpreter will raise eager's own error.
     Faulted,
+    /// It did not run, because the model changed while the call waited for the model's lock.
+    Outdated,
   };
   /// Unless it is `Done`, the call has had no effect: nothing was written, and the generator is as it was.
   Status status = Status::Done;
@@ -71,9 +74,11 @@ class Plan {
 
   /// `inputs` and `captures` stand beside the trace's. The caller has checked that their dtypes, sizes, strides and
   /// overlaps are those recorded, or that it `serves` them. The plan itself notices where a capture is another tensor
-  /// than before, or has other values. `threads` is as in `Options`.
+  /// than before, or has other values. `threads` is as in `Options`. `between_steps` may throw to end the run, which
+  /// then has no effect.
   [[nodiscard]] PlanResult run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
-                               std::span<const std::int64_t> symbols = {}) const;
+                               std::span<const std::int64_t> symbols = {},
+                               c10::function_ref<void()> between_steps = nullptr) const;
 
   [[nodiscard]] const OpCounts& op_counts() const;
 

@@ -184,14 +184,4 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
   }
 }
 
-ThreadLimit::ThreadLimit(int threads) {
-  if (threads <= 0 || threads >= at::get_num_threads()) return;
-  previous_ = omp_get_max_threads();
-  omp_set_num_threads(threads);
-}
-
-ThreadLimit::~ThreadLimit() {
-  if (previous_ > 0) omp_set_num_threads(previous_);
-}
-
 }  // namespace kiln::runtime

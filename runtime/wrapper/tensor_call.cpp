@@ -66,7 +66,8 @@ bool TensorCall::has_arguments(const ir::Tree& tree) {
   return original_ != nullptr;
 }
 
-void TensorCall::begin_trace() {
+void TensorCall::begin_trace(bool revocable) {
+  is_revocable_ = revocable;
   aliases_.clear();
   for (const std::size_t first : first_positions(number_inputs(inputs()))) {
     const at::Tensor& input = inputs()[first];
@@ -89,7 +90,7 @@ void TensorCall::run_original() {
 
 TracedRun TensorCall::end_trace() {
   is_traced_ = false;
-  for (std::size_t i = 0; i < aliases_.size(); ++i) {
+  for (std::size_t i = 0; i < aliases_.size() && !is_revocable_; ++i) {
     // The model reshaped its argument in place. That refuses the trace, but the caller must still see it.
     if (!has_geometry_of(aliases_[i], inputs()[i])) inputs()[i].set_data(aliases_[i].variable_data());
   }

@@ -22,7 +22,7 @@ class TensorCall final : public Call {
   const ir::Tree& arguments() override;
   bool has_arguments(const ir::Tree& tree) override;
   void run_original() override;
-  void begin_trace() override;
+  void begin_trace(bool revocable) override;
   std::span<const at::Tensor> traced_inputs() override { return aliases_; }
   TracedRun end_trace() override;
   void warn(const std::string& message) override;
@@ -38,6 +38,7 @@ class TensorCall final : public Call {
   /// model keeps shows in its count of references.
   std::vector<at::Tensor> aliases_;
   bool is_traced_ = false;
+  bool is_revocable_ = false;
   c10::IValue result_;
 };
 

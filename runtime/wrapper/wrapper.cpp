@@ -108,14 +108,14 @@ std::vector<at::Tensor> Wrapper::run_as(std::span<const at::Tensor> inputs, cons
 }
 
 void Wrapper::warm_up(std::span<const at::Tensor> inputs) {
-  warm_up_as(inputs, forms_.for_positions(inputs, loaded_modes_));
+  warm_up_as(inputs, forms_.for_positions(inputs, loaded_modes_), Example::Given);
 }
 
-void Wrapper::warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form) {
+void Wrapper::warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form, Example example) {
   const c10::AutoGradMode no_grad(false);
   const auto tree = synchronise();
   TensorCall call(inputs, modes(*tree), original(), form);
-  engine_.warm_up(call);
+  engine_.warm_up(call, example);
 }
 
 void Wrapper::warm_up_stored() {
@@ -123,7 +123,7 @@ void Wrapper::warm_up_stored() {
   for (const auto& guarded : engine_.traces()) {
     if (guarded->signature.training != modes(*tree)) continue;
     warm_up_on_examples(*guarded, [&](const std::vector<at::Tensor>& inputs) {
-      warm_up_as(inputs, original_ ? nullptr : &guarded->signature.arguments);
+      warm_up_as(inputs, original_ ? nullptr : &guarded->signature.arguments, Example::MadeUp);
     });
   }
 }

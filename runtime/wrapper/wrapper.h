@@ -54,7 +54,7 @@ class Wrapper {
   [[nodiscard]] const std::vector<bool>& modes(const ModuleTree& tree) const;
   [[nodiscard]] const detail::Original* original() const { return original_ ? &*original_ : nullptr; }
   std::vector<at::Tensor> run_as(std::span<const at::Tensor> inputs, const ir::Tree* form);
-  void warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form);
+  void warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form, Example example);
 
   std::optional<detail::Original> original_;
   std::shared_ptr<torch::nn::Module> members_;

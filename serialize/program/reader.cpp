@@ -106,11 +106,14 @@ std::vector<bool> read_modes(const Field& field) {
 }
 
 ir::Signature read_signature(const Field& field) {
+  const auto read_position = [](const Field& item) { return item.integer<std::int32_t>(); };
   return {.arguments = read_tree(field.member("arguments")),
           .inputs = field.member("inputs").each(read_input),
           .overlaps = field.member("overlaps").each(read_overlap),
           .training = read_modes(field.member("modes")),
-          .default_dtype = read_dtype(field.member("default_dtype"))};
+          .default_dtype = read_dtype(field.member("default_dtype")),
+          .distinct_inputs = field.has("distinct_inputs") ? field.member("distinct_inputs").each(read_position)
+                                                          : std::vector<std::int32_t>()};
 }
 
 ir::NamedArgument read_named_argument(const Field& field) {

@@ -112,6 +112,9 @@ void verify_signature(const ir::Signature& signature) {
     require(overlap.byte_distance >= -limits::kElements && overlap.byte_distance <= limits::kElements,
             "overlapping inputs are too far apart");
   }
+  for (const std::int32_t input : signature.distinct_inputs) {
+    require(is_index(input, signature.inputs.size()), "an input that must be distinct is not among the call's");
+  }
 }
 
 void verify_values(const ir::Trace& trace, std::size_t table_size) {

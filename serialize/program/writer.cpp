@@ -90,11 +90,13 @@ std::string write_modes(const std::vector<bool>& training) {
 }
 
 json write_signature(const ir::Signature& signature) {
-  return {{"arguments", write_tree(signature.arguments)},
-          {"inputs", write_each(signature.inputs, write_input)},
-          {"overlaps", write_each(signature.overlaps, write_overlap)},
-          {"modes", write_modes(signature.training)},
-          {"default_dtype", ir::name_of(signature.default_dtype)}};
+  json object = {{"arguments", write_tree(signature.arguments)},
+                 {"inputs", write_each(signature.inputs, write_input)},
+                 {"overlaps", write_each(signature.overlaps, write_overlap)},
+                 {"modes", write_modes(signature.training)},
+                 {"default_dtype", ir::name_of(signature.default_dtype)}};
+  if (!signature.distinct_inputs.empty()) object["distinct_inputs"] = signature.distinct_inputs;
+  return object;
 }
 
 json write_named_argument(const ir::NamedArgument& argument) {

@@ -9,6 +9,7 @@ import torch
 
 from .._C import NO_LIMIT
 from .._errors import Error, FormatError, NotTraceable
+from .._guards.undo import undoing
 from .._host import Host
 from .._table import rows_of
 from .example import Example, OpenDim, Place, open_dims, sizes_above_one
@@ -50,7 +51,8 @@ class Declaration:
         self._exported, captures = self._enlarged_example()
         tensors = [*(row.tensor for row in rows_of(self._host.module)), *captures]
         weights = list({id(tensor): tensor for tensor in tensors}.values())
-        program = with_plain_ops(export(self._host.forward, self._exported, self._dims, weights))
+        with undoing(self._host.original, self._host.modules()):
+            program = with_plain_ops(export(self._host.forward, self._exported, self._dims, weights))
         trace = import_program(program, program.module(check_guards=False), weights)
         _name_symbols(trace, self._dims)
         self._check_low_ends(trace)

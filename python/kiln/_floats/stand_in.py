@@ -18,6 +18,10 @@ from . import tensor_ops
 _LARGEST_EXACT = 2**53
 
 
+class Abandoned(BaseException):
+    """Ends the run from within. The model's own `except Exception` lets it pass."""
+
+
 class Uses:
     """What one run did with its stand-ins."""
 
@@ -69,10 +73,15 @@ class StandIn:
 
 
 def read(value: Any) -> Any:
-    """The float that `value` stands for, which makes the trace useless for others. Anything else stays as it is."""
+    """The float that `value` stands for, where the run is over or this is another thread. Anything else stays as it is.
+
+    The recorded run itself ends here, before a stand-in can become the key of a cache.
+    """
     if type(value) is not StandIn:
         return value
     value._kiln_uses.needed |= value._kiln_sources
+    if is_live(value):
+        raise Abandoned
     return value._kiln_value
 
 

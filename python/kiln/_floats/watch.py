@@ -1,27 +1,21 @@
 """Watches a recorded run in which some float arguments are stand-ins."""
 
-import collections
 import ctypes
 import gc
 import sys
 from collections.abc import Callable, Collection
-from types import CellType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from .._guards import bytecode, monitor
-from .._guards.namespace import instance_dict, slot_values, slots_of
 from .._guards.watch import LastRun, Watch
-from .stand_in import StandIn, Uses, is_live, read, read_all
+from .stand_in import Abandoned, StandIn, Uses, is_live
 
 
 class NeedsValues(Exception):
     """Asks the binding to make the call again, with the floats that its arguments name as constants."""
-
-
-class _Abandoned(BaseException):
-    """Ends the run from within. The model's own `except Exception` lets it pass."""
 
 
 class Varying(NamedTuple):
@@ -41,7 +35,7 @@ class FloatWatch(Watch):
         inputs: list[torch.Tensor],
         floats: list[Varying],
     ) -> None:
-        super().__init__(original, forward, modules, last, inputs)
+        super().__init__(original, forward, modules, last, inputs, revocable=True)
         self._floats = floats
         self._names = frozenset(varying.name for varying in floats)
         self._uses = Uses()
@@ -49,21 +43,19 @@ class FloatWatch(Watch):
         self._lent: list[StandIn] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A run that changed Python's state cannot be made again. It is refused for that, and its result stands."""
+        """A run that needs a value, or keeps a stand-in, is taken back and made again with real floats."""
         try:
             result = super().run(*self._with_stand_ins(args, kwargs))
-        except _Abandoned as abandoned:
-            raise NeedsValues(*abandoned.args) from None
+        except Abandoned:
+            raise NeedsValues(*self._uses.needed or self._names) from None
         except Exception:
-            if not self.is_refused():
-                # The stand-ins may be the cause. If not, the error comes again.
-                raise NeedsValues(*self._names) from None
-            self._end()
-            raise
-        kept = self._end()
-        if self._uses.needed and not self.is_refused():
-            raise NeedsValues(*self._uses.needed)
-        return read_all(result) if kept else result
+            # The stand-ins may be the cause. If not, the error comes again.
+            raise NeedsValues(*self._names) from None
+        finally:
+            self._uses.thread = self._uses.excused = None
+        if needed := self._uses.needed.union(*(stand_in._kiln_sources for stand_in in self._kept())):
+            raise NeedsValues(*needed)
+        return result
 
     def _with_stand_ins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         positional, keywords = list(args), dict(kwargs)
@@ -73,17 +65,16 @@ class FloatWatch(Watch):
             holder[key] = StandIn(holder[key], tensor, frozenset({name}), self._uses)
         return tuple(positional), keywords
 
-    def _end(self) -> bool:
-        """Whether the run returned or stored a stand-in. Those that it stored become floats."""
-        self._uses.thread = self._uses.excused = None
-        while self._lent:
-            read(self._lent.pop())
+    def _kept(self) -> list[StandIn]:
         if any(made() is not None for made in self._uses.made):
             gc.collect(0)
-        kept = [stand_in for made in self._uses.made if (stand_in := made()) is not None]
-        for stand_in in kept:
-            _exchange_for_value(stand_in, but_in=kept)
-        return bool(kept)
+        return [stand_in for made in self._uses.made if (stand_in := made()) is not None]
+
+    def on_start(self, frame: FrameType) -> None:
+        super().on_start(frame)
+        # What could not be taken back has not happened yet.
+        if self._surroundings.logged_at or self._unseen_state():
+            self._abandon(self._names)
 
     def on_call(self, frame: FrameType, offset: int, function: Any, first_argument: Any) -> None:
         # `type` tells a stand-in from a float, which only PyTorch's search for `__torch_function__` should.
@@ -99,11 +90,10 @@ class FloatWatch(Watch):
     def _refuse(self, reason: str) -> None:
         # What is refused, such as printing, has not happened yet.
         self._abandon(self._names)
-        super()._refuse(reason)
 
     def _abandon(self, needed: frozenset[str]) -> None:
-        if not self.is_refused():
-            raise _Abandoned(*needed)
+        self._uses.needed |= needed
+        raise Abandoned
 
     def _keep_through_conversion(self, frame: FrameType, offset: int, stand_in: StandIn) -> None:
         """`ratio = float(ratio)`, as torchvision has it, leaves a float as it is. But `float()` must return a real one,
@@ -122,21 +112,3 @@ class FloatWatch(Watch):
         self._uses.excused = stand_in
         self._lent.append(stand_in)
         monitor.before_instruction(frame, next_offset, exchange)
-
-
-def _exchange_for_value(stand_in: StandIn, but_in: object) -> None:
-    value = read(stand_in)
-    for holder in gc.get_referrers(stand_in):
-        # Since Python 3.13, what refers to an attribute's value can be the object and not its `__dict__`.
-        for table in (holder, instance_dict(holder)):
-            if isinstance(table, dict):
-                table.update({key: value for key, item in table.items() if item is stand_in})
-        slots = slots_of(type(holder))
-        for name, item in slot_values(holder, slots).items():
-            if item is stand_in:
-                slots[name].__set__(holder, value)
-        if isinstance(holder, list | collections.deque) and holder is not but_in:
-            for position in [position for position, item in enumerate(holder) if item is stand_in]:
-                holder[position] = value
-        elif isinstance(holder, CellType):
-            holder.cell_contents = value

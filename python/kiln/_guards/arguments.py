@@ -1,12 +1,13 @@
 """What a run learns of its tensor arguments beyond the dtypes, sizes and strides that a signature holds."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from . import checks
+from .namespace import instance_dict
 from .reads import Reads, version_of
 
 _Property = Callable[[torch.Tensor], object]
@@ -15,7 +16,7 @@ _Property = Callable[[torch.Tensor], object]
 _PROPERTIES: dict[str, _Property] = {
     "_version": version_of,
     "_is_view": torch.Tensor._is_view,
-    "_base": torch.Tensor._is_view,
+    "_base": lambda tensor: _layout_of(tensor._base),
     "is_shared": torch.Tensor.is_shared,
     "retains_grad": lambda tensor: tensor.retains_grad,
     "grad_fn": lambda tensor: type(tensor.grad_fn),
@@ -34,6 +35,11 @@ class Arguments:
         self._attributes = {name for tensor in tensors for name in vars(tensor)}
         self._versions = _each(version_of, tensors)
         self.asked_for_class = False
+        # The run may have asked whether one of them is a tensor that it holds.
+        self.asked_for_identity = False
+        # By position, those that it may have compared with one another, and those that it used as keys.
+        self._compared: set[int] = set()
+        self._hashed: set[int] = set()
 
     def __contains__(self, value: object) -> bool:
         return any(value is tensor for tensor in self._tensors)
@@ -41,8 +47,31 @@ class Arguments:
     def any_within(self, value: object, depth: int = _DEEPEST_CONTAINER) -> bool:
         if type(value) not in (list, tuple, dict):
             return value in self
-        items: Any = value.values() if type(value) is dict else value
-        return depth > 0 and any(self.any_within(item, depth - 1) for item in items)
+        return depth > 0 and any(self.any_within(item, depth - 1) for item in _items_of(value))
+
+    def shares_memory_with(self, value: object) -> bool:
+        """Anything but a tensor may stand for one that cannot be seen."""
+        return not isinstance(value, torch.Tensor) or any(torch._C._is_alias_of(value, one) for one in self._tensors)
+
+    def note_comparison(self, values: Iterable[object]) -> None:
+        """The run may use `is` on any two of those within `values`."""
+        positions = {position for value in values for position in self._positions_within(value)}
+        if len(positions) > 1:
+            self._compared |= positions
+
+    def note_hash(self, value: object) -> None:
+        if positions := self._positions_within(value, depth=0):
+            self._hashed |= positions
+            self.asked_for_identity = True
+
+    def distinct_positions(self) -> list[int]:
+        """Of those that must be different tensors in a later call too."""
+        return sorted(self._compared | (self._hashed if len(self._hashed) > 1 else set()))
+
+    def bases(self) -> list[torch.Tensor]:
+        """The tensors that the run can reach as a `_base`, and in no other way."""
+        bases = (tensor._base for tensor in self._tensors if "_base" in self._reads.tensor_names)
+        return [base for base in bases if base is not None and not self._reads.has_reached(base) and base not in self]
 
     def held(self) -> list[checks.Check]:
         """For those that the run can also reach through its state."""
@@ -55,7 +84,17 @@ class Arguments:
                 self._check_new_output(tensor)
         if "grad" in self._reads.names and any(map(_has_gradient, self._tensors)):
             self._reads.obstacle = ("it may read an argument's `grad`", "grad")
-        return self._attribute_checks() + self._property_checks()
+        found = self._attribute_checks() + self._property_checks()
+        if self.asked_for_identity and self._reads.tensors and not self.held():
+            found.append(checks.InputsAreNot(tuple(self._reads.tensors)))
+        return found
+
+    def _positions_within(self, value: object, depth: int = _DEEPEST_CONTAINER) -> set[int]:
+        """A tensor that was passed twice has its first position."""
+        if issubclass(type(value), torch.Tensor):
+            return set([position for position, tensor in enumerate(self._tensors) if tensor is value][:1])
+        items = _items_of(value) if depth > 0 and not self._reads.has_reached(value) else ()
+        return {position for item in items for position in self._positions_within(item, depth - 1)}
 
     def _check_new_output(self, tensor: torch.Tensor) -> None:
         if vars(tensor):
@@ -89,6 +128,16 @@ class Arguments:
             )
             for read in properties
         ]
+
+
+def _items_of(value: Any) -> Iterable[object]:
+    if issubclass(type(value), list | tuple):
+        return tuple(value)
+    return tuple(dict.values(value if issubclass(type(value), dict) else instance_dict(value) or {}))
+
+
+def _layout_of(tensor: torch.Tensor | None) -> object:
+    return None if tensor is None else (str(tensor.dtype), tensor.shape, tensor.stride())
 
 
 def _each(read: _Property, tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:

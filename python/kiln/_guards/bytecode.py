@@ -7,6 +7,9 @@ from types import CodeType, FrameType
 
 _GLOBAL_OPS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"})
 _SINGLE_LOADS = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"})
+_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")
+_COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+_INSPECTORS = frozenset("eq ne __eq__ __ne__ contains index count str repr ascii format format_map".split())
 # The plain instructions that the compiler's short forms stand for.
 _PLAIN_FORMS = {
     "EXTENDED_ARG": (),
@@ -29,6 +32,13 @@ class Names:
     globals: frozenset[str]
     # With their leading dots.
     imports: tuple[str, ...]
+    # It uses `is` on something other than a constant.
+    tests_identity: bool
+    # For each `is` that could have two of the call's arguments on its sides: the two parameters that it compares, or
+    # None where it compares something else.
+    compared_pairs: frozenset[tuple[str, str] | None]
+    # It may compare or format an object whole.
+    inspects_objects: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,13 +64,58 @@ def names_in(code: CodeType) -> Names:
             imports.append("." * instructions[index - 2].argval + instruction.argval)
         elif instruction.opcode in dis.hasname:
             owner = instructions[index - 1]
-            is_of_self = owner.opname in ("LOAD_FAST", "LOAD_DEREF") and owner.argval == "self"
+            is_of_self = owner.opname in _LOCAL_LOADS and owner.argval == "self"
             (of_self if is_of_self and not instruction.is_jump_target else attributes).add(instruction.argval)
     for constant in code.co_consts:
         items = constant if isinstance(constant, tuple | frozenset) else (constant,)
         attributes.update(item for item in items if isinstance(item, str) and item.isidentifier())
+    comparisons = [
+        index
+        for index in range(2, len(instructions))
+        if instructions[index].opname in _COMPARISONS and not _follows_constant(instructions, index)
+    ]
+    tests = [index for index in comparisons if instructions[index].opname == "IS_OP"]
+    formats = any(instruction.opname.startswith("FORMAT_") for instruction in instructions)
     return Names(
-        frozenset(attributes | of_self), frozenset(of_self - attributes), frozenset(global_names), tuple(imports)
+        frozenset(attributes | of_self),
+        frozenset(of_self - attributes),
+        frozenset(global_names),
+        tuple(imports),
+        bool(tests),
+        frozenset(
+            _compared_parameters(code, index) for index in tests if not _compares_with_state(instructions, index)
+        ),
+        len(comparisons) > len(tests) or formats or not _INSPECTORS.isdisjoint(attributes | global_names),
+    )
+
+
+def _follows_constant(instructions: tuple[dis.Instruction, ...], index: int) -> bool:
+    return instructions[index - 1].opname == "LOAD_CONST" and not instructions[index].is_jump_target
+
+
+def _compares_with_state(instructions: tuple[dis.Instruction, ...], index: int) -> bool:
+    """Whether a side of the comparison at `index` is a global, or an attribute of one or of `self`."""
+
+    def is_state(last: int) -> bool:
+        while instructions[last].opname == "LOAD_ATTR":
+            last -= 1
+        return instructions[last].opname == "LOAD_GLOBAL" or instructions[last].argval == "self"
+
+    return is_state(index - 1) or (instructions[index - 1].opname in _LOCAL_LOADS and is_state(index - 2))
+
+
+def _compared_parameters(code: CodeType, index: int) -> tuple[str, str] | None:
+    instructions = _instructions(code)
+    left, right = instructions[index - 2 : index]
+    stored = {instruction.argval for instruction in instructions if instruction.opname in ("STORE_FAST", "STORE_DEREF")}
+    are_plain = all(side.opname in _LOCAL_LOADS and side.argval not in stored for side in (left, right))
+    return (left.argval, right.argval) if are_plain and not right.is_jump_target else None
+
+
+def has_arguments(frame: FrameType, offset: int) -> bool:
+    """Whether the call at `offset` may be given any."""
+    return not any(
+        one.offset == offset and (one.opname, one.argval) == ("CALL", 0) for one in _instructions(frame.f_code)
     )
 
 
@@ -80,7 +135,7 @@ def string_argument(frame: FrameType, offset: int, position: int) -> str | None:
     value = None
     if name.opname == "LOAD_CONST":
         value = name.argval
-    elif name.opname in ("LOAD_FAST", "LOAD_DEREF"):
+    elif name.opname in _LOCAL_LOADS:
         value = frame.f_locals.get(name.argval)
     return value if isinstance(value, str) else None
 

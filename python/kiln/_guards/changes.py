@@ -1,11 +1,14 @@
 """What a run changed, found from the assumptions that held before it and do not hold after."""
 
+import contextlib
+import gc
+import itertools
 import types
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _C
-from .checks import MISSING, Cell, Check, Entries
+from .checks import MISSING, Cell, Check, Entries, Items, Probe
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,10 @@ class Change:
     variable: str
     # It looks like something done once, such as filling a cache, rather than like a counter or a log.
     initialises: bool
+    # The assumption that it broke.
+    check: Check
+    # What each key or position that differs held before the run, and holds now.
+    values: dict[Any, tuple[Any, Any]]
 
 
 def separate_changes(found: list[tuple[Check, str]]) -> tuple[list[Check], list[Change]]:
@@ -24,28 +31,47 @@ def separate_changes(found: list[tuple[Check, str]]) -> tuple[list[Check], list[
         if isinstance(check, Entries):
             kept += _separate_entries(check, via, changes)
         else:
-            was_unset = isinstance(check, Cell) and all(_is_unset(value) for value in check.expected)
-            changes.append(Change(via, was_unset))
+            was_unset = isinstance(check, Cell) and all(is_unset(value) for value in check.expected)
+            changes.append(Change(via, was_unset, check, differences(check)))
     return kept, changes
 
 
-def _is_unset(value: object) -> bool:
+def is_unset(value: object) -> bool:
     return value is MISSING or value is None or isinstance(value, bool)
 
 
+def differences(check: Check) -> dict[Any, tuple[Any, Any]]:
+    """What the check expects and what it would find now, by key or position, where the two differ."""
+    pairs: dict[Any, tuple[Any, Any]] = {}
+    if isinstance(check, Entries):
+        now = _entries_now(check)
+        pairs = {key: (check.expected.get(key, MISSING), now.get(key, MISSING)) for key in (*check.expected, *now)}
+    elif isinstance(check, Items | Cell):
+        items = list.__iter__(check.items) if isinstance(check, Items) else gc.get_referents(check.cell)
+        pairs = dict(enumerate(itertools.zip_longest(check.expected, items, fillvalue=MISSING)))
+    elif isinstance(check, Probe) and check.write:
+        pairs = {0: (check.expected, MISSING)}
+        with contextlib.suppress(AttributeError):
+            pairs = {0: (check.expected, check.read())}
+    return {key: pair for key, pair in pairs.items() if not _C.same_value(*pair)}
+
+
+def _entries_now(check: Entries) -> dict[Any, Any]:
+    return {key: value for key, value in dict.items(check.mapping) if (key in check.keys) != check.inverted}
+
+
 def _separate_entries(check: Entries, via: str, changes: list[Change]) -> list[Check]:
-    now = {key: value for key, value in dict.items(check.mapping) if (key in check.keys) != check.inverted}
-    pairs = {key: (check.expected.get(key, MISSING), now.get(key, MISSING)) for key in (*check.expected, *now)}
-    changed = {key: pair for key, pair in pairs.items() if not _C.same_value(*pair)}
+    changed = differences(check)
     if check.inverted and not check.keys:
-        initialises = all(_is_unset(old) for old, _ in changed.values())
+        initialises = all(is_unset(old) for old, _ in changed.values())
         names = [key for key in changed if via in ("_parameters", "_buffers", "_modules")] or [via]
-        changes += [Change(name, initialises) for name in names]
+        changes += [Change(name, initialises, check, changed) for name in names]
         return []
-    effects = {key: old for key, (old, new) in changed.items() if not _is_lazy_import(check.mapping, old, new)}
-    changes += [Change(key, _is_unset(old)) for key, old in effects.items()]
+    effects = {key: pair for key, pair in changed.items() if not _is_lazy_import(check.mapping, *pair)}
+    changes += [Change(key, is_unset(pair[0]), check, {key: pair}) for key, pair in effects.items()]
     keys = check.keys.union(effects) if check.inverted else check.keys.difference(effects)
-    return [Entries(check.mapping, {key: now[key] for key in now if key not in effects}, keys, check.inverted)]
+    expected = {key: value for key, value in _entries_now(check).items() if key not in effects}
+    return [check._replace(expected=expected, keys=keys)]
 
 
 def _is_lazy_import(variables: dict[str, Any], old: object, new: object) -> bool:

@@ -17,6 +17,8 @@ class Entries(NamedTuple):
     expected: dict[Any, Any]
     keys: frozenset[str]
     inverted: bool
+    # The class whose attributes these are, which must be told of a write to them.
+    owner: type | None = None
 
 
 class Instance(NamedTuple):
@@ -50,6 +52,8 @@ class Metadata(NamedTuple):
 
     tensor: torch.Tensor
     with_requires_grad: bool
+    # The run reached it only as a module's parameter or buffer, so another tensor could have stood in its place.
+    is_replaceable: bool
 
 
 class Probe(NamedTuple):
@@ -58,6 +62,8 @@ class Probe(NamedTuple):
     read: Callable[[], object]
     expected: object
     ambient: bool = False
+    # Makes `read()` give its argument again, where that can be done.
+    write: Callable[[Any], object] | None = None
 
 
 class InputFlags(NamedTuple):
@@ -67,6 +73,12 @@ class InputFlags(NamedTuple):
 class InputIs(NamedTuple):
     position: int
     tensor: torch.Tensor
+
+
+class InputsAreNot(NamedTuple):
+    """None of the call's tensors is one of these."""
+
+    tensors: tuple[torch.Tensor, ...]
 
 
 class InputsLack(NamedTuple):
@@ -87,7 +99,7 @@ class PositionalCount(NamedTuple):
 
 
 _OfState = Entries | Instance | Items | Cell | Function | Metadata | Probe
-_OfCall = InputFlags | InputIs | InputsLack | InputProbe | PositionalCount
+_OfCall = InputFlags | InputIs | InputsAreNot | InputsLack | InputProbe | PositionalCount
 Check = _OfState | _OfCall
 
 NEVER = Probe(bool, expected=True)

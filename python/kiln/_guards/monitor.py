@@ -91,6 +91,8 @@ def listen(listener: Listener) -> None:
                 sys.monitoring.register_callback(_tool, event, callback)  # type: ignore[arg-type]
             sys.monitoring.register_callback(_tool, _EVENTS.INSTRUCTION, _on_instruction)
             sys.monitoring.set_events(_tool, sum(_CALLBACKS))
+            # Events that an earlier tool with this id disabled would stay so.
+            sys.monitoring.restart_events()
             # The finalisers that a collection runs would look like the model's own doing.
             _collecting = gc.isenabled()
             gc.disable()

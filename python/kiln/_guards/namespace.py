@@ -14,13 +14,14 @@ from .checks import Check, Entries, Probe
 class Namespace:
     """The attributes of an object, class or module, or the globals of some functions."""
 
-    # The dict itself, or a function that gathers attributes which lie in none.
-    live: dict[str, Any] | Callable[[], dict[str, Any]]
+    # The dict itself, or what gathers attributes which lie in none.
+    live: "dict[str, Any] | Slots | ThreadValues"
     # The attribute or variable through which it was reached.
     via: str
-    ambient: bool = False
     # The code may read any name, as through `vars`.
     whole: bool = False
+    # The class whose attributes these are, if they are a class's.
+    owner: type | None = None
     before: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -31,11 +32,12 @@ class Namespace:
         keys = ignored if self.whole else names
         expected = _select(self.before, keys, self.whole)
         if isinstance(self.live, dict):
-            return [Entries(self.live, expected, keys, self.whole)]
+            return [Entries(self.live, expected, keys, self.whole, self.owner)]
         if isinstance(self.live, Slots):
             return [self.live.probe(name, expected) for name in _select(self.live.members, keys, self.whole)]
-        read = functools.partial(_selected_items, self.live, keys, self.whole)
-        return [Probe(read, tuple(expected.items()), self.ambient)]
+        local = self.live
+        read = functools.partial(_selected_items, local, keys, self.whole)
+        return [Probe(read, tuple(expected.items()), ambient=True, write=lambda _: local.put(self.before))]
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,25 @@ class Slots:
 
     def probe(self, name: str, values: dict[str, Any]) -> Probe:
         """It runs no Python code unless the slot is empty, since every call pays for it."""
+        member = self.members[name]
         if name in values:
-            return Probe(functools.partial(self.members[name].__get__, self.owner), values[name])
-        return Probe(lambda: name in self(), expected=False)
+            read, write = (functools.partial(access, self.owner) for access in (member.__get__, member.__set__))
+            return Probe(read, values[name], write=write)
+        return Probe(lambda: name in self(), expected=False, write=lambda _: member.__delete__(self.owner))
+
+
+@dataclass(frozen=True)
+class ThreadValues:
+    """Gathers what a thread-local object holds for the thread that asks."""
+
+    local: threading.local
+
+    def __call__(self) -> dict[str, Any]:
+        return dict(vars(self.local))
+
+    def put(self, values: dict[str, Any]) -> None:
+        vars(self.local).clear()
+        vars(self.local).update(values)
 
 
 def _select(variables: dict[str, Any], keys: frozenset[str], inverted: bool) -> dict[str, Any]:
@@ -90,7 +108,3 @@ def slot_values(value: object, slots: dict[str, types.MemberDescriptorType]) -> 
         except AttributeError:
             continue
     return values
-
-
-def thread_values(value: threading.local) -> dict[str, Any]:
-    return dict(vars(value))

@@ -22,7 +22,8 @@ _RANDOM = re.compile(r"_random\.|numpy\.random\.|posix\.urandom")
 _IMPURE = re.compile(
     r"builtins\.(print|input|breakpoint|globals)$"
     r"|numpy\.(fromfile|ndarray\.tofile)"
-    r"|torch\.(_C\.)?(_distributed|distributed|Generator|ScriptMethod|ScriptModule|_EngineBase)"
+    r"|torch\.(_C\.)?(_distributed|distributed|Generator|ScriptMethod|ScriptModule|_EngineBase|Future|wait$)"
+    r"|torch\._C\.TensorBase\.const_data_ptr"
     r"|torch\.(_C\.)?(ScriptObject|ParameterDict|BufferDict|ModuleDict)\.setattr|torch\._C\._(get|set|unset)env"
     # Settings outlive the call, except those that only the context managers for gradients and precision change.
     r"|torch(\._C)?\._?set_(?!grad_enabled|fwd_grad|autocast|sdp_|multithreading)"
@@ -41,6 +42,15 @@ def _class_name(cls: type) -> str:
     return cls.__qualname__ if foreign else f"{cls.__module__}.{cls.__qualname__}"
 
 
+def is_known_class(cls: type) -> bool:
+    """Whether it belongs to PyTorch, NumPy or a part of the standard library whose state is guarded in other ways."""
+    return _class_name(cls).partition(".")[0].lstrip("_") in _PURE_PACKAGES | {"thread", "random"}
+
+
+def is_native_method(member: object) -> bool:
+    return type(member).__name__ in _NATIVE_METHODS
+
+
 def _defining_class(cls: type, name: str) -> type:
     return next((base for base in cls.__mro__ if name in vars(base)), cls)
 
@@ -55,7 +65,7 @@ def _method_name(owner: object, name: str) -> str:
 
 def _is_built_natively(cls: type) -> bool:
     constructors = (vars(cls)[name] for name in ("__new__", "__init__") if name in vars(cls))
-    return any(type(constructor).__name__ in _NATIVE_METHODS for constructor in constructors)
+    return any(map(is_native_method, constructors))
 
 
 def bound_again(function: Any, first_argument: object) -> Any:
@@ -90,7 +100,7 @@ def native_name(function: Any) -> str | None:
     if issubclass(kind, type):
         return _class_name(next(cls for cls in function.__mro__ if _is_built_natively(cls)))
     cls = _defining_class(kind, "__call__")
-    if type(vars(cls).get("__call__")).__name__ not in _NATIVE_METHODS:
+    if not is_native_method(vars(cls).get("__call__")):
         return None
     if "cython" in kind.__name__:
         return f"{function.__module__}.{function.__qualname__}"

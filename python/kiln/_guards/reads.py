@@ -17,7 +17,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +25,8 @@ import torch
 from . import checks
 from .checks import MISSING, Check
 from .location import is_users
-from .namespace import Namespace, Slots, instance_dict, slots_of, thread_values
+from .namespace import Namespace, Slots, ThreadValues, instance_dict, slots_of
+from .native_state import native_state_of, read_attribute, read_memory, write_memory
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 # Their state is guarded another way, or decides no result.
@@ -62,8 +63,9 @@ _MAX_OBJECTS = 500_000
 
 
 class Reads:
-    def __init__(self, moded: Iterable[torch.nn.Module]) -> None:
+    def __init__(self, moded: Iterable[torch.nn.Module], on_reach: Callable[[Any], None] | None = None) -> None:
         """The `training` flags of the `moded` modules get no guard, since they are part of a call's signature."""
+        self._on_reach = on_reach
         self.names = set(_IMPLICIT_NAMES)
         # Those of the names that may be read of a tensor.
         self.tensor_names: set[str] = set()
@@ -83,6 +85,12 @@ class Reads:
         self._waiting: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
         # Each with its variable, and with its version before the run could change that.
         self._tensors: list[tuple[torch.Tensor, str, int | None]] = []
+        # For each object, the ways to it other than a module's table of parameters or buffers.
+        self._other_holders = collections.Counter[int]()
+        # The objects whose compiled code has attributes, each with their names.
+        self._native: list[tuple[object, frozenset[str]]] = []
+        # Their attributes count only by name, until the run may compare or format one of them whole.
+        self._simple_namespaces: list[object] | None = []
         self._loggers: list[logging.Logger] = []
         # The tensors and functions that have no attributes, until their absence is guarded.
         self._bare: list[tuple[object, str]] | None = []
@@ -96,9 +104,9 @@ class Reads:
     def add(self, check: Check, via: str) -> None:
         self._checks.append((check, via))
 
-    def probe(self, read: Any, via: str, ambient: bool = False) -> None:
+    def probe(self, read: Any, via: str, ambient: bool = False, write: Any = None) -> None:
         expected = read()
-        self.add(checks.Probe(read, expected, ambient), via)
+        self.add(checks.Probe(read, expected, ambient, write), via)
         self._push([expected], via)
 
     def name_attributes(self, names: Iterable[str], of_no_tensor: frozenset[str] = frozenset()) -> None:
@@ -108,6 +116,8 @@ class Reads:
             self.names |= new
             for namespace in self._namespaces.values():
                 self._follow(namespace, new)
+            for value, attributes in self._native:
+                self._probe_native(value, attributes & new)
             self._drain()
 
     def name_globals(self, variables: dict[str, Any], names: frozenset[str]) -> None:
@@ -164,6 +174,15 @@ class Reads:
                 self._widen(namespace)
         self._drain()
 
+    def read_simple_namespaces(self) -> None:
+        """Notes that the run may compare or format a `SimpleNamespace`, whose compiled code reads every attribute."""
+        reached, self._simple_namespaces = self._simple_namespaces or [], None
+        for value in reached:
+            self.read_whole(value)
+
+    def read_identity_of(self, value: object) -> None:
+        self._other_holders[id(value)] += 1
+
     def read_every_object(self) -> None:
         """Notes that any attribute of any object may be read, short of those of classes and modules."""
         while narrow := {space.via for space in self._namespaces.values() if space.via and not space.whole}:
@@ -174,6 +193,10 @@ class Reads:
         return not self.names.isdisjoint(
             ("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_inference")
         )
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor, _, _ in self._tensors]
 
     def has_reached(self, value: object) -> bool:
         return id(value) in self._seen
@@ -190,7 +213,16 @@ class Reads:
             found += [(check, namespace.via) for check in namespace.checks(*(moded if key in self._moded else plain))]
         for namespace, named in self._globals.values():
             found += [(check, "") for check in namespace.checks(frozenset(named), _IGNORED)]
-        found += [(checks.Metadata(tensor, self.asks_about_gradients), via) for tensor, via, _ in self._tensors]
+        for tensor, via, _ in self._tensors:
+            found.append((checks.Metadata(tensor, self.asks_about_gradients, not self._other_holders[id(tensor)]), via))
+            if (
+                "storage_offset" in self.tensor_names
+                and version_of(tensor) is not None
+                and tensor.layout == torch.strided
+            ):
+                found.append(
+                    (checks.Probe(functools.partial(torch.Tensor.storage_offset, tensor), tensor.storage_offset()), via)
+                )
         if "_version" in self.tensor_names:
             found += [
                 (checks.Probe(functools.partial(version_of, tensor), version), via)
@@ -213,7 +245,10 @@ class Reads:
     def _drain(self) -> None:
         while self._queue:
             value, via = self._queue.pop()
-            if type(value) in _ATOMS or id(value) in self._seen:
+            if type(value) in _ATOMS:
+                continue
+            self._other_holders[id(value)] += 1
+            if id(value) in self._seen:
                 continue
             if len(self._seen) > _MAX_OBJECTS:
                 self.obstacle = (f"it can reach more than {_MAX_OBJECTS} Python objects", via)
@@ -221,6 +256,8 @@ class Reads:
                 return
             self._seen[id(value)] = value
             try:
+                if self._on_reach:
+                    self._on_reach(value)
                 self._visit(value, via)
             except Exception as error:  # An unusual object must not break a model that runs as eager.
                 self.obstacle = (f"`{via}` cannot be inspected: {error!r}", via)
@@ -236,9 +273,9 @@ class Reads:
             namespace.whole = True
             self._follow(namespace, namespace.before.keys() - _IGNORED - {"__builtins__"})
 
-    def _open(self, owner: object, live: Any, via: str, ambient: bool = False) -> None:
+    def _open(self, owner: object, live: Any, via: str) -> None:
         if id(live) not in self._namespaces:
-            self._namespaces[id(live)] = Namespace(live, via, ambient)
+            self._namespaces[id(live)] = Namespace(live, via, owner=owner if issubclass(type(owner), type) else None)  # type: ignore[arg-type]
             self._follow(self._namespaces[id(live)], self.names)
         self._owned[id(owner)].append(self._namespaces[id(live)])
 
@@ -300,13 +337,18 @@ class Reads:
         cls = type(value)
         self._push([cls], "")
         if issubclass(cls, threading.local):
-            self._open(value, functools.partial(thread_values, value), via, ambient=True)
+            self._open(value, ThreadValues(value), via)
             return
         if cls is not collections.OrderedDict and (attributes := instance_dict(value)) is not None:
             is_module = issubclass(cls, types.ModuleType)
             if not is_module:
                 self.add(checks.Instance(value, cls, attributes), via)
             self._open(value, attributes, "" if is_module else via)
+        if issubclass(cls, types.SimpleNamespace):
+            if self._simple_namespaces is None:
+                self._widen(self._owned[id(value)][-1])
+            else:
+                self._simple_namespaces.append(value)
         if hasattr(cls, "_kiln_original"):
             self._push([getattr(value, "_kiln_original", None)], via)
         elif hasattr(cls, "__slots__") and (slots := slots_of(cls)):
@@ -323,9 +365,14 @@ class Reads:
         elif issubclass(cls, tuple | frozenset):
             self._push(tuple.__iter__(value) if issubclass(cls, tuple) else value, via)
         elif issubclass(cls, set | collections.deque):
-            self.probe(functools.partial(tuple, value), via)
+            self.probe(functools.partial(tuple, value), via, write=functools.partial(_refill, value))
         elif cls is contextvars.ContextVar:
-            self.probe(functools.partial(value.get, MISSING), via, ambient=True)
+            self.probe(
+                functools.partial(value.get, MISSING),
+                via,
+                ambient=True,
+                write=lambda old: old is MISSING or value.set(old),
+            )
         elif issubclass(cls, weakref.ref):
             self._push([weakref.ref.__call__(value)], via)
         elif issubclass(cls, _HOLDERS):
@@ -336,9 +383,18 @@ class Reads:
             self._caches.append((value, via))
             self._follow_cache(value, via)
         elif hasattr(cls, "__buffer__") and (cls.__module__ != "numpy" or hasattr(cls, "__setitem__")):
-            self.probe(functools.partial(_memory_of, value), via)
+            self.probe(functools.partial(read_memory, value), via, write=functools.partial(write_memory, value))
         elif isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
             self.iterators.append((value, via))
+        elif (native := native_state_of(cls)).has_operators:
+            self.obstacle = (f"`{via}` is a {cls.__name__}, whose state cannot be seen", via)
+        elif native.attributes:
+            self._native.append((value, native.attributes))
+            self._probe_native(value, native.attributes & self.names)
+
+    def _probe_native(self, value: object, names: frozenset[str]) -> None:
+        for name in names:
+            self.probe(functools.partial(read_attribute, value, name), name)
 
     def _visit_dict(self, mapping: dict[Any, Any], via: str) -> None:
         check = checks.all_entries(mapping)
@@ -346,9 +402,14 @@ class Reads:
         self._push(check.expected, via)
         for key, item in check.expected.items():
             self._queue.append((item, key if via in _MODULE_TABLES and key.isidentifier() else via))
+            self._other_holders[id(item)] -= via in _MODULE_TABLES
         if isinstance(mapping, collections.OrderedDict) and len(check.expected) > 1:
             # `move_to_end` leaves the underlying dict as it was.
-            self.probe(functools.partial(tuple, collections.OrderedDict.keys(mapping)), via)
+            self.probe(
+                functools.partial(tuple, collections.OrderedDict.keys(mapping)),
+                via,
+                write=functools.partial(_reorder, mapping),
+            )
         if isinstance(mapping, collections.defaultdict):
             self._push([mapping.default_factory], via)
 
@@ -376,12 +437,14 @@ def _delegate_of(value: Any) -> Any:
     return value.__func__ if type(value) is types.MethodType else value
 
 
-def _memory_of(value: Any) -> object:
-    try:
-        with memoryview(value) as view:
-            return view.format, view.shape, view.tobytes()
-    except (ValueError, TypeError):  # NumPy has no buffer format for dates, and a closed map has no memory.
-        return repr(value)
+def _refill(container: Any, items: tuple[Any, ...]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _reorder(mapping: collections.OrderedDict[Any, Any], keys: tuple[Any, ...]) -> None:
+    for key in keys:
+        collections.OrderedDict.move_to_end(mapping, key)
 
 
 def _strings_in(values: Iterable[object]) -> Iterator[str]:

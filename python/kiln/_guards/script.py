@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .native_state import frozen
+
 _CALLS = ("prim::CallMethod", "prim::CallFunction")
 _DEEPEST_CALL = 32
 _OBJECTIONS = {
@@ -35,7 +37,7 @@ def is_read(function: object) -> bool:
 
 
 def frozen_read(read: Callable[..., object], *arguments: str) -> Callable[[], object]:
-    return lambda: _frozen(read(*arguments))
+    return lambda: frozen(read(*arguments))
 
 
 def is_mode(holder: object, name: str, moded: Collection[torch.nn.Module]) -> bool:
@@ -66,7 +68,7 @@ class ScriptState:
         values = [self._owner]
         for holder, name in self._reads:
             values.append(values[holder].getattr(name))
-        return tuple(_frozen(value) for number, value in enumerate(values) if number not in self._objects)
+        return tuple(frozen(value) for number, value in enumerate(values) if number not in self._objects)
 
     def _visit(self, block: Any, numbers: dict[int, int]) -> None:
         for node in block.nodes():
@@ -92,10 +94,3 @@ class ScriptState:
         if isinstance(value := self._objects[holder].getattr(name), torch.ScriptModule):
             self._objects[number] = value
         numbers.update((output.unique(), number) for output in node.outputs())
-
-
-def _frozen(value: object) -> object:
-    """TorchScript gives a new list or dict for each read, so only their contents can be compared."""
-    if isinstance(value, list | tuple | dict):
-        return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
-    return value

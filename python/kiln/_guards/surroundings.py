@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -20,6 +21,14 @@ _WRITE_VARIABLE = frozenset({_Environ.__setitem__.__code__, _Environ.__delitem__
 _IS_LOGGED = logging.Logger.isEnabledFor.__code__
 _LOG_LEVEL = logging.Logger.getEffectiveLevel.__code__
 _LOG = logging.Logger._log.__code__
+_PRECISION_SETTINGS = [
+    ("generic", "all"),
+    *((backend, op) for backend in ("mkldnn", "cuda") for op in ("all", "matmul", "conv", "rnn")),
+]
+
+
+def _filters_that_raise() -> tuple[object, ...]:
+    return tuple(one for one in warnings.filters if one[0] == "error")
 
 
 class Surroundings:
@@ -29,9 +38,15 @@ class Surroundings:
         self._getters: set[tuple[Callable[..., object], tuple[object, ...]]] = set()
         self._variables: set[str] = set()
         self._reads_every_variable = False
+        self.has_warned = False
 
     def note_setting(self, getter: Callable[..., object], *arguments: object) -> None:
         self._getters.add((getter, arguments))
+
+    def note_precision_settings(self) -> None:
+        """Which of them the run asks for cannot be seen."""
+        for backend, op in _PRECISION_SETTINGS:
+            self.note_setting(torch._C._get_fp32_precision_getter, backend, op)
 
     def on_logging(self, frame: FrameType) -> None:
         """Takes the start of any function of `logging`."""
@@ -54,6 +69,8 @@ class Surroundings:
             read = functools.partial(getter, *arguments)
             if isinstance(value := read(), bool | int | float | str | None | torch.dtype):
                 reads.add(checks.Probe(read, value, ambient=True), "")
+        if self.has_warned:
+            reads.add(checks.Probe(_filters_that_raise, _filters_that_raise(), ambient=True), "")
         variables = os.environ._data  # type: ignore[attr-defined]
         if self._reads_every_variable:
             reads.add(checks.all_entries(variables), "environ")

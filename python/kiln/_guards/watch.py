@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import itertools
 import operator
+import re
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -19,8 +20,10 @@ from . import bytecode, checks, monitor, purity, script
 from .arguments import COMMON_NAMES, Arguments
 from .changes import Change, separate_changes
 from .location import KILN_FOLDER, is_users, users_line
+from .locks import HAND_OVERS, Locks
 from .reads import Reads
 from .surroundings import Surroundings
+from .undo import Undo
 
 # Library code that keeps caches of its own, on which no result depends: whole modules, and single functions.
 _QUIET_MODULES = frozenset({"importlib._bootstrap", "abc", "logging"})
@@ -71,6 +74,12 @@ class Verdict(NamedTuple):
     differentiable: bool
     # The run would have been the same with gradients enabled or disabled.
     ignores_grad_mode: bool
+    # The positions of the arguments' tensors that the run compared by identity.
+    distinct_inputs: list[int]
+    # The tensors that it can reach only through its arguments.
+    behind_inputs: list[torch.Tensor]
+    # The lock that it took, or None.
+    lock: object
 
 
 @dataclass
@@ -89,18 +98,22 @@ class Watch:
         modules: Collection[torch.nn.Module],
         last: LastRun,
         inputs: list[torch.Tensor],
+        revocable: bool,
     ) -> None:
         self._last = last
         self._forward = forward
         self.quiet_frame: FrameType | None = None
         self._modules = modules
-        self._reads = Reads(modules)
+        self._undo = Undo(modules) if revocable else None
+        self._reads = Reads(modules, self._undo.note if self._undo else None)
+        self._locks = Locks(self._reads)
         self._reads.reach(original, "self")
         if hasattr(forward, "__wrapped__"):
             # A decorator sees whether an argument came by position, which the signature that it shows does not.
             self._reads.add(checks.PositionalCount(), "")
         self._started: dict[tuple[int, int], CodeType] = {}
         self._reads_dict: set[int] = set()
+        self._compares: dict[int, frozenset[tuple[str, str] | None]] = {}
         self._imports: set[str] = set()
         self._arguments = Arguments(inputs, self._reads)
         self._surroundings = Surroundings()
@@ -125,17 +138,21 @@ class Watch:
         """Notes something that the run is given and the call's signature does not describe, such as a class."""
         self._reads.reach(value, "")
 
-    def is_refused(self) -> bool:
-        """Whether the run has done something that no plan would repeat, such as changing an attribute."""
-        _, changes = separate_changes(self._reads.finish())
-        return bool(self._verdict(changes, holds_an_input=False)[0])
+    def has_reached(self, value: object) -> bool:
+        return self._reads.has_reached(value)
+
+    def undo(self) -> Undo:
+        """What a revocable run has changed, and how to put it back."""
+        assert self._undo
+        self._undo.find_changes(self._reads)
+        return self._undo
 
     def finish(self, outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool) -> Verdict:
         """`unlisted_result` describes a result that no trace can hold, if there is one."""
         self._surroundings.add_checks(self._reads)
         kept, changes = separate_changes(self._reads.finish())
         if modules_changed and not changes:
-            changes.append(Change("training", initialises=True))
+            changes.append(Change("training", True, checks.NEVER, {}))
         if unlisted_result and not self._refusal:
             self._refusal = (
                 f"it returns {unlisted_result}, which a trace cannot stand for ({_definition(self._forward)})"
@@ -145,7 +162,16 @@ class Watch:
         ignores_grad_mode = not self._uses_grad_mode and not self._reads.asks_about_gradients
         refusal, may_settle = self._verdict(changes, bool(held))
         self._last.depended_on_mode = bool(refusal) or "training" in self._reads.names
-        return Verdict(kept, refusal, may_settle, self._differentiable, ignores_grad_mode)
+        return Verdict(
+            kept,
+            refusal,
+            may_settle,
+            self._differentiable,
+            ignores_grad_mode,
+            self._arguments.distinct_positions(),
+            self._arguments.bases(),
+            self._locks.taken,
+        )
 
     def _second_look(self, changes: list[Change]) -> list[checks.Check]:
         """A refusal stands only once two runs in a row make its change: a table that grows may not grow again."""
@@ -159,14 +185,8 @@ class Watch:
             return "Python's monitoring events are not available here, as at a debugger's prompt", False
         if self._refusal:
             return self._refusal, False
-        if self._reads.obstacle:
-            return self._located(*self._reads.obstacle), False
-        for iterator, variable in self._reads.iterators:
-            # Python and PyTorch number some of their own objects from counters.
-            if type(iterator) is not itertools.count or variable in self._users_names():
-                return self._located(
-                    f"it uses the iterator `{variable}`, which moves on with each call", variable
-                ), False
+        if unseen := self._unseen_state():
+            return self._located(*unseen), False
         if torch.is_grad_enabled() != self._grad_enabled:
             return self._located("it leaves gradients switched on or off", "set_grad_enabled"), False
         if changes:
@@ -178,6 +198,14 @@ class Watch:
         if self._surroundings.logged_at:
             return f"it writes to a log ({self._surroundings.logged_at})", True
         return "", False
+
+    def _unseen_state(self) -> tuple[str, str] | None:
+        """Why the run can reach state that can be neither guarded nor put back, and the variable at fault."""
+        for iterator, variable in self._reads.iterators:
+            # Python and PyTorch number some of their own objects from counters.
+            if type(iterator) is not itertools.count or variable in self._users_names():
+                return f"it uses the iterator `{variable}`, which moves on with each call", variable
+        return self._reads.obstacle
 
     def _users_names(self) -> set[str]:
         codes = filter(is_users, self._started.values())
@@ -193,9 +221,10 @@ class Watch:
         return reason
 
     def _refuse(self, reason: str) -> None:
-        # What was read up to here decides that the run gets here, so the rest needs no watching.
-        self._refusal = f"{reason} ({users_line()})"
-        monitor.stop()
+        self._refusal = self._refusal or f"{reason} ({users_line()})"
+        # What was read up to here decides that the run gets here, so the rest is watched only to be put back.
+        if not self._undo:
+            monitor.stop()
 
     def on_error(self, error: Exception) -> None:
         self._refuse(f"its run cannot be followed: {error!r}")
@@ -222,6 +251,12 @@ class Watch:
             for value in list(frame.f_locals.values()):
                 self._reads.read_whole(value)
                 self._reads.reads_tensors_whole |= self._arguments.any_within(value)
+        for pair in self._compares.get(id(code), ()):
+            self._arguments.note_comparison(map(frame.f_locals.get, pair) if pair else frame.f_locals.values())
+        if code in HAND_OVERS:
+            self._refuse("it exchanges work with another thread")
+        elif _reads_encodings(frame):
+            self._refuse("it reads a tokenizer's encodings")
 
     def _enter_quiet(self, frame: FrameType) -> None:
         self.quiet_frame = frame
@@ -240,6 +275,8 @@ class Watch:
         self._reads.name_globals(frame.f_builtins, names.globals.difference(frame.f_globals))
         for name in names.imports:
             self._note_import(name, frame.f_globals.get("__package__"))
+        if names.compared_pairs:
+            self._compares[id(code)] = names.compared_pairs
         if is_users(code):
             self._scan_users(frame, names)
         if "__dict__" in code.co_names and code not in _MODULE_ACCESSORS:
@@ -254,6 +291,9 @@ class Watch:
             for name in (names.attributes | {frame.f_globals.get("__name__", "")}) & sys.modules.keys():
                 self._note_import(name, None)
         self._arguments.asked_for_class |= "__class__" in names.attributes
+        self._arguments.asked_for_identity |= names.tests_identity
+        if names.inspects_objects:
+            self._reads.read_simple_namespaces()
         if frame.f_code.co_exceptiontable or "__dict__" in names.attributes:
             self._reads.guard_absent_attributes()
 
@@ -278,6 +318,14 @@ class Watch:
             self._arguments.asked_for_class = True
         elif self._is_asked_of_argument(id, function, first_argument) and is_users(frame.f_code):
             self._refuse("it asks for the `id` of an argument")
+        elif function is id:
+            # This is also how a tensor is hashed, as `parameters()` does to leave out repeats.
+            self._arguments.note_hash(first_argument)
+            if is_users(frame.f_code) or (frame.f_back and is_users(frame.f_back.f_code)):
+                self._reads.read_identity_of(first_argument)
+        elif function is operator.is_ or function is operator.is_not:
+            self._arguments.asked_for_identity = True
+            self._arguments.note_comparison(frame.f_locals.values())
         elif any(function is cls for cls in _GETTER_CLASSES):
             self._reads.name_paths([first_argument])
         elif type(function) in _GETTER_CLASSES:
@@ -292,6 +340,10 @@ class Watch:
                 self._differentiable = False
             if name.endswith(".__getattribute__") and is_users(frame.f_code):
                 self._on_getattribute(frame, offset, function, first_argument)
+            if name.startswith("_thread.") and (
+                objection := self._locks.on_call(frame, offset, function, first_argument)
+            ):
+                self._refuse(objection)
             self._on_native_call(name, function, first_argument)
 
     def _is_asked_of_argument(self, question: object, function: object, first_argument: object) -> bool:
@@ -340,6 +392,19 @@ class Watch:
             # Other compiled code calls it, as in `reduce(getattr, path, self)`, so neither argument can be seen.
             self._reads.read_every_object()
             self._reads.reads_tensors_whole = True
+        elif name in ("builtins.str.format", "builtins.str.format_map"):
+            template = getattr(function, "__self__", first_argument)
+            self._reads.name_attributes(re.findall(r"\.(\w+)", template) if isinstance(template, str) else ())
+        elif name.endswith("TensorBase.storage_offset"):
+            if self._arguments.shares_memory_with(getattr(function, "__self__", first_argument)):
+                self._refuse("it asks where an argument lies in its storage")
+        elif name.endswith("TensorBase.untyped_storage"):
+            if not self._users_names().isdisjoint(("storage", "untyped_storage")):
+                self._refuse("it uses a tensor's storage")
+        elif name.endswith("._get_fp32_precision_getter"):
+            self._surroundings.note_precision_settings()
+        elif name == "_warnings.warn":
+            self._surroundings.has_warned = True
         elif function is torch.get_autocast_dtype:
             self._surroundings.note_setting(function, "cpu")
         elif name.endswith(_READS_EVERY_ATTRIBUTE):
@@ -361,6 +426,15 @@ def _announce() -> None:
 def _definition(forward: Callable[..., Any]) -> str:
     code = getattr(inspect.unwrap(forward), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else users_line()
+
+
+def _reads_encodings(frame: FrameType) -> bool:
+    """What a tokenizer's `BatchEncoding` holds beside its tensors is no part of a call's signature."""
+    code = frame.f_code
+    if not code.co_qualname.startswith("BatchEncoding.") or code.co_name == "__init__":
+        return False
+    is_by_key = code.co_name == "__getitem__" and isinstance(frame.f_locals.get("item"), str)
+    return not is_by_key and not {"_encodings", "_n_sequences"}.isdisjoint(code.co_names)
 
 
 def _is_quiet(module: Any, code: CodeType) -> bool:

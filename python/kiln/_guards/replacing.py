@@ -1,0 +1,64 @@
+"""What becomes of a guard when weights are replaced by other tensors, as by `load_state_dict(assign=True)`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import checks
+from .changes import differences
+from .checks import Check
+
+
+def with_new_weights(guard: Sequence[Check], new_by_id: dict[int, torch.Tensor]) -> list[Check] | None:
+    """The checks that the run would have left had it met the new weights, or None where it could tell them apart."""
+    reached = [check for check in guard if isinstance(check, checks.Metadata) and id(check.tensor) in new_by_id]
+    if not all(check.is_replaceable for check in reached):
+        return None
+    swaps: dict[int, Any] = {}
+    classes: list[Check] = []
+    for old in (check.tensor for check in reached):
+        new = swaps[id(old)] = new_by_id[id(old)]
+        swaps[id(vars(old))] = vars(new)
+        if type(new) is not type(old) and not any(_is_class_check(check, old) for check in guard):
+            classes.append(checks.Probe(functools.partial(type, new), type(old)))
+    return [_swapped(check, swaps) for check in guard] + classes if swaps else list(guard)
+
+
+def keeps_replaced_weights(guard: Sequence[Check]) -> bool:
+    """Whether it holds on to a tensor or a module that the model has let go of."""
+    return any(
+        isinstance(old, torch.Tensor | torch.nn.Module) or _holds_weights(old)
+        for check in guard
+        for old, _ in differences(check).values()
+    )
+
+
+def _holds_weights(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
+    return any(isinstance(item, torch.Tensor | torch.nn.Module) for item in items)
+
+
+def _is_class_check(check: Check, tensor: torch.Tensor) -> bool:
+    read = check.read if isinstance(check, checks.Probe) else None
+    return isinstance(read, functools.partial) and read.func is type and read.args[0] is tensor
+
+
+def _swapped(check: Check, swaps: dict[int, Any]) -> Check:
+    def swap(value: Any) -> Any:
+        return swaps.get(id(value), value)
+
+    def has_any(values: Any) -> bool:
+        return not swaps.keys().isdisjoint(map(id, values))
+
+    match check:
+        case checks.Entries(mapping, expected) if has_any((mapping, *expected.values())):
+            return check._replace(mapping=swap(mapping), expected={key: swap(item) for key, item in expected.items()})
+        case checks.Metadata(tensor) | checks.InputIs(tensor=tensor) if id(tensor) in swaps:
+            return check._replace(tensor=swap(tensor))
+        case checks.InputsAreNot(tensors) if has_any(tensors):
+            return checks.InputsAreNot(tuple(map(swap, tensors)))
+        case checks.Probe(functools.partial() as read) if has_any(read.args):
+            return check._replace(read=functools.partial(read.func, *map(swap, read.args)))
+    return check
