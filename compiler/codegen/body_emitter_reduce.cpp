@@ -23,6 +23,33 @@ void emit_prefetch(Builder& b, llvm::Value* pointer, bool to_write = false) {
                     {pointer, b.getInt32(to_write ? 1 : 0), b.getInt32(2), b.getInt32(1)});
 }
 
+llvm::Value* total_at(Builder& b, llvm::Value* totals, const Carried& sums, std::size_t i) {
+  return b.CreateConstGEP1_64(sums[i]->getType(), totals, i);
+}
+
+/// Memory for a total beside each of `sums`, and with its value. A tile leaves no registers for them.
+llvm::Value* start_totals(Builder& b, const Carried& sums) {
+  llvm::BasicBlock& entry = b.GetInsertBlock()->getParent()->getEntryBlock();
+  llvm::Value* totals =
+      llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(sums[0]->getType(), b.getInt32(sums.size()));
+  for (std::size_t i = 0; i < sums.size(); ++i) b.CreateStore(sums[i], total_at(b, totals, sums, i));
+  return totals;
+}
+
+/// Each sum keeps what rounding left out of its total, as in Kahan's summation, so any number of blocks is as exact.
+void move_into_totals(Builder& b, Carried& sums, llvm::Value* totals) {
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    llvm::Type* type = sums[i]->getType();
+    llvm::Value* before = b.CreateLoad(type, total_at(b, totals, sums, i));
+    llvm::Value* total = b.CreateFAdd(before, sums[i]);
+    b.CreateStore(total, total_at(b, totals, sums, i));
+    llvm::Value* rest = b.CreateFSub(sums[i], b.CreateFSub(total, before));
+    llvm::Value* is_finite =
+        b.CreateFCmpOLT(b.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, rest), llvm::ConstantFP::getInfinity(type));
+    sums[i] = b.CreateSelect(is_finite, rest, llvm::Constant::getNullValue(type));
+  }
+}
+
 }  // namespace
 
 void BodyEmitter::reduce(lower::InstrId id) {
@@ -33,7 +60,12 @@ void BodyEmitter::reduce(lower::InstrId id) {
   const std::size_t count = own_lanes < 0 ? results.size() : kernel_.loops[own_lanes].lanes / lanes;
   const std::int64_t chains = instr.over.empty() ? 1 : kernel_.loops[instr.over.back()].chains;
   Carried sums(count * chains, widen(b_, identity_of(b_, instr.op, instr.dtype), lanes));
-  reduce_over(instr, 0, sums);
+  const bool has_blocks =
+      std::ranges::any_of(instr.over, [&](lower::LoopId loop) { return kernel_.loops[loop].block > 0; });
+  llvm::Value* totals = has_blocks ? start_totals(b_, sums) : nullptr;
+  reduce_over(instr, 0, sums, totals);
+  for (std::size_t i = 0; has_blocks && i < sums.size(); ++i)
+    sums[i] = combine(instr, sums[i], b_.CreateLoad(sums[i]->getType(), total_at(b_, totals, sums, i)));
   for (std::size_t i = sums.size(); i-- > count;) sums[i - count] = combine(instr, sums[i - count], sums[i]);
   sums.resize(count);
 
@@ -50,14 +82,14 @@ void BodyEmitter::reduce(lower::InstrId id) {
   for (std::size_t i = 0; i < results.size(); ++i) scopes_.back()[{id, results[i].row, results[i].vector}] = sums[i];
 }
 
-void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums) {
+void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums, llvm::Value* totals) {
   if (instr.over.empty()) return accumulate(instr, sums);
   hoist(instr.operands[0]);
   const lower::LoopId id = instr.over[depth];
   const lower::Loop& loop = kernel_.loops[id];
   const auto turn = [&](const Tile& tile) {
     bind(id, tile, [&] {
-      if (depth + 1 < instr.over.size()) return reduce_over(instr, depth + 1, sums);
+      if (depth + 1 < instr.over.size()) return reduce_over(instr, depth + 1, sums, totals);
       prefetch_weights(instr);
       const std::size_t count = sums.size() / loop.chains;
       accumulate(instr, std::span(sums).subspan(tile.offset % loop.chains * count, count));
@@ -72,18 +104,41 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
   if (loop.extent.is_constant()) {
     const std::int64_t extent = loop.extent.fixed();
     const std::int64_t rounds = extent / step > 1 ? extent / step : 0;
-    if (rounds > 0) emit_loop(b_, b_.getInt64(0), b_.getInt64(rounds), sums, round);
+    if (loop.block > 0) {
+      emit_blocks(loop, b_.getInt64(rounds), sums, totals, round);
+    } else if (rounds > 0) {
+      emit_loop(b_, b_.getInt64(0), b_.getInt64(rounds), sums, round);
+    }
     for (std::int64_t offset = rounds * step; offset < extent; offset += loop.lanes)
       turn({nullptr, offset, std::min(loop.lanes, extent - offset)});
     return;
   }
   llvm::Value* extent = parameters_.value_of(loop.extent);
-  if (step == 1) return emit_loop(b_, b_.getInt64(0), extent, sums, round);
+  if (step == 1 && loop.block == 0) return emit_loop(b_, b_.getInt64(0), extent, sums, round);
   llvm::Value* rounds = b_.CreateUDiv(extent, b_.getInt64(step));
-  emit_loop_or_skip(b_, b_.getInt64(0), rounds, sums, round);
+  if (loop.block > 0) {
+    emit_blocks(loop, rounds, sums, totals, round);
+  } else {
+    emit_loop_or_skip(b_, b_.getInt64(0), rounds, sums, round);
+  }
+  if (step == 1) return;
   llvm::Value* turns = b_.CreateUDiv(b_.CreateNSWAdd(extent, b_.getInt64(loop.lanes - 1)), b_.getInt64(loop.lanes));
   emit_loop_or_skip(b_, b_.CreateNSWMul(rounds, b_.getInt64(loop.unroll)), turns, sums, [&](llvm::Value* number) {
     turn({b_.CreateNSWMul(number, b_.getInt64(loop.lanes)), 0, loop.lanes, loop.lanes > 1 ? extent : nullptr});
+  });
+}
+
+void BodyEmitter::emit_blocks(const lower::Loop& loop, llvm::Value* rounds, Carried& sums, llvm::Value* totals,
+                              llvm::function_ref<void(llvm::Value*)> round) {
+  llvm::Value* length = b_.getInt64(ir::ceil_div(loop.block, loop.unroll));
+  // One block even of no rounds, since the loops around this one count on it to empty the sums.
+  llvm::Value* last =
+      b_.CreateUDiv(b_.CreateBinaryIntrinsic(llvm::Intrinsic::usub_sat, rounds, b_.getInt64(1)), length);
+  emit_loop(b_, b_.getInt64(0), b_.CreateNSWAdd(last, b_.getInt64(1)), sums, [&](llvm::Value* block) {
+    llvm::Value* begin = b_.CreateNSWMul(block, length);
+    llvm::Value* end = b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, b_.CreateNSWAdd(begin, length), rounds);
+    emit_loop_or_skip(b_, begin, end, sums, round);
+    move_into_totals(b_, sums, totals);
   });
 }
 

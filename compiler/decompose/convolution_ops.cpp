@@ -25,18 +25,18 @@ Value split_dim(Value x, std::int64_t dim, Size outer) {
   return reshape(x, shape);
 }
 
+Size padding_before(const OpCall& call, const Windows& windows, std::int64_t d) {
+  if (!call.is_text("padding")) return call.sizes("padding", std::ssize(windows.kernel))[d];
+  return call.text("padding") == "same" ? windows.dilation[d] * (windows.kernel[d] - 1) / 2 : 0;
+}
+
 /// `image` is [batch, spatial..., channels]. Returns it with the zeros around it that the windows reach.
 Value padded_image(const OpCall& call, Value image, const Windows& windows) {
   const auto rank = std::ssize(windows.kernel);
   Sizes before(rank + 2, 0);
   Sizes after(rank + 2, 0);
   for (std::int64_t d = 0; d < rank; ++d) {
-    const Size reach = windows.dilation[d] * (windows.kernel[d] - 1);
-    if (!call.is_text("padding")) {
-      before[d + 1] = call.sizes("padding", rank)[d];
-    } else if (call.text("padding") == "same") {
-      before[d + 1] = reach / 2;
-    }
+    before[d + 1] = padding_before(call, windows, d);
     after[d + 1] = overhang(windows, d, before[d + 1], image.size(d + 1));
   }
   const bool pads = before != Sizes(rank + 2, 0) || after != before;
@@ -70,7 +70,9 @@ Value dense(Value patches, Value weight, std::int64_t groups) {
 }
 
 /// Winograd's method, where it applies and pays. It needs weights that are transformed once, not on every call.
-std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, const Windows& windows) {
+/// `weight` is the call's, times `factor`.
+std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, std::optional<Value> factor,
+                                 const Windows& windows) {
   const bool applies = call.allows_winograd() && call.is_weight("weight") && weight.dtype() == DType::Float32 &&
                        call.integer("groups") == 1 && windows.kernel == Sizes{3, 3} && windows.stride == Sizes{1, 1} &&
                        windows.dilation == Sizes{1, 1};
@@ -83,7 +85,16 @@ std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, 
   if (tile == 0) return std::nullopt;
   Windows whole_tiles = windows;
   whole_tiles.positions = {ir::round_up(height, tile), ir::round_up(width, tile)};
-  return winograd_convolution(padded_image(call, image, whole_tiles), weight, tile, windows.positions, call.target());
+  const Value padded = padded_image(call, image, whole_tiles);
+  const Value spoils =
+      winograd_would_spoil(padded, weight, tile, {padding_before(call, windows, 0), padding_before(call, windows, 1)},
+                           {image.size(1), image.size(2)});
+  // From the filters as they lie, so that no second copy of them is kept.
+  const Value direct =
+      scale_and_shift(dense(windows_of(padded, 1, whole_tiles), call.tensor("weight"), 1), factor, std::nullopt);
+  const Value whole = repair(winograd_convolution(padded, weight, tile, call.target()), direct, spoils);
+  if (windows.positions == Sizes{whole.size(1), whole.size(2)}) return whole;
+  return slice(slice(stored(whole), 1, 0, height), 2, 0, width);
 }
 
 Value directly(const OpCall& call, Value image, Value weight, const Windows& windows) {
@@ -112,11 +123,17 @@ Results convolution(OpCall& call) {
   support_only(!call.flag("transposed"));
   Value weight = floating(call.tensor("weight"));
   std::optional<Value> bias = call.optional_tensor("bias");
+  std::optional<Value> factor;
+  std::optional<Value> after;
   if (const std::optional<ChannelAffine> norm = absorb_batch_norm(call)) {
+    // An infinite factor, as from a variance of 0, must meet the sum: in the filters it would make every output NaN.
+    const Value is_finite = less(abs(norm->factor), kInfinity);
+    factor = where(is_finite, norm->factor, 1);
+    after = stored(ir::stack({where(is_finite, 1, norm->factor), norm->offset}));
     Sizes by_filter(weight.shape().size(), 1);
     by_filter[0] = weight.size(0);
-    weight = weight * reshape(norm->factor, by_filter);
-    bias = bias ? mul_add(*bias, norm->factor, norm->offset) : norm->offset;
+    weight = weight * reshape(*factor, by_filter);
+    if (bias) bias = *bias * *factor;
   }
   Value input = call.tensor("input");
   support_only(input.dtype() == weight.dtype());
@@ -128,9 +145,10 @@ Results convolution(OpCall& call) {
                         call.sizes("dilation", rank),
                         {call.result_shape().end() - rank, call.result_shape().end()}};
   const Value image = move_dim(input, 1, -1);
-  const std::optional<Value> transformed = by_winograd(call, image, weight, windows);
-  const Value output = transformed ? *transformed : directly(call, image, weight, windows);
-  return move_dim(scale_and_shift(output, std::nullopt, bias), -1, 1);
+  const std::optional<Value> transformed = by_winograd(call, image, weight, factor, windows);
+  const Value output =
+      scale_and_shift(transformed ? *transformed : directly(call, image, weight, windows), std::nullopt, bias);
+  return move_dim(after ? mul_add(output, select(*after, 0, 0), select(*after, 0, 1)) : output, -1, 1);
 }
 
 }  // namespace

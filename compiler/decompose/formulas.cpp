@@ -21,6 +21,14 @@ Value wide_sum(Value x, const Dims& dims) {
   return reduce(ScalarOp::Add, widens ? cast(x, DType::Float64) : x, dims);
 }
 
+/// A mean that is exact where all elements are equal. Any error there would be scaled up to the size of the result.
+Value centre_of(Value x, const Dims& dims) {
+  if (x.dtype() == DType::Float32) return cast(mean(cast(x, DType::Float64), dims), x.dtype());
+  Value first = floating(x);
+  for (const std::int64_t d : dims) first = slice(first, d, 0, 1);
+  return mean(x - first, dims) + first;
+}
+
 }  // namespace
 
 Value gelu(Value x) {
@@ -69,7 +77,7 @@ Value softmax(Value x, const Dims& dims) {
 }
 
 Normalized normalize(Value x, const Dims& dims, double epsilon) {
-  const Value centre = mean(x, dims);
+  const Value centre = centre_of(x, dims);
   const Value centred = x - centre;
   const Value inverse_deviation = 1 / sqrt(mean(centred * centred, dims) + epsilon);
   return {centred * inverse_deviation, centre, inverse_deviation};

@@ -51,21 +51,28 @@ Value with_running_statistics(const OpCall& call, Value x) {
   return mul_add(x, along_channels(factor, x), along_channels(offset, x));
 }
 
+/// Unlike the other normalisations, these take a variance of 0 with an epsilon of 0 to give zeros.
+Value with_own_statistics(const OpCall& call, Value x, const Dims& dims) {
+  support_only(!call.has("running_mean") && !call.has("running_var"));
+  const double epsilon = call.real("eps");
+  if (epsilon != 0) return affine_by_channel(call, normalize(x, dims, epsilon).output);
+  const Normalized result = normalize(x, dims, 0);
+  return affine_by_channel(call, where(is_inf(result.inverse_deviation), 0, result.output));
+}
+
 // One that updates its running statistics writes to them, and so never gets here.
 Results batch_norm(OpCall& call) {
   const Value x = floating(call.tensor("input"));
   if (!call.flag("training")) return with_running_statistics(call, x);
-  support_only(!call.has("running_mean") && !call.has("running_var"));
   Dims dims = dims_from(1, x.rank());
   dims[0] = 0;
-  return affine_by_channel(call, normalize(x, dims, call.real("eps")).output);
+  return with_own_statistics(call, x, dims);
 }
 
 Results instance_norm(OpCall& call) {
   const Value x = floating(call.tensor("input"));
   if (!call.flag("use_input_stats")) return with_running_statistics(call, x);
-  support_only(!call.has("running_mean") && !call.has("running_var"));
-  return affine_by_channel(call, normalize(x, dims_from(2, x.rank()), call.real("eps")).output);
+  return with_own_statistics(call, x, dims_from(2, x.rank()));
 }
 
 Results group_norm(OpCall& call) {

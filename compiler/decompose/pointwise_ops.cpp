@@ -43,8 +43,9 @@ Decomposition binary(const Binary& f) {
 }
 Decomposition binary(ScalarOp op) { return binary(of_two(op)); }
 Decomposition float_binary(const Binary& f) { return binary_in(float_dtype, f); }
+/// The operands take their common dtype first, in which one without dimensions can wrap or round to 0.
 Decomposition logical(ScalarOp op) {
-  return binary_in([](const OpCall&) { return DType::Bool; }, of_two(op));
+  return binary([op](Value a, Value b) { return pointwise(op, {cast(a, DType::Bool), cast(b, DType::Bool)}); });
 }
 
 /// A test that is false for every integer.

@@ -89,10 +89,13 @@ Results norm_of_vectors(OpCall& call) {
   return norm_of_order("ord")(call);
 }
 
-Value nan_sum(Value x, const Dims& dims) { return sum(where(is_nan(x), 0, x), dims); }
+Value without_nan(Value x) { return where(is_nan(x), 0, x); }
+
+/// A NaN goes before the cast, which could make a number of it.
+Results nan_sum(OpCall& call) { return sum(cast(without_nan(call.self()), call.result_dtype()), reduced_dims(call)); }
 
 Value nan_mean(Value x, const Dims& dims) {
-  return nan_sum(floating(x), dims) / sum(cast(equal(x, x), x.dtype()), dims);
+  return sum(without_nan(floating(x)), dims) / sum(cast(equal(x, x), x.dtype()), dims);
 }
 
 Value log_sum_exp(Value x, const Dims& dims) {
@@ -130,7 +133,7 @@ Results expect_same_equality(OpCall& call) {
 OpTable reduction_ops() {
   OpTable table{
       {"sum", reduction(sum)},
-      {"nansum", reduction(nan_sum)},
+      {"nansum", nan_sum},
       {"nanmean", reduction(nan_mean)},
       {"mean", reduction(mean)},
       {"prod", reduction(ScalarOp::Mul)},

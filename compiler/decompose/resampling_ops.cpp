@@ -35,7 +35,7 @@ Decomposition resampling(const std::vector<std::string_view>& scale_names, const
       for (const std::int64_t times : {1, 2}) {
         support_only(scale == 0 || scale == static_cast<double>(times) || to < times * from || to > times * from);
       }
-      if (resize.to != resize.from) x = along(x, resize, c);
+      x = along(x, resize, c);
     }
     return x;
   };
@@ -44,10 +44,13 @@ Decomposition resampling(const std::vector<std::string_view>& scale_names, const
 Value result_positions(Value x, const Resize& resize) { return cast(iota(x.graph(), {resize.to}), x.dtype()); }
 
 Value nearest(Value x, const Resize& resize, const OpCall& /*call*/) {
+  if (resize.to == resize.from) return x;
   return index_select(x, resize.dim, cast(result_positions(x, resize) * resize.ratio, DType::Int64));
 }
 
 Value linear_between(Value x, const Resize& resize, const OpCall& call) {
+  // Eager still weighs each element by 1 and by 0, which makes NaN of an infinity.
+  if (resize.to == resize.from) return mul_add(x, 0, x);
   Value source = result_positions(x, resize);
   if (call.flag("align_corners")) {
     source = source * quotient_of(x, resize.from - 1, max(resize.to - 1, 1));

@@ -124,8 +124,7 @@ std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels,
   return cost(best) < 0.85 * cost(1) ? best : 0;
 }
 
-Value winograd_convolution(Value image, Value weight, std::int64_t tile, const Sizes& positions,
-                           const ir::Target& target) {
+Value winograd_convolution(Value image, Value weight, std::int64_t tile, const ir::Target& target) {
   const std::int64_t side = tile + 2;
   const Size batch = image.size(0);
   const Size down = (image.size(1) - 2) / tile;
@@ -148,9 +147,39 @@ Value winograd_convolution(Value image, Value weight, std::int64_t tile, const S
   const Value by_tile = permute(reshape(products, {tasks, side, side, tiles, channels}), {0, 3, 4, 1, 2});
   const Value outputs =
       reshape(transform_squares(by_tile, transform_output), {tile, tile, batch, down, across, channels});
-  const Value whole = reshape(permute(outputs, {2, 3, 0, 4, 1, 5}), {batch, down * tile, across * tile, channels});
-  if (positions == Sizes{down * tile, across * tile}) return whole;
-  return slice(slice(stored(whole), 1, 0, positions[0]), 2, 0, positions[1]);
+  return reshape(permute(outputs, {2, 3, 0, 4, 1, 5}), {batch, down * tile, across * tile, channels});
+}
+
+// An output's rounding error goes with the largest value in its tile, and should go with those in its 3 x 3 window. A
+// tile is made of 2 x 2 blocks, and each window holds a whole one, so it is enough that a tile's blocks are alike.
+Value winograd_would_spoil(Value image, Value weight, std::int64_t tile, const Sizes& corner, const Sizes& extent) {
+  // In a trained ResNet, the blocks of a tile seldom differ by a factor of 10.
+  constexpr double kLargestRatio = 16;
+  const Sizes tiles{(image.size(1) - 2) / tile, (image.size(2) - 2) / tile};
+  const Sizes blocks{tiles[0] * (tile / 2) + 1, tiles[1] * (tile / 2) + 1};
+
+  // A block's power is the mean square of the outputs that pixels like its own would give. Weights that are not finite
+  // leave no power finite, and neither do values that could overflow in a transform.
+  const Value gain =
+      reshape(reduce(ScalarOp::Add, weight * weight, {0, 2, 3}), {weight.size(1), 1, 1}) / (4 * weight.size(0));
+  const Value pixels = windows_of(image, 1, {{2, 2}, {2, 2}, {1, 1}, blocks});
+  const Value power = reshape(reduce(ScalarOp::Add, reduce(ScalarOp::Add, pixels * pixels, {4, 5}) * gain, {3}),
+                              {image.size(0), blocks[0], blocks[1]});
+
+  // Zeros have no scale, so a tile with a block of them is held to the error of outputs of size 1. Padding is held to
+  // nothing. Both are negative here, so that they count as a tile's weakest block and never as its strongest.
+  const auto meets_picture = [&](std::int64_t d) {
+    const Value first = iota(image.graph(), {blocks[d]}) * 2;
+    return less_equal(corner[d] - 1, first) & less(first, corner[d] + extent[d]);
+  };
+  const Value of_zeros =
+      where(unsqueeze(meets_picture(0), 1) & meets_picture(1), -1, constant(image.graph(), -kInfinity, image.dtype()));
+  const Value marked = stored(where(equal(power, 0), of_zeros, where(is_nan(power), kInfinity, power)));
+
+  const Value by_tile = windows_of(marked, 1, {Sizes(2, tile / 2 + 1), Sizes(2, tile / 2), {1, 1}, tiles});
+  const Value strongest = reduce(ScalarOp::Larger, by_tile, {3, 4});
+  const Value weakest = -reduce(ScalarOp::Larger, -abs(by_tile), {3, 4});
+  return storable(reduce(ScalarOp::Or, less_equal(weakest * (kLargestRatio * kLargestRatio), strongest), {0, 1, 2}));
 }
 
 }  // namespace kiln::decompose

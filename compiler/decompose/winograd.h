@@ -12,8 +12,13 @@ namespace kiln::decompose {
 std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels, const ir::Target& target);
 
 /// `image` is [batch, height, width, channels], padded to whole tiles and 2 more, and `weight` is [out, in, 3, 3]. The
-/// result is channels-last, with `positions` as its height and width.
-ir::Value winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Sizes& positions,
-                               const ir::Target& target);
+/// result is channels-last, in whole tiles.
+ir::Value winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Target& target);
+
+/// Whether the method would let a value spoil outputs that do not depend on it: a NaN, an infinity, or one so far above
+/// its neighbours that its rounding error would swamp them. Within `image`'s padding, the picture begins at `corner`
+/// and has `extent` as its height and width.
+ir::Value winograd_would_spoil(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Sizes& corner,
+                               const ir::Sizes& extent);
 
 }  // namespace kiln::decompose

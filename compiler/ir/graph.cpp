@@ -32,4 +32,20 @@ NodeId Graph::under_reshapes(NodeId id) const {
   return id;
 }
 
+std::vector<NodeId> find_conditions(const Graph& graph) {
+  constexpr NodeId kUnused = -2;
+  std::vector<NodeId> conditions(graph.size(), kUnused);
+  for (const NodeId output : graph.outputs) conditions[output] = -1;
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (conditions[id] == kUnused || conditions[id] >= id || node.has_effect()) conditions[id] = -1;
+    for (std::size_t i = 0; i < node.operands.size(); ++i) {
+      const NodeId condition = node.is<Repair>() && i == 1 ? graph.under_reshapes(node.operands[2]) : conditions[id];
+      NodeId& known = conditions[node.operands[i]];
+      known = known == kUnused || known == condition ? condition : -1;
+    }
+  }
+  return conditions;
+}
+
 }  // namespace kiln::ir

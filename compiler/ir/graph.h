@@ -73,6 +73,9 @@ struct Assemble {
 struct Update {
   Placement layout;
 };
+/// The first operand; or the second, in the rare call in which the third, which has one element, is true. What only the
+/// second needs costs the other calls neither time nor packed weights: see `find_conditions`.
+struct Repair {};
 /// The operand's bytes as another dtype.
 struct Reinterpret {};
 /// A node of the trace that ATen runs. Operands are the contents of the storages that it uses.
@@ -94,7 +97,7 @@ struct Guard {
 };
 
 using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble,
-                        Update, Reinterpret, Aten, AtenResult, Guard>;
+                        Update, Repair, Reinterpret, Aten, AtenResult, Guard>;
 
 /// Nodes that a thread had better take through together, piece by piece, than compute one after another. Each falls
 /// into `tasks` equal runs of elements, of which the runs with one number need only each other. What nothing else uses
@@ -171,6 +174,9 @@ class StripScope {
  private:
   Graph& graph_;
 };
+
+/// For each node, the condition of a `Repair` without which nothing needs it, if that comes before it; or -1.
+std::vector<NodeId> find_conditions(const Graph& graph);
 
 /// Throws `InternalError` where a node breaks its primitive's rules. Above all, no index leaves its operand.
 void verify(const Graph& graph);

@@ -43,6 +43,7 @@ std::string op_text(const Op& any) {
                           return text;
                         },
                         [](const Update& op) { return "update " + to_text(op.layout); },
+                        [](const Repair&) { return std::string("repair"); },
                         [](const Reinterpret&) { return std::string("reinterpret"); },
                         [](const Aten& op) { return "aten " + to_string(op.node); },
                         [](const AtenResult& op) { return "result " + to_string(op.storage); },

@@ -278,6 +278,12 @@ Value index_select(Value x, std::int64_t dim, Value indices) {
   return gather(x, {dim}, {reshape(indices, index_shape)}, shape, kept);
 }
 
+Value repair(Value usual, Value rare, Value condition) {
+  return make(
+      usual.graph(),
+      {Repair{}, usual.dtype(), usual.shape(), {usual.id(), reshape(rare, usual.shape()).id(), condition.id()}});
+}
+
 Value stack(const std::vector<Value>& values) {
   Node node{Stack{}, values.front().dtype(), values.front().shape(), {}};
   node.shape.insert(node.shape.begin(), std::ssize(values));

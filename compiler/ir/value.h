@@ -117,6 +117,9 @@ Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const
 /// `x` at a vector of indices along one dimension.
 Value index_select(Value x, std::int64_t dim, Value indices);
 
+/// `usual`, unless `condition` holds. The nodes for `rare` are skipped otherwise, if they were added after `condition`.
+Value repair(Value usual, Value rare, Value condition);
+
 /// For a few values that are best computed together. `concat` gives each piece a kernel of its own.
 Value stack(const std::vector<Value>& values);
 Value concat(const std::vector<Value>& pieces, std::int64_t dim);

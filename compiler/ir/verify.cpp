@@ -47,6 +47,9 @@ bool is_valid(const Graph& graph, const Node& node) {
   const std::size_t arity = node.operands.size();
   const auto operand = [&](std::size_t i) -> const Node& { return graph[node.operands[i]]; };
   const auto is_storable = [&](NodeId id) { return !graph[graph.under_reshapes(id)].is<View>(); };
+  const auto is_flag = [&](NodeId id) {
+    return graph[id].dtype == DType::Bool && graph[id].count() == 1 && is_storable(id);
+  };
   const auto is_piece = [&](const Node& piece, const Placement& layout) {
     return piece.dtype == node.dtype && piece.shape == layout.sizes && stays_within(layout, node.count());
   };
@@ -92,6 +95,10 @@ bool is_valid(const Graph& graph, const Node& node) {
             return (arity == 1 || (arity == 2 && is_piece(operand(1), op.layout))) &&
                    operand(0).bytes() == node.bytes() && is_storable(node.operands[0]);
           },
+          [&](const Repair&) {
+            const auto is_alike = [&](const Node& x) { return x.dtype == node.dtype && x.shape == node.shape; };
+            return arity == 3 && is_alike(operand(0)) && is_alike(operand(1)) && is_flag(node.operands[2]);
+          },
           [&](const Reinterpret&) {
             return arity == 1 && node.bytes() <= operand(0).bytes() && is_storable(node.operands[0]);
           },
@@ -99,10 +106,7 @@ bool is_valid(const Graph& graph, const Node& node) {
             return arity == op.storages.size() && std::ranges::all_of(node.operands, is_storable);
           },
           [&](const AtenResult&) { return arity == 1 && operand(0).is<Aten>(); },
-          [&](const Guard&) {
-            return arity == 1 && operand(0).dtype == DType::Bool && operand(0).count() == 1 &&
-                   is_storable(node.operands[0]);
-          },
+          [&](const Guard&) { return arity == 1 && is_flag(node.operands[0]); },
       },
       node.op);
 }

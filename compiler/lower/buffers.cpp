@@ -27,6 +27,7 @@ void for_each_buffer(Step& any, const Visit& visit) {
   };
   std::visit(ir::Overloaded{
                  [&](ComputeStep& step) {
+                   if (step.condition >= 0) visit(step.condition);
                    for (auto& part : step.parts) std::visit(in_part, part);
                  },
                  [&](AtenStep& step) {

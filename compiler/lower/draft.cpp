@@ -24,8 +24,8 @@ class DraftAttempt {
  public:
   enum class Outcome : std::uint8_t { Done, SplitALoop, TooLarge };
 
-  DraftAttempt(const ir::Graph& graph, const std::unordered_set<ir::NodeId>& inlined, Splits& splits)
-      : graph_(graph), inlined_(inlined), splits_(splits) {}
+  DraftAttempt(const ir::Graph& graph, const std::unordered_set<ir::NodeId>& inlined, Splits& splits, bool repairs)
+      : graph_(graph), inlined_(inlined), splits_(splits), repairs_(repairs) {}
 
   Outcome run(ir::NodeId value, const ir::Placement& destination) {
     std::vector<LoopId> loops;
@@ -135,6 +135,8 @@ class DraftAttempt {
       id = graph_[id].operands[0];
     }
     if (is_void()) return 0;
+    if (graph_[id].is<ir::Repair>() && inlined_.contains(id))
+      return element(graph_[id].operands[repairs_ ? 1 : 0], std::move(position));
     if (graph_[id].is<ir::Constant>()) position = {};
     if (const auto known = elements_.find({id, position}); known != elements_.end()) return known->second;
     const InstrId instr = add(compute(id, position));
@@ -194,6 +196,7 @@ class DraftAttempt {
   const ir::Graph& graph_;
   const std::unordered_set<ir::NodeId>& inlined_;
   Splits& splits_;
+  bool repairs_;
   Draft draft_;
   Outcome outcome_ = Outcome::Done;
   /// For each loop, its owner and its place among that owner's extents.
@@ -205,7 +208,7 @@ class DraftAttempt {
 }  // namespace
 
 std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Placement& destination,
-                                  const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip) {
+                                  const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip, bool repairs) {
   Splits splits;
   if (strip.number != 0) {
     splits[kStore] = {strip.tasks, split(graph[value].count(), strip.tasks).first};
@@ -213,7 +216,7 @@ std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, cons
     std::erase(splits[kStore], Size(1));
   }
   for (;;) {
-    DraftAttempt attempt(graph, inlined, splits);
+    DraftAttempt attempt(graph, inlined, splits, repairs);
     const DraftAttempt::Outcome outcome = attempt.run(value, destination);
     if (outcome == DraftAttempt::Outcome::TooLarge) return std::nullopt;
     if (outcome != DraftAttempt::Outcome::Done) continue;

@@ -21,14 +21,18 @@ struct Draft {
   /// In a strip, the nest begins with `strip_levels` levels that count its tasks.
   ir::Strip strip;
   std::int32_t strip_levels = 0;
+  /// For a kernel that makes a `Repair`: its condition, without which the kernel is skipped.
+  ir::NodeId condition = -1;
 };
 
 /// The kernel that writes `value` to `destination`. It computes the nodes of `inlined`, looks through views, and loads
 /// the rest. Gives nothing where the kernel would be too large.
 ///
 /// It starts from one flat loop, and splits a loop wherever that keeps an index affine. So dimensions that no operand
-/// tells apart stay one loop. A strip's tasks must divide the value's elements.
+/// tells apart stay one loop. A strip's tasks must divide the value's elements. An inlined `Repair` is its first
+/// operand, or its second if the kernel `repairs`.
 std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Placement& destination,
-                                  const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip);
+                                  const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip,
+                                  bool repairs = false);
 
 }  // namespace kiln::lower

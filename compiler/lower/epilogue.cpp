@@ -31,7 +31,7 @@ std::vector<ir::NodeId> find_epilogues(const ir::Graph& graph, const std::vector
       const bool is_view = rearranges && (view->layout.is_row_major() || graph[anchor].is<ir::Stack>());
       // A sum widens what it adds in its own kernel, so that nothing wide is stored.
       const bool widens = ir::size_of(graph[id].dtype) > ir::size_of(graph[anchor].dtype);
-      if (id != anchor && (taken[id] || widens || (!is_view && !graph[id].is<ir::Pointwise>()))) break;
+      if (id != anchor && (taken[id] || widens || (!is_view && !graph[id].is<ir::Pointwise, ir::Repair>()))) break;
       visited.push_back(id);
       if (waiting.empty() && !is_view) ends[anchor] = id;
       if (stored[id]) break;

@@ -29,7 +29,9 @@ constexpr double kCostOfAStep = 1000;
 constexpr double kCyclesWorthSharing = 50'000;
 constexpr std::int64_t kFewestTasks = 8;
 
-bool is_computed(const ir::Node& node) { return node.is<ir::Pointwise, ir::Reduce, ir::Gather, ir::Stack>(); }
+bool is_computed(const ir::Node& node) {
+  return node.is<ir::Pointwise, ir::Reduce, ir::Gather, ir::Stack, ir::Repair>();
+}
 
 class Fuser {
  public:
@@ -67,6 +69,10 @@ class Fuser {
       if (!is_computed(node) && !node.is<ir::Constant, ir::Iota>()) store(id);
       if (node.is<ir::Aten, ir::Guard, ir::Reinterpret>())
         std::ranges::for_each(node.operands, [&](NodeId x) { store(x); });
+      if (node.is<ir::Repair>()) {
+        store(node.operands[1]);
+        store(node.operands[2]);
+      }
       if (node.is<ir::Update>()) {
         store(node.operands[0]);
         // A small piece is computed first. If it reads the old contents, they can then still be updated in place.
@@ -116,17 +122,55 @@ class Fuser {
     if (graph_[value].count() < 1) return;
     for (;;) {
       const Group group = gather_group(owner, value);
+      std::optional<Draft> mending;
+      if (const NodeId repair = first_repair(group); repair >= 0) {
+        mending = draft_repair(repair, value, destination, group);
+        if (!mending) {
+          store(repair);
+          continue;
+        }
+      }
       std::optional<Draft> draft = draft_in_strip(owner, value, destination, group);
       if (!draft) draft = draft_kernel(graph_, value, destination, group, {});
       const NodeId cut = draft ? schedule_or_cut(*draft, owner) : smallest_middle_node(group, owner);
       if (cut >= 0) {
         store(cut);
       } else if (draft) {
-        for (const NodeId input : draft->inputs) store(input);
-        fusion_.kernels[owner].push_back(std::move(*draft));
+        accept(owner, std::move(*draft));
+        if (mending) accept(owner, std::move(*mending));
         return;
       }
     }
+  }
+
+  void accept(NodeId owner, Draft draft) {
+    for (const NodeId input : draft.inputs) store(input);
+    block_long_sums(draft.kernel);
+    fusion_.kernels[owner].push_back(std::move(draft));
+  }
+
+  [[nodiscard]] NodeId first_repair(const Group& group) const {
+    NodeId first = -1;
+    for (const NodeId id : group) {
+      if (graph_[id].is<ir::Repair>() && (first < 0 || id < first)) first = id;
+    }
+    return first;
+  }
+
+  /// The kernel that writes `value` again from the repair's second operand, so that the usual kernel pays nothing for
+  /// the choice. Nothing where that takes more than pointwise work.
+  [[nodiscard]] std::optional<Draft> draft_repair(NodeId repair, NodeId value, const ir::Placement& destination,
+                                                  const Group& group) const {
+    const auto is_another = [&](NodeId id) { return id != repair && graph_[id].is<ir::Repair>(); };
+    const auto is_pointwise = [&](const std::pair<NodeId, InstrId>& site) {
+      return graph_[site.first].is<ir::Pointwise>();
+    };
+    std::optional<Draft> draft = draft_kernel(graph_, value, destination, group, {}, /*repairs=*/true);
+    if (!draft || std::ranges::any_of(group, is_another) || !std::ranges::all_of(draft->sites, is_pointwise))
+      return std::nullopt;
+    draft->condition = graph_.under_reshapes(graph_[repair].operands[2]);
+    schedule_loops(draft->kernel, target_);
+    return draft;
   }
 
   /// Nothing unless the kernel computes a node of a strip, and can do so task by task.

@@ -78,6 +78,8 @@ struct Loop {
   /// For a contraction's innermost loop: its turns add to this many sets of sums in turn, so that none waits on the
   /// last.
   std::int64_t chains = 1;
+  /// For one loop of a long sum: after at most this many turns the sums move into totals, and start small again.
+  std::int64_t block = 0;
 
   [[nodiscard]] Size tiles() const;
   /// Where the extent varies, tiles have `rows` rows or this many.

@@ -16,7 +16,9 @@ class KernelPrinter {
     for (std::size_t i = 0; i < kernel.loops.size(); ++i) {
       const Loop& loop = kernel.loops[i];
       write("L", i, ": ", loop.extent, " lanes ", loop.lanes, " by ", loop.vector_width, " rows ", loop.rows,
-            " unroll ", loop.unroll, " chains ", loop.chains, "\n");
+            " unroll ", loop.unroll, " chains ", loop.chains);
+      if (loop.block > 0) write(" block ", loop.block);
+      write("\n");
     }
     for (std::int32_t i = 0; i < std::ssize(kernel.nest); ++i) {
       const Level& level = kernel.nest[i];

@@ -17,7 +17,7 @@ struct Footprint {
 
 /// Nothing for a step that is not just products.
 std::optional<Footprint> footprint_of(const ComputeStep& step) {
-  if (step.is_strip || step.flops == 0) return std::nullopt;
+  if (step.is_strip || step.condition >= 0 || step.flops == 0) return std::nullopt;
   Footprint footprint;
   for (const auto& part : step.parts) {
     const auto* call = std::get_if<KernelCall>(&part);

@@ -27,6 +27,7 @@ class ProgramBuilder {
       : graph_(graph),
         target_(target),
         fusion_(fuse(graph, target)),
+        conditions_(find_conditions(graph)),
         buffer_of_(graph.size(), -1),
         readers_(graph.size()) {
     for (const ir::NodeId output : graph.outputs) ++readers_[graph.under_views(output)];
@@ -118,17 +119,30 @@ class ProgramBuilder {
       }
     }
     for (Draft& draft : fusion_.kernels[id]) {
-      if (draft.strip.number != 0) continue;
+      if (draft.strip.number != 0 || draft.condition >= 0) continue;
       if (std::ranges::any_of(draft.inputs, [&](ir::NodeId input) { return writer_in_strip(input) != nullptr; }))
         close_strip();
       append(step, step_of(id, draft));
     }
-    if (!step.parts.empty()) program_.steps.emplace_back(std::move(step));
+    if (!step.parts.empty()) add_step(std::move(step), conditions_[id]);
     for (Draft& draft : fusion_.kernels[id]) {
       if (draft.strip.number == 0) continue;
       if (!continues_strip(draft)) close_strip();
       strip_.push_back({id, &draft});
     }
+    for (Draft& draft : fusion_.kernels[id]) {
+      if (draft.condition < 0) continue;
+      close_strip();
+      add_step(step_of(id, draft), draft.condition);
+    }
+  }
+
+  void add_step(ComputeStep step, ir::NodeId condition) {
+    if (condition >= 0) {
+      step.condition = buffer(condition);
+      step.flops = 0;
+    }
+    program_.steps.emplace_back(std::move(step));
   }
 
   struct StripKernel {
@@ -241,6 +255,7 @@ class ProgramBuilder {
   const ir::Graph& graph_;
   const ir::Target& target_;
   Fusion fusion_;
+  std::vector<ir::NodeId> conditions_;
   std::vector<BufferId> buffer_of_;
   /// By node: how many kernels, steps and outputs read its buffer.
   std::vector<int> readers_;

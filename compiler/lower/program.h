@@ -63,6 +63,8 @@ struct ComputeStep {
   Size work = 1;
   /// The parts are kernels with the same tasks, and each task runs through them in turn.
   bool is_strip = false;
+  /// A buffer of one bool, without which the step is skipped; or -1.
+  BufferId condition = -1;
   /// For profiles: the floating-point operations of its contractions, and the trace's nodes that it computes.
   Size flops;
   std::vector<std::int32_t> origins;

@@ -31,6 +31,7 @@ std::string to_text(const Program& program) {
   };
   const ir::Overloaded print_step{
       [&](const ComputeStep& step) {
+        if (step.condition >= 0) text += "if" + name(step.condition) + " ";
         if (step.is_strip) text += "strip of\n";
         for (const auto& part : step.parts) std::visit(print_part, part);
       },

@@ -20,6 +20,9 @@ void schedule_loops(Kernel& kernel, const ir::Target& target);
 /// and changes nothing, where the kernel's indices do not allow that.
 bool schedule_tiles(Kernel& kernel, InstrId reduce, const ir::Target& target);
 
+/// Cuts a scheduled kernel's long sums of floats into blocks, so that their error does not grow with their length.
+void block_long_sums(Kernel& kernel);
+
 /// How many times each instruction of a scheduled kernel is computed, counting every lane.
 std::vector<double> count_evaluations(const Kernel& kernel);
 

@@ -220,6 +220,28 @@ void schedule_loops(Kernel& kernel, const ir::Target& target) {
   choose_tasks(kernel);
 }
 
+void block_long_sums(Kernel& kernel) {
+  // Up to this many terms in one register, a sum rounds about as MKL's do.
+  constexpr std::int64_t kLongestRun = 384;
+  for (const Instr& instr : kernel.body) {
+    if (instr.kind != Kind::Reduce || instr.op != ir::ScalarOp::Add || !is_float(instr.dtype)) continue;
+    const Instr& term = kernel.body[instr.operands[0]];
+    const bool is_widened = instr.dtype == ir::DType::Float64 && term.kind == Kind::Scalar &&
+                            term.op == ir::ScalarOp::Cast && kernel.body[term.operands[0]].dtype == ir::DType::Float32;
+    if (is_widened) continue;
+    Size run = 1;
+    for (const LoopId id : std::views::reverse(instr.over)) {
+      Loop& loop = kernel.loops[id];
+      const Size longer = run * ceil_div(loop.extent, loop.lanes * loop.chains);
+      if (!generally_at_most(longer, kLongestRun)) {
+        loop.block = std::max<std::int64_t>(kLongestRun / run.typical(), 1) * loop.chains;
+        break;
+      }
+      run = longer;
+    }
+  }
+}
+
 std::vector<double> count_evaluations(const Kernel& kernel) {
   // For each loop, itself and the loops around it.
   std::vector<LoopSet> around(kernel.loops.size());

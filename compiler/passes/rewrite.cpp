@@ -33,6 +33,7 @@ ir::Graph rewrite(const ir::Graph& graph, const Rewrite& replace) {
 }
 
 std::vector<bool> find_foldable(const ir::Graph& graph) {
+  const std::vector<ir::NodeId> conditions = find_conditions(graph);
   std::vector<bool> foldable(graph.size());
   for (ir::NodeId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
@@ -42,7 +43,7 @@ std::vector<bool> find_foldable(const ir::Graph& graph) {
       const bool written_by_aten = node.is<ir::Update>() && node.operands.size() == 1;
       const bool impure =
           node.is<ir::Guard>() || written_by_aten || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
-      foldable[id] = !impure && node.strip.number == 0 && has_constant_sizes(node) &&
+      foldable[id] = !impure && node.strip.number == 0 && conditions[id] < 0 && has_constant_sizes(node) &&
                      std::ranges::all_of(node.operands, [&](ir::NodeId operand) { return foldable[operand]; });
     }
   }

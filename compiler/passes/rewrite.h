@@ -14,7 +14,7 @@ using Rewrite = std::function<ir::NodeId(ir::Graph& graph, ir::Node node, ir::No
 /// Builds a graph anew, node by node.
 ir::Graph rewrite(const ir::Graph& graph, const Rewrite& replace);
 
-/// For each node, whether it is computed from weights and constants alone.
+/// For each node, whether it is computed from weights and constants alone, and is worth keeping.
 std::vector<bool> find_foldable(const ir::Graph& graph);
 
 }  // namespace kiln::passes

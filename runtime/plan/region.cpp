@@ -87,6 +87,8 @@ void run_kernel(const lower::KernelCall& call, const Frame& frame, std::span<con
 
 void run_share(const lower::ComputeStep& step, const Frame& frame, std::span<const codegen::MachineCode> code,
                Share share, bool backwards, std::int64_t thread = 0) {
+  // Read only by a thread that holds a part of the step: once the step is over, the buffer may hold something else.
+  if (step.condition >= 0 && *frame.data[step.condition] == 0) return;
   if (step.is_strip) {
     const std::int64_t tasks = std::get<lower::KernelCall>(step.parts.front()).tasks.example();
     const std::int64_t begin = share.begin(tasks);
