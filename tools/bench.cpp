@@ -5,10 +5,10 @@
 #include <functional>
 #include <sstream>
 
-#include "runtime/decimals.h"
+#include "runtime/engine/signature.h"
 #include "runtime/plan/profile.h"
-#include "runtime/ranges.h"
-#include "runtime/signature.h"
+#include "runtime/sizes/ranges.h"
+#include "runtime/support/decimals.h"
 #include "tools/commands.h"
 #include "tools/output.h"
 #include "tools/saved_model.h"

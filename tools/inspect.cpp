@@ -1,8 +1,8 @@
 #include <map>
 #include <set>
 
-#include "runtime/decimals.h"
-#include "runtime/signature.h"
+#include "runtime/engine/signature.h"
+#include "runtime/support/decimals.h"
 #include "serialize/allowlist.h"
 #include "serialize/appendix.h"
 #include "serialize/file.h"

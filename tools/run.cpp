@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <iostream>
 
-#include "runtime/signature.h"
+#include "runtime/engine/signature.h"
 #include "serialize/text.h"
 #include "tools/commands.h"
 #include "tools/saved_model.h"

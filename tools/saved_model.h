@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/engine.h"
+#include "runtime/engine/engine.h"
 #include "tools/commands.h"
 
 namespace kiln::tools {

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "runtime/signature.h"
+#include "runtime/engine/signature.h"
 #include "serialize/text.h"
 
 namespace kiln::tools {

@@ -3,7 +3,7 @@
 #include <string>
 #include <utility>
 
-#include "runtime/declared.h"
+#include "runtime/engine/declared.h"
 #include "serialize/program/program.h"
 
 namespace kiln::python {

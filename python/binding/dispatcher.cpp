@@ -9,10 +9,10 @@
 #include <unordered_map>
 #include <utility>
 
-#include "compiler/trace/fork_safety.h"
-#include "compiler/trace/recorder.h"
 #include "python/binding/python_call.h"
 #include "python/binding/state_binding.h"
+#include "runtime/record/recorder.h"
+#include "runtime/support/fork_safety.h"
 
 namespace kiln::python {
 namespace {
@@ -49,7 +49,7 @@ Dispatcher::Dispatcher(serialize::State state, bool has_original, const py::list
 }
 
 py::object Dispatcher::call(py::handle host, py::handle module, py::handle args, py::handle kwargs) {
-  trace::leave_parents_pool();
+  support::leave_parents_pool();
   if (dynamo_is_active() && engine_.has_original()) return host.attr("run_under_dynamo")(module, args, kwargs);
   // A model that rebinds a buffer on each call would otherwise pay for a new table each time, only to fall back.
   if (const auto binding = keeps_falling_back_ ? binding_ : nullptr; binding && binding->guard->holds()) {
@@ -149,7 +149,7 @@ py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason
     throw InputMismatch(message.str());
   }
   // Inside another wrapper's trace nothing falls back: the original's ops belong to that trace.
-  if (trace::Recorder::is_recording()) return site.host.attr("run_original")(site.args, site.kwargs);
+  if (record::Recorder::is_recording()) return site.host.attr("run_original")(site.args, site.kwargs);
   if (const std::string warning = engine_.note_fallback(reason); warn && !warning.empty())
     site.host.attr("warn")(warning);
   // Some steps of a model that is given no tensor, but a PIL image or an array, may be given one.

@@ -7,7 +7,7 @@
 #include "python/binding/flatten.h"
 #include "python/binding/state_guard.h"
 #include "python/binding/varying_floats.h"
-#include "runtime/engine.h"
+#include "runtime/engine/engine.h"
 
 namespace kiln::python {
 

@@ -4,8 +4,8 @@
 
 #include <sstream>
 
-#include "runtime/decimals.h"
-#include "runtime/profile_calls.h"
+#include "runtime/api/profile_calls.h"
+#include "runtime/support/decimals.h"
 
 namespace kiln::python {
 

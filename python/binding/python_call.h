@@ -5,7 +5,7 @@
 
 #include "python/binding/dispatcher.h"
 #include "python/binding/flatten.h"
-#include "runtime/call.h"
+#include "runtime/engine/call.h"
 
 namespace kiln::python {
 

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "python/binding/torch_bridge.h"
-#include "runtime/call.h"
+#include "runtime/engine/call.h"
 
 namespace kiln::python {
 

@@ -7,11 +7,11 @@
 #include <string>
 #include <utility>
 
+#include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
-#include "compiler/trace/identical.h"
 #include "python/binding/dispatcher.h"
-#include "runtime/examples.h"
-#include "runtime/signature.h"
+#include "runtime/engine/signature.h"
+#include "runtime/sizes/examples.h"
 
 namespace kiln::python {
 namespace {
@@ -74,15 +74,15 @@ bool has_same_ops(const StoredTrace& first, const StoredTrace& second) {
     for (ir::Capture& capture : guarded.trace.captures) capture.tensor = 0;
     return guarded;
   };
-  return trace::identical(first.guarded->signature, second.guarded->signature) &&
-         trace::identical(without_rows(*first.guarded), without_rows(*second.guarded));
+  return ir::identical(first.guarded->signature, second.guarded->signature) &&
+         ir::identical(without_rows(*first.guarded), without_rows(*second.guarded));
 }
 
 /// The same signature, the same ranges, and the same side of each value guard.
 bool serves_same_calls(const StoredTrace& first, const StoredTrace& second) {
-  return trace::identical(first.guarded->signature, second.guarded->signature) &&
+  return ir::identical(first.guarded->signature, second.guarded->signature) &&
          first.guarded->trace.symbols == second.guarded->trace.symbols &&
-         !trace::part_at_value_guard(first.guarded->trace, second.guarded->trace);
+         !ir::part_at_value_guard(first.guarded->trace, second.guarded->trace);
 }
 
 /// Adds one of `other`'s traces to `state`, with rows for the tensors that only it reads.

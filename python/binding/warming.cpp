@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "runtime/examples.h"
+#include "runtime/sizes/examples.h"
 
 namespace kiln::python {
 namespace {

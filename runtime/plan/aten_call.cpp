@@ -6,10 +6,10 @@
 
 #include <algorithm>
 
-#include "compiler/trace/arguments.h"
-#include "compiler/trace/identical.h"
-#include "compiler/trace/op_traits.h"
-#include "compiler/trace/undo_log.h"
+#include "compiler/ir/identical.h"
+#include "runtime/record/arguments.h"
+#include "runtime/record/op_traits.h"
+#include "runtime/record/undo_log.h"
 
 namespace kiln::runtime {
 namespace {
@@ -45,7 +45,7 @@ bool match_result(c10::IValue result, const c10::Type& type, const ir::Argument&
     return ref != nullptr;
   }
   if (!result.isList()) {
-    return trace::identical(trace::to_argument(result, type, [](const at::Tensor&) { return 0; }), recorded);
+    return ir::identical(record::to_argument(result, type, [](const at::Tensor&) { return 0; }), recorded);
   }
   const auto items = result.toListRef();
   const auto* expected = std::get_if<ir::Argument::List>(&recorded.value);
@@ -86,7 +86,7 @@ AtenCall::AtenCall(const ir::TraceNode& node) {
       resolved.constants.push_back(*fallback);
       continue;
     }
-    auto boxed = trace::to_boxed(given->value, *formal.real_type(), [](ir::ValueId) { return at::Tensor(); });
+    auto boxed = record::to_boxed(given->value, *formal.real_type(), [](ir::ValueId) { return at::Tensor(); });
     if (!boxed) throw_misfit(node, schema, "has a value of the wrong type for " + formal.name());
     if (holds_tensors(given->value)) {
       resolved.tensors.push_back({resolved.constants.size(), given->value});
@@ -99,17 +99,17 @@ AtenCall::AtenCall(const ir::TraceNode& node) {
 }
 
 bool AtenCall::operator()(c10::function_ref<at::Tensor(ir::ValueId)> read,
-                          c10::function_ref<void(ir::ValueId, at::Tensor)> define, trace::UndoLog* undo) const {
+                          c10::function_ref<void(ir::ValueId, at::Tensor)> define, record::UndoLog* undo) const {
   const c10::FunctionSchema& schema = resolved_->op.schema();
   std::vector<c10::IValue> stack = resolved_->constants;
   for (const auto& [position, argument] : resolved_->tensors) {
     if (const auto* ref = std::get_if<ir::ValueRef>(&argument.value)) {
       stack[position] = read(ref->id);
-    } else if (auto list = trace::to_boxed(argument, *schema.arguments()[position].real_type(), read)) {
+    } else if (auto list = record::to_boxed(argument, *schema.arguments()[position].real_type(), read)) {
       stack[position] = std::move(*list);
     }
   }
-  const trace::OpTraits traits = undo != nullptr ? trace::traits_of(resolved_->op, stack) : trace::OpTraits();
+  const record::OpTraits traits = undo != nullptr ? record::traits_of(resolved_->op, stack) : record::OpTraits();
   if (undo != nullptr) undo->before_op(traits, stack);
   resolved_->op.callBoxed(stack);
   if (undo != nullptr) undo->after_op(traits, stack);
@@ -130,7 +130,7 @@ ir::TraceNode with_defaults(const ir::TraceNode& node) {
       whole.arguments.push_back(*given);
     } else if (const std::optional<c10::IValue>& fallback = formal.default_value()) {
       const auto no_tensor = [](const at::Tensor&) { return 0; };
-      whole.arguments.push_back({formal.name(), trace::to_argument(*fallback, *formal.real_type(), no_tensor)});
+      whole.arguments.push_back({formal.name(), record::to_argument(*fallback, *formal.real_type(), no_tensor)});
     }
   }
   return whole;

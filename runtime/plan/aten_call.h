@@ -7,7 +7,7 @@
 
 #include "compiler/ir/trace.h"
 
-namespace kiln::trace {
+namespace kiln::record {
 class UndoLog;
 }
 
@@ -24,7 +24,7 @@ class AtenCall {
   /// told of the call first.
   [[nodiscard]] bool operator()(c10::function_ref<at::Tensor(ir::ValueId)> read,
                                 c10::function_ref<void(ir::ValueId, at::Tensor)> define,
-                                trace::UndoLog* undo = nullptr) const;
+                                record::UndoLog* undo = nullptr) const;
 
  private:
   struct Resolved;

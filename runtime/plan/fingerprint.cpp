@@ -3,14 +3,14 @@
 #include <algorithm>
 
 #include "compiler/codegen/target.h"
-#include "compiler/trace/checksum.h"
+#include "runtime/support/checksum.h"
 
 namespace kiln::runtime {
 namespace {
 
 std::uint64_t checksum_of_block(std::span<const std::byte> bytes, std::size_t first, std::size_t most) {
   static const std::int64_t vector_bytes = codegen::register_bytes(codegen::host_target());
-  return trace::checksum(bytes.subspan(first, std::min(most, bytes.size() - first)), vector_bytes);
+  return support::checksum(bytes.subspan(first, std::min(most, bytes.size() - first)), vector_bytes);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "compiler/ir/text.h"
-#include "compiler/trace/fork_safety.h"
+#include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
 
@@ -72,7 +72,7 @@ std::shared_ptr<const FoldedValue> Folds::find_or_compute(const Fold& fold, cons
     }
     std::shared_ptr<const FoldedValue> shared;
     {
-      const auto lock = trace::brief_lock(memory_.get());
+      const auto lock = support::brief_lock(memory_.get());
       if (const auto entry = memory_->folds.find(key); entry != memory_->folds.end()) shared = entry->second.lock();
     }
     if (shared && is_fresh(*shared, fold, call, watches)) return shared;
@@ -87,7 +87,7 @@ std::shared_ptr<const FoldedValue> Folds::find_or_compute(const Fold& fold, cons
   value->storage = std::move(outputs.front());
 
   if (!key.empty()) {
-    const auto lock = trace::brief_lock(memory_.get());
+    const auto lock = support::brief_lock(memory_.get());
     auto& folds = memory_->folds;
     // Sweep when the table is about to grow, which keeps both its size and the sweeping in proportion to the living.
     if (folds.size() >= folds.bucket_count()) {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "runtime/plan/executable.h"
-#include "runtime/plan/published.h"
 #include "runtime/plan/weight_watches.h"
+#include "runtime/support/published.h"
 
 namespace kiln::runtime {
 
@@ -20,7 +20,7 @@ struct FoldedValue {
 struct PlanMemory {
   std::shared_ptr<PhaseTimes> times;
   ArenaPool arenas;
-  /// By what they were computed from and how. Guarded by `trace::brief_lock` on this object.
+  /// By what they were computed from and how. Guarded by `support::brief_lock` on this object.
   std::unordered_map<std::string, std::weak_ptr<const FoldedValue>> folds;
 };
 

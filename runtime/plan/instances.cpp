@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "compiler/trace/fork_safety.h"
+#include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
 
@@ -17,7 +17,7 @@ Instance Blueprint::instance(lower::Program program, const ir::Recording& record
 std::shared_ptr<const Instance> Instances::at(std::span<const std::int64_t> symbols) const {
   constexpr std::size_t kMostKept = 64;
   {
-    const auto lock = trace::brief_lock(this);
+    const auto lock = support::brief_lock(this);
     const auto known =
         std::ranges::find_if(kept_, [&](const Kept& kept) { return std::ranges::equal(kept.symbols, symbols); });
     if (known != kept_.end()) {
@@ -27,7 +27,7 @@ std::shared_ptr<const Instance> Instances::at(std::span<const std::int64_t> symb
   }
   std::shared_ptr<const Instance> made = make(symbols);
   Kept evicted;
-  const auto lock = trace::brief_lock(this);
+  const auto lock = support::brief_lock(this);
   if (kept_.size() == kMostKept) {
     evicted = std::move(kept_.back());
     kept_.pop_back();

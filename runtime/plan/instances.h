@@ -51,7 +51,7 @@ class Instances {
 
   Blueprint blueprint_;
   ir::Recording recording_;
-  /// The latest to be used comes first. Guarded by `trace::brief_lock` on this object.
+  /// The latest to be used comes first. Guarded by `support::brief_lock` on this object.
   mutable std::vector<Kept> kept_;
 };
 

@@ -6,12 +6,12 @@
 #include <fstream>
 #include <sstream>
 
-#include "compiler/trace/memory.h"
+#include "runtime/support/memory.h"
 
 namespace kiln::runtime {
 
 std::shared_ptr<const MappedFile> MappedFile::under(c10::StorageImpl& storage) {
-  if (!trace::is_foreign(storage) || trace::is_borrowed(storage)) return nullptr;
+  if (!support::is_foreign(storage) || support::is_borrowed(storage)) return nullptr;
   // Reading the table takes a millisecond, and a model's weights mostly share one mapping. It stays in place for as
   // long as a storage that was found in it lives.
   struct KnownMapping {

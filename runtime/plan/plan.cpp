@@ -14,10 +14,10 @@
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/text.h"
 #include "compiler/passes/passes.h"
-#include "compiler/trace/draw_log.h"
-#include "compiler/trace/fork_safety.h"
 #include "runtime/plan/folds.h"
 #include "runtime/plan/instances.h"
+#include "runtime/record/draw_log.h"
+#include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
 namespace {
@@ -51,7 +51,7 @@ decompose::Settings settings_for(const ir::Recording& recording, const std::vect
 }
 
 int compiling_threads(const PlanSettings& settings) {
-  if (trace::came_from_any_fork()) return 1;
+  if (support::came_from_any_fork()) return 1;
   return settings.threads > 0 ? std::min(settings.threads, at::get_num_threads()) : at::get_num_threads();
 }
 
@@ -175,7 +175,7 @@ PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Ten
   const auto folded = parts_->folds.current(call, result);
   if (!folded) return result;
 
-  std::optional<trace::DrawLog> draws;
+  std::optional<record::DrawLog> draws;
   if (parts_->is_random) draws.emplace();
   auto rewind = c10::make_scope_exit([&] {
     if (draws) draws->rewind();

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <chrono>
 
-#include "compiler/trace/memory.h"
-#include "compiler/trace/tripwire.h"
+#include "runtime/record/tripwire.h"
+#include "runtime/support/memory.h"
 
 namespace kiln::runtime {
 namespace {
@@ -23,7 +23,7 @@ constexpr std::chrono::milliseconds kWaitForNewFile{50};
 struct WeightWatch::Shared {
   explicit Shared(c10::StorageImpl& storage) : tripwire(storage) {}
 
-  trace::Tripwire tripwire;
+  record::Tripwire tripwire;
   std::shared_ptr<const MappedFile> file;
   BlockChecksums checksums;
   /// The memory is exposed at least until then.
@@ -45,7 +45,7 @@ WeightWatch::WeightWatch(const at::Tensor& tensor, bool frozen, bool was_overwri
 
   shared_->file = MappedFile::under(storage);
   const WatchClock::time_point now = WatchClock::now();
-  if (!has_tripwire_ || (trace::is_foreign(storage) && !shared_->file)) {
+  if (!has_tripwire_ || (support::is_foreign(storage) && !shared_->file)) {
     shared_->quiet_at = WatchClock::time_point::max();
   } else {
     shared_->quiet_at = (was_overwritten ? now : shared_->tripwire.last_raced_at()) + kLongestPauseInAWrite;
@@ -55,7 +55,7 @@ WeightWatch::WeightWatch(const at::Tensor& tensor, bool frozen, bool was_overwri
   }
   shared_->is_exposed = now < shared_->quiet_at || !Holders({&tensor, 1}).are_all_known(storage);
 
-  bytes_ = trace::bytes_of(tensor);
+  bytes_ = support::bytes_of(tensor);
   if (shared_->file) shared_->file->require_in_file(bytes_);
   sample_ = Sample(bytes_);
   shared_->checksums = BlockChecksums(bytes_);

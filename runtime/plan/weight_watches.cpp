@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "compiler/trace/memory.h"
-#include "compiler/trace/tripwire.h"
+#include "runtime/record/tripwire.h"
+#include "runtime/support/memory.h"
 
 namespace kiln::runtime {
 namespace {
@@ -21,7 +21,7 @@ constexpr std::uint64_t kCallsPerCount = 8;
 WeightWatches::WeightWatches(std::span<const at::Tensor> captures, std::span<const std::size_t> positions, bool frozen,
                              const WeightWatches* earlier) {
   // The rotation goes on, or a weight that changes on every call would keep it from ever reaching the others.
-  const std::uint64_t last_call = earlier != nullptr ? earlier->calls_[this_lane()].count - 1 : 0;
+  const std::uint64_t last_call = earlier != nullptr ? earlier->calls_[this_shard()].count - 1 : 0;
   if (earlier != nullptr) first_turn_ = earlier->first_turn_ + last_call + 1;
   watches_.reserve(positions.size());
   for (std::size_t i = 0; i < positions.size(); ++i) {
@@ -35,13 +35,13 @@ WeightWatches::WeightWatches(std::span<const at::Tensor> captures, std::span<con
   }
   // The plan reads the other captures where they lie.
   for (const MappedFile* file : files_) {
-    for (const at::Tensor& capture : captures) file->require_in_file(trace::bytes_of(capture));
+    for (const at::Tensor& capture : captures) file->require_in_file(support::bytes_of(capture));
   }
   count_exposed_bytes();
 }
 
 bool WeightWatches::unchanged(std::span<const at::Tensor> captures, int threads) const {
-  std::atomic<std::uint64_t>& calls = calls_[this_lane()].count;
+  std::atomic<std::uint64_t>& calls = calls_[this_shard()].count;
   const std::uint64_t call = calls.load(std::memory_order_relaxed);
   calls.store(call + 1, std::memory_order_relaxed);
 
@@ -80,7 +80,7 @@ Share WeightWatches::share_of(std::size_t index, std::uint64_t call) const {
 bool WeightWatches::tripwires_are_intact() const {
   // The tripwires themselves lie all over the heap, and out of the caches, so they are read only where one may have
   // moved.
-  const std::uint64_t epoch = trace::Tripwire::epoch_of_all();
+  const std::uint64_t epoch = record::Tripwire::epoch_of_all();
   if (intact_at_ == epoch) return true;
   if (!std::ranges::all_of(watches_, &WeightWatch::is_untripped, &Placed::watch)) return false;
   intact_at_ = epoch;

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/plan/lanes.h"
 #include "runtime/plan/weight_watch.h"
+#include "runtime/support/shards.h"
 
 namespace kiln::runtime {
 
@@ -38,8 +38,8 @@ class WeightWatches {
     std::size_t position;
     WeightWatch watch;
   };
-  struct alignas(kCacheLineBytes) LaneCalls {
-    /// Threads that share a lane may lose a count, which only repeats a share.
+  struct alignas(kCacheLineBytes) ShardCalls {
+    /// Threads that share a shard may lose a count, which only repeats a share.
     std::atomic<std::uint64_t> count = 0;
   };
 
@@ -58,9 +58,9 @@ class WeightWatches {
   mutable std::atomic<std::int64_t> exposed_bytes_ = 0;
   /// `Tripwire::epoch_of_all` when each tripwire was last found intact.
   mutable std::atomic<std::uint64_t> intact_at_ = 0;
-  /// The first call on a lane that may ask the host for a census.
+  /// The first call on a shard that may ask the host for a census.
   mutable std::atomic<std::uint64_t> next_census_ = 0;
-  mutable std::array<LaneCalls, kLanes> calls_;
+  mutable std::array<ShardCalls, kShards> calls_;
 };
 
 }  // namespace kiln::runtime

@@ -7,10 +7,10 @@
 #include "compiler/codegen/target.h"
 #include "compiler/decompose/functionalize.h"
 #include "compiler/passes/passes.h"
-#include "compiler/trace/recorder.h"
-#include "runtime/interpreter.h"
 #include "runtime/plan/executable.h"
+#include "runtime/plan/interpreter.h"
 #include "runtime/plan/plan.h"
+#include "runtime/record/recorder.h"
 #include "tests/compiler/agreement.h"
 #include "tests/compiler/fenced_memory.h"
 
@@ -83,11 +83,11 @@ std::vector<SmallModel> small_models() {
   return models;
 }
 
-trace::Recorded record(const SmallModel& model) {
-  trace::Recorder recorder(model.inputs, {});
+record::Findings record(const SmallModel& model) {
+  record::Recorder recorder(model.inputs, {});
   Tensors outputs;
   recorder.run([&] { outputs = model.function(model.inputs); });
-  trace::Recorded recorded = recorder.finish(outputs);
+  record::Findings recorded = recorder.finish(outputs);
   EXPECT_EQ(recorded.refusal, "");
   return recorded;
 }
@@ -95,7 +95,7 @@ trace::Recorded record(const SmallModel& model) {
 /// Runs a recording's kernels, those that pack weights included, with each buffer in fenced memory of its own.
 class FencedProgram {
  public:
-  explicit FencedProgram(const trace::Recorded& recorded) : recorded_(recorded) {
+  explicit FencedProgram(const record::Findings& recorded) : recorded_(recorded) {
     const ir::Target target = codegen::host_target();
     const std::vector<runtime::Anchor> anchors = runtime::find_anchors(recorded.recording);
     decompose::Settings settings{target};
@@ -140,7 +140,7 @@ class FencedProgram {
   }
 
  private:
-  const trace::Recorded& recorded_;
+  const record::Findings& recorded_;
   std::vector<ir::StorageId> output_storages_;
   lower::Program program_;
   std::vector<codegen::MachineCode> code_;
@@ -151,7 +151,7 @@ KILN_TEST_ON_EACH_CPU(Programs);
 TEST_P(Programs, KernelsStayWithinTheirInputOutputAndScratchBuffers) {
   for (const SmallModel& model : small_models()) {
     SCOPED_TRACE(model.name);
-    const trace::Recorded recorded = record(model);
+    const record::Findings recorded = record(model);
     const FencedProgram program(recorded);
     for (const bool against_the_end : {false, true}) {
       const Tensors inputs = renewed(model.inputs);
@@ -164,7 +164,7 @@ TEST(Passes, LeavingOutAnyOneKeepsTheInterpretersResult) {
   const torch::NoGradGuard no_grad;
   torch::manual_seed(0);
   for (const SmallModel& model : small_models()) {
-    const trace::Recorded recorded = record(model);
+    const record::Findings recorded = record(model);
     const Tensors inputs = renewed(model.inputs);
     const Tensors expected =
         runtime::interpret(recorded.recording.trace, inputs, recorded.captures).value_or(Tensors());

@@ -1,4 +1,4 @@
-#include "runtime/plan/published.h"
+#include "runtime/support/published.h"
 
 #include <gtest/gtest.h>
 
@@ -13,7 +13,7 @@ TEST(Publishing, NoThreadSeesAnOlderValueOrKeepsOneAlive) {
   constexpr int kThreads = 4;
   constexpr int kIncrements = 2000;
   runtime::Published<int> published(std::make_shared<const int>(0));
-  runtime::LaneCounter increments;
+  runtime::ShardCounter increments;
   std::vector<std::vector<std::weak_ptr<const int>>> made(kThreads);
   const auto count_up = [&](std::vector<std::weak_ptr<const int>>& own) {
     while (own.size() < kIncrements) {

@@ -9,10 +9,10 @@
 #include <thread>
 
 #include "compiler/codegen/target.h"
-#include "compiler/trace/checksum.h"
-#include "compiler/trace/memory.h"
 #include "runtime/plan/mappings.h"
 #include "runtime/plan/weight_watches.h"
+#include "runtime/support/checksum.h"
+#include "runtime/support/memory.h"
 #include "tests/runtime/support.h"
 #include "tests/support/scratch_folder.h"
 
@@ -89,11 +89,11 @@ TEST(Checksums, AreTheSameForEveryVectorWidthAndEveryDivision) {
   const std::int64_t widest = codegen::register_bytes(codegen::host_target());
   for (const std::int64_t size : {0, 1, 63, 64, 65, 4096, 4099, 30001}) {
     const Tensor data = torch::randint(256, {size + 1}, torch::kUInt8).slice(0, 1);
-    const auto bytes = trace::bytes_of(data);
+    const auto bytes = support::bytes_of(data);
     for (std::int64_t width = 16; width <= widest; width *= 2) {
       std::uint64_t sum = 0;
-      for (std::size_t part = 0; part < 3; ++part) sum += trace::checksum(bytes, width, {part, 3});
-      EXPECT_EQ(sum, trace::checksum(bytes)) << size << " bytes, " << width << " at a time";
+      for (std::size_t part = 0; part < 3; ++part) sum += support::checksum(bytes, width, {part, 3});
+      EXPECT_EQ(sum, support::checksum(bytes)) << size << " bytes, " << width << " at a time";
     }
   }
 }
@@ -112,7 +112,7 @@ TEST(Checksums, ShowRearrangementsAndChangesOfSign) {
       }
     }
     std::set<std::uint64_t> sums;
-    for (const Tensor& variant : variants) sums.insert(trace::checksum(trace::bytes_of(variant)));
+    for (const Tensor& variant : variants) sums.insert(support::checksum(support::bytes_of(variant)));
     EXPECT_EQ(sums.size(), variants.size());
   }
 }

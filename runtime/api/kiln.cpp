@@ -1,0 +1,85 @@
+#include <kiln/kiln.h>
+
+#include "runtime/api/profile_calls.h"
+#include "runtime/api/wrapper.h"
+#include "serialize/allowlist.h"
+#include "serialize/file.h"
+
+namespace kiln {
+namespace {
+
+using runtime::Wrapper;
+
+Compiled wrap(serialize::State state, std::optional<detail::Original> original) {
+  return {std::make_shared<CompiledImpl>(std::make_unique<Wrapper>(std::move(state), std::move(original)))};
+}
+
+Options overridden(const Options& saved, const LoadOptions& given) {
+  // A whole `Options` cannot say which of its fields were written, so its default must not turn Winograd's method on.
+  const Options whole = given.options.value_or(saved);
+  return {.frozen_weights = given.frozen_weights.value_or(whole.frozen_weights),
+          .strict = given.strict.value_or(whole.strict),
+          .threads = given.threads.value_or(whole.threads),
+          .max_plans = given.max_plans.value_or(whole.max_plans),
+          .winograd = given.winograd.value_or(whole.winograd && saved.winograd),
+          .compile_on_call = given.compile_on_call.value_or(whole.compile_on_call)};
+}
+
+template <typename Source>
+Compiled load_from(Source& source, std::optional<detail::Original> original, const LoadOptions& options) {
+  serialize::State state =
+      serialize::load(source, {options.map, original ? serialize::UnlistedOps::Drop : serialize::UnlistedOps::Refuse});
+  state.options = overridden(state.options, options);
+  if (original) {
+    const runtime::ModuleTree tree(original->module);
+    runtime::move_weights_into(tree.table(), state);
+    tree.set_training(state.training);
+  }
+  return wrap(std::move(state), std::move(original));
+}
+
+}  // namespace
+
+Compiled detail::compile(Original original, const Options& options) {
+  serialize::State state{options, original.module ? original.module->name() : "callable"};
+  return wrap(std::move(state), std::move(original));
+}
+
+Compiled detail::load(const std::filesystem::path& path, std::optional<Original> original, const LoadOptions& options) {
+  return load_from(path, std::move(original), options);
+}
+
+Compiled detail::load(std::istream& stream, std::optional<Original> original, const LoadOptions& options) {
+  return load_from(stream, std::move(original), options);
+}
+
+Compiled load(const std::filesystem::path& path, const LoadOptions& options) {
+  return detail::load(path, std::nullopt, options);
+}
+
+Compiled load(std::istream& stream, const LoadOptions& options) { return detail::load(stream, std::nullopt, options); }
+
+void save(const Compiled& model, const std::filesystem::path& path) {
+  serialize::save(Wrapper::of(*model).snapshot_to_save(), path);
+}
+
+void save(const Compiled& model, std::ostream& stream) {
+  serialize::save(Wrapper::of(*model).snapshot_to_save(), stream);
+}
+
+std::shared_ptr<torch::nn::Module> original(const Compiled& model) {
+  Wrapper& wrapper = Wrapper::of(*model);
+  return wrapper.engine().has_original() ? wrapper.members() : nullptr;
+}
+
+Report explain(const Compiled& model) { return Wrapper::of(*model).engine().report(); }
+
+Profile profile(Compiled model, const std::vector<at::Tensor>& inputs) {
+  return runtime::profile_calls([&] { model->run(inputs); });
+}
+
+void reset(const Compiled& model) { Wrapper::of(*model).engine().reset(); }
+
+void allow_op(std::string op) { serialize::allow_op(std::move(op)); }
+
+}  // namespace kiln

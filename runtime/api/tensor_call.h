@@ -1,0 +1,45 @@
+#pragma once
+
+#include <kiln/original.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/engine/call.h"
+
+namespace kiln::runtime {
+
+/// A call from C++, whose arguments are all tensors.
+class TensorCall final : public Call {
+ public:
+  /// `original` is null where there is none. `form` is the stored argument structure that the inputs stand for, or null
+  /// for plain positional ones.
+  TensorCall(std::span<const at::Tensor> inputs, const std::vector<bool>& training, const detail::Original* original,
+             const ir::Tree* form)
+      : Call(inputs, training), original_(original), form_(form) {}
+
+  const ir::Tree& arguments() override;
+  bool has_arguments(const ir::Tree& tree) override;
+  void run_original() override;
+  void begin_trace(bool revocable) override;
+  std::span<const at::Tensor> traced_inputs() override { return aliases_; }
+  TracedRun end_trace() override;
+  void warn(const std::string& message) override;
+
+  /// The call's tensors, given the engine's account of it.
+  std::vector<at::Tensor> outputs_of(Outcome outcome);
+
+ private:
+  const detail::Original* original_;
+  const ir::Tree* form_;
+  ir::Tree positional_;
+  /// What a recorded run is given. An argument then never is the very tensor that the model holds, and one that the
+  /// model keeps shows in its count of references.
+  std::vector<at::Tensor> aliases_;
+  bool is_traced_ = false;
+  bool is_revocable_ = false;
+  c10::IValue result_;
+};
+
+}  // namespace kiln::runtime

@@ -1,0 +1,180 @@
+#include "runtime/api/wrapper.h"
+
+#include <c10/core/GradMode.h>
+#include <kiln/error.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "runtime/api/dynamic_batch.h"
+#include "runtime/api/tensor_call.h"
+#include "runtime/sizes/examples.h"
+#include "runtime/support/fork_safety.h"
+
+namespace kiln::runtime {
+namespace {
+
+/// Copies tensors so that those which were one stay one.
+class TensorCopier {
+ public:
+  explicit TensorCopier(std::optional<c10::Device> device) : device_(device) {}
+
+  void replace(at::Tensor& tensor) {
+    auto& [source, copy] = copies_[tensor.unsafeGetTensorImpl()];
+    if (!copy.defined()) {
+      source = tensor;
+      copy = tensor.detach().to(tensor.options().device(device_.value_or(tensor.device())), false, /*copy=*/true);
+      copy.set_requires_grad(tensor.requires_grad());
+    }
+    tensor = copy;
+  }
+
+ private:
+  std::optional<c10::Device> device_;
+  std::unordered_map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> copies_;
+};
+
+/// Null where the module does not say how, or is cloned as one of its base classes.
+std::shared_ptr<torch::nn::Module> try_clone(const torch::nn::Module& module,
+                                             const std::optional<c10::Device>& device) {
+  try {
+    auto copy = module.clone(device);
+    const torch::nn::Module& cloned = *copy;
+    return typeid(cloned) == typeid(module) ? copy : nullptr;
+  } catch (const c10::Error& error) {
+    if (error.msg().find("clone") == std::string::npos) throw;
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+Wrapper::Wrapper(serialize::State state, std::optional<detail::Original> original)
+    : original_(std::move(original)),
+      members_(original_ ? original_->module : skeleton_of(state.tensors)),
+      tree_(std::make_shared<const ModuleTree>(original_ ? members_ : nullptr)),
+      loaded_modes_(state.training),
+      forms_(original_ ? Forms() : Forms(state.traces)),
+      python_original_(original_ ? std::nullopt : state.original),
+      engine_(std::move(state), original_.has_value()) {
+  if (original_) {
+    engine_.bind(tree_.load()->table());
+  } else {
+    members_->train(!loaded_modes_.empty() && loaded_modes_.front());
+  }
+}
+
+void Wrapper::show_in(torch::nn::Module& module) {
+  shown_in_ = &module;
+  mirror_members(members_.get(), module);
+}
+
+std::shared_ptr<const ModuleTree> Wrapper::synchronise() {
+  auto known = tree_.load();
+  if (known->is_current()) return known;
+
+  auto now = std::make_shared<const ModuleTree>(members_);
+  const bool has_other_modules = !now->has_modules_of(*known);
+  if (has_other_modules) engine_.reset();
+  engine_.bind(now->table());
+  const auto same_tensor = [](const auto& a, const auto& b) { return a.tensor.is_same(b.tensor); };
+  // Several threads may have noticed the change. A change of mode alone leaves the members for others to read.
+  if (tree_.replace(known, now) &&
+      (has_other_modules || !std::ranges::equal(now->table(), known->table(), same_tensor))) {
+    const auto lock = support::brief_lock(this);
+    mirror_members(members_.get(), *shown_in_);
+  }
+  return now;
+}
+
+const std::vector<bool>& Wrapper::modes(const ModuleTree& tree) const {
+  return original_ ? tree.training() : loaded_modes_;
+}
+
+std::vector<at::Tensor> Wrapper::run(std::span<const at::Tensor> inputs) {
+  return run_as(inputs, forms_.for_positions(inputs, loaded_modes_));
+}
+
+std::vector<at::Tensor> Wrapper::run(const std::map<std::string, at::Tensor>& inputs) {
+  std::vector<at::Tensor> ordered;
+  const ir::Tree* form = forms_.for_names(inputs, loaded_modes_, ordered);
+  return run_as(ordered, form);
+}
+
+std::vector<at::Tensor> Wrapper::run_as(std::span<const at::Tensor> inputs, const ir::Tree* form) {
+  const auto tree = synchronise();
+  TensorCall call(inputs, modes(*tree), original(), form);
+  return call.outputs_of(engine_.call(call));
+}
+
+void Wrapper::warm_up(std::span<const at::Tensor> inputs) {
+  warm_up_as(inputs, forms_.for_positions(inputs, loaded_modes_), Example::Given);
+}
+
+void Wrapper::warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form, Example example) {
+  const c10::AutoGradMode no_grad(false);
+  const auto tree = synchronise();
+  TensorCall call(inputs, modes(*tree), original(), form);
+  engine_.warm_up(call, example);
+}
+
+void Wrapper::warm_up_stored() {
+  const auto tree = synchronise();
+  for (const auto& guarded : engine_.traces()) {
+    if (guarded->signature.training != modes(*tree)) continue;
+    warm_up_on_examples(*guarded, [&](const std::vector<at::Tensor>& inputs) {
+      warm_up_as(inputs, original_ ? nullptr : &guarded->signature.arguments, Example::MadeUp);
+    });
+  }
+}
+
+void Wrapper::declare_dynamic_batch(std::span<const at::Tensor> example, const DynamicBatch& batch) {
+  if (!original_) throw Error("declare_dynamic_batch needs the original, and this model runs from its traces.");
+  const c10::AutoGradMode no_grad(false);
+  const auto tree = synchronise();
+  declare_batch(engine_, example, batch, [&](std::span<const at::Tensor> inputs) {
+    return std::make_unique<TensorCall>(inputs, modes(*tree), original(), nullptr);
+  });
+}
+
+serialize::State Wrapper::snapshot() {
+  const auto tree = synchronise();
+  serialize::State state = engine_.snapshot(modes(*tree));
+  state.original = python_original_;
+  return state;
+}
+
+serialize::State Wrapper::snapshot_to_save() {
+  serialize::State state = snapshot();
+  for (const std::string& warning : save_warnings(state)) TORCH_WARN(warning);
+  return state;
+}
+
+std::unique_ptr<Wrapper> Wrapper::clone(const std::optional<c10::Device>& device) {
+  serialize::State state = snapshot();
+  std::optional<detail::Original> original = original_;
+  if (original && original->module) {
+    original->module = try_clone(*original->module, device);
+    if (!original->module) original.reset();
+  }
+  // A cloned original brings tensors of its own, which the constructor binds by name.
+  if (!original) {
+    TensorCopier copier(device);
+    for (serialize::TableEntry& row : state.tensors) copier.replace(row.tensor);
+    if (state.original) {
+      for (at::Tensor& tensor : state.original->tensors) copier.replace(tensor);
+    }
+  }
+  return std::make_unique<Wrapper>(std::move(state), std::move(original));
+}
+
+void Wrapper::train(bool on) {
+  if (members_) members_->train(on);
+  loaded_modes_.assign(loaded_modes_.size(), on);
+}
+
+bool Wrapper::is_empty() const {
+  return !original_ && engine_.traces().empty() && ModuleTree(members_).table().empty();
+}
+
+}  // namespace kiln::runtime

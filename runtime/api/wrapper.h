@@ -1,0 +1,72 @@
+#pragma once
+
+#include <kiln/compiled.h>
+#include <kiln/original.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/api/forms.h"
+#include "runtime/api/module_tree.h"
+#include "runtime/engine/engine.h"
+#include "runtime/support/published.h"
+#include "serialize/state.h"
+
+namespace kiln::runtime {
+
+/// What lies behind a `CompiledImpl`: an engine, kept in step with a C++ module or standing on its own.
+class Wrapper {
+ public:
+  /// Where there is an original, the state's parameters and buffers are its own.
+  Wrapper(serialize::State state, std::optional<detail::Original> original);
+
+  static Wrapper& of(const CompiledImpl& module) { return *module.wrapper_; }
+
+  /// Keeps `module` showing the members of the model.
+  void show_in(torch::nn::Module& module);
+
+  std::vector<at::Tensor> run(std::span<const at::Tensor> inputs);
+  std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
+  void warm_up(std::span<const at::Tensor> inputs);
+  void warm_up_stored();
+  void declare_dynamic_batch(std::span<const at::Tensor> example, const DynamicBatch& batch);
+
+  /// Warns of what the state would lack once loaded.
+  [[nodiscard]] serialize::State snapshot_to_save();
+  [[nodiscard]] std::unique_ptr<Wrapper> clone(const std::optional<c10::Device>& device);
+
+  void train(bool on);
+  /// Whether it has neither an original nor anything loaded.
+  [[nodiscard]] bool is_empty() const;
+
+  /// The original module, or the modules that hold a loaded model's tensors. Null for a callable.
+  [[nodiscard]] const std::shared_ptr<torch::nn::Module>& members() const { return members_; }
+  [[nodiscard]] Engine& engine() { return engine_; }
+
+ private:
+  serialize::State snapshot();
+  /// The original's tree as it is now, of which the engine has been told.
+  std::shared_ptr<const ModuleTree> synchronise();
+  [[nodiscard]] const std::vector<bool>& modes(const ModuleTree& tree) const;
+  [[nodiscard]] const detail::Original* original() const { return original_ ? &*original_ : nullptr; }
+  std::vector<at::Tensor> run_as(std::span<const at::Tensor> inputs, const ir::Tree* form);
+  void warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form, Example example);
+
+  std::optional<detail::Original> original_;
+  std::shared_ptr<torch::nn::Module> members_;
+  torch::nn::Module* shown_in_ = nullptr;
+  Published<ModuleTree> tree_;
+
+  /// These serve a model without its original.
+  std::vector<bool> loaded_modes_;
+  Forms forms_;
+  std::optional<serialize::OpaqueOriginal> python_original_;
+
+  Engine engine_;
+};
+
+}  // namespace kiln::runtime

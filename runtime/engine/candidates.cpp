@@ -1,0 +1,42 @@
+#include "runtime/engine/candidates.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+namespace kiln::runtime {
+namespace {
+
+bool may_write_as_recorded(const Entry& entry, std::span<const at::Tensor> inputs) {
+  if (entry.access.empty()) return true;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    // Eager refuses this write, and the source is left to say so.
+    if (entry.access[i] == record::Access::Write && inputs[i].is_inference() && !c10::InferenceMode::is_enabled()) {
+      return false;
+    }
+  }
+  return record::written_overlaps(inputs, entry.captures, entry.access) == entry.overlaps;
+}
+
+}  // namespace
+
+Candidates::Candidates(Call& call, const Store::Version& version) {
+  for (const EntryPtr& entry : version.entries) {
+    if (!entry->matches(call)) continue;
+    if (entry->pause > 0) {
+      (entry->usage->fallbacks < entry->pause ? unplanned : past_pause) = entry.get();
+    } else if (!entry->is_current()) {
+      if (!TraceBudget::has_repaid_its_trace(*entry)) outdated.push_back(entry.get());
+    } else if (!entry->is_planned()) {
+      unplanned = entry.get();
+    } else if (may_write_as_recorded(*entry, call.inputs())) {
+      planned.push_back(entry.get());
+    }
+  }
+  // Other threads move the times, so a sort could see an order that contradicts itself.
+  const auto latest =
+      std::ranges::max_element(planned, {}, [](const Entry* entry) { return entry->usage->last_call.load(); });
+  if (latest != planned.end()) std::iter_swap(planned.begin(), latest);
+}
+
+}  // namespace kiln::runtime

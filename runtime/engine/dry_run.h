@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/engine/call.h"
+#include "runtime/engine/store.h"
+#include "runtime/engine/tracing.h"
+
+/// Recorded runs that are taken back: their writes to tensors, their random draws and their changes to the host's
+/// state.
+namespace kiln::runtime {
+
+enum class Example : std::uint8_t {
+  /// The user gave these inputs, so a model may initialise itself from them.
+  Given,
+  MadeUp,
+};
+
+struct DryRun {
+  /// Its outputs and written values are copies of what they were.
+  Tracing tracing;
+  /// The version that it was recorded under.
+  Store::VersionPtr version;
+};
+
+/// Records the original on an example, and takes back all that the run changed, with one exception. What the model does
+/// once and for all, such as filling a cache or initialising a layer, stays as after one eager call, and the trace is
+/// then that of the next call.
+DryRun dry_run(Call& call, const Store& store, Example example);
+
+/// Records a stored trace, which `call` replays, and takes all of it back.
+Tracing dry_replay(Call& call, const Store::Table& table);
+
+/// Records a real call of the original, and takes it back if it throws.
+Tracing trace_tentatively(Call& call, const Store::Table& table);
+
+}  // namespace kiln::runtime

@@ -1,0 +1,23 @@
+#include "runtime/engine/fallback.h"
+
+#include "runtime/record/eligibility.h"
+
+namespace kiln::runtime {
+
+Fallback fallback_of(const Entry& entry) {
+  if (entry.service == Entry::Service::Gradients) return Fallback::for_gradients();
+  if (entry.refusal == Fallback::for_plain_data().reason) return Fallback::for_plain_data();
+  return {Fallback::Kind::Untraceable, entry.refusal};
+}
+
+std::optional<Fallback> obstacle_to(const Call& call) {
+  if (const char* mode = record::active_mode()) return Fallback{.reason = std::string("it is called under ") + mode};
+  for (const at::Tensor& input : call.inputs()) {
+    if (const char* kind = record::unusual_external_kind(input)) {
+      return Fallback{.reason = std::string("it is given ") + kind};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "runtime/engine/call.h"
+#include "runtime/engine/entry.h"
+
+namespace kiln::runtime {
+
+/// Why a call is left to its source.
+struct Fallback {
+  enum class Kind : std::uint8_t {
+    Circumstance,  ///< Something about this call or those before it.
+    Untraceable,   ///< Something that the model does.
+    Gradients,
+    PlainData,  ///< There is nothing to compile, so even `strict` lets it pass.
+    Race,       ///< Another thread changed the model during the call, which `strict` lets pass too.
+  };
+  Kind kind = Kind::Circumstance;
+  /// A clause that follows "because".
+  std::string reason;
+
+  static Fallback for_gradients() { return {Kind::Gradients, "gradients are needed"}; }
+  static Fallback for_lack_of_warm_up() {
+    return {.reason = "no warm-up has compiled such a call, and compile_on_call is off"};
+  }
+  static Fallback for_plain_data() { return {Kind::PlainData, "it neither takes nor makes a tensor"}; }
+
+  /// Whether the user can hardly want anything else, and needs no warning.
+  [[nodiscard]] bool is_expected() const { return kind != Kind::Circumstance && kind != Kind::Untraceable; }
+};
+
+/// For an entry that has no plan.
+Fallback fallback_of(const Entry& entry);
+
+/// What keeps any trace from standing for this call.
+std::optional<Fallback> obstacle_to(const Call& call);
+
+}  // namespace kiln::runtime

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <kiln/report.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "runtime/plan/plan.h"
+#include "runtime/support/shards.h"
+
+namespace kiln::runtime {
+
+/// A wrapper's counts for its `Report`. Many threads may keep it at once.
+class Ledger {
+ public:
+  void count_trace() { ++traces_; }
+  void count_compiled_call() { compiled_calls_.increment(); }
+  void count_fallback_call() { ++fallback_calls_; }
+  void count_plan(const OpCounts& ops);
+  /// Whether the reason is new.
+  bool add_reason(const std::string& reason);
+
+  [[nodiscard]] const std::shared_ptr<PhaseTimes>& times() const { return times_; }
+  [[nodiscard]] Report report() const;
+
+ private:
+  ShardCounter compiled_calls_;
+  std::atomic<std::int64_t> traces_ = 0;
+  std::atomic<std::int64_t> fallback_calls_ = 0;
+  std::shared_ptr<PhaseTimes> times_ = std::make_shared<PhaseTimes>();
+  /// The rest, under the ledger's brief lock.
+  Report rest_;
+};
+
+}  // namespace kiln::runtime

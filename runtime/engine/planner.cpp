@@ -1,0 +1,125 @@
+#include "runtime/engine/planner.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <new>
+#include <string_view>
+
+#include "compiler/codegen/target.h"
+#include "runtime/autograd/lazy_backward.h"
+#include "runtime/engine/tracing.h"
+#include "runtime/sizes/ranges.h"
+#include "runtime/support/fork_safety.h"
+
+namespace kiln::runtime {
+namespace {
+
+bool is_out_of_memory(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         std::string_view(error.what()).find("allocate memory") != std::string_view::npos;
+}
+
+std::string first_line_of(const std::exception& error) {
+  const std::string_view text = error.what();
+  return std::string(text.substr(0, text.find('\n')));
+}
+
+const Entry* twin_stored_since(const Entry& entry, const Call& call, const Store::Version& seen,
+                               const Store::Version& now) {
+  const auto twin = std::ranges::find_if(now.entries, [&](const EntryPtr& other) {
+    return std::ranges::find(seen.entries, other) == seen.entries.end() && other->is_twin_of(entry) &&
+           (other->plan || !entry.is_planned()) && other->plan_serves(call.inputs());
+  });
+  return twin == now.entries.end() ? nullptr : twin->get();
+}
+
+/// Tells autograd of the plan's writes, so that a graph which saved an overwritten tensor fails as it does in eager.
+void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
+  for (std::size_t i = 0; i < entry.access.size(); ++i) {
+    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : entry.captures[i - inputs.size()];
+    if (entry.access[i] == record::Access::Write && !tensor.is_inference())
+      tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+}  // namespace
+
+bool Planner::build(Entry& entry) {
+  PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, memory_,
+                        options_.winograd};
+  settings.threads = options_.threads;
+  if (entry.has_symbols()) {
+    settings.symbolic = &entry.guarded->trace;
+    settings.symbols = entry.symbols;
+  }
+  const ir::Recording& recording = *entry.recording;
+  std::vector<bool> is_written(recording.storages.size(), false);
+  for (const ir::ObservedNode& node : recording.nodes) {
+    for (const ir::ValueId value : node.writes) is_written[recording.values[value].storage] = true;
+  }
+  for (std::size_t i = 0; i < entry.captures.size(); ++i) {
+    settings.foldable[i] = !is_written[recording.values[recording.trace.captures[i].value].storage];
+  }
+
+  // A bad KILN_CPU is the user's to mend, so its error goes to the caller and does not refuse the trace for good.
+  codegen::host_target();
+  try {
+    const c10::AutoGradMode no_grad(false);
+    entry.plan = std::make_shared<const Plan>(recording, settings);
+    ledger_->count_plan(entry.plan->op_counts());
+    if (!entry.is_pinned || entry.has_symbols()) entry.recording.reset();
+    return true;
+  } catch (const std::exception& error) {
+    const bool may_pass = is_out_of_memory(error);
+    refuse(entry, may_pass ? "memory ran out while it was compiled" : "compiling it failed: " + first_line_of(error));
+    return !may_pass;
+  }
+}
+
+EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, const Entry* replaced) {
+  const auto completed = std::make_shared<Entry>(std::move(entry));
+  // These may come to hold the last reference to a host's guard, so they end outside `unlocked`.
+  Store::VersionPtr latest;
+  Store::VersionPtr outdated;
+  call.unlocked([&] {
+    const auto no_fork = support::delay_fork();
+    const std::lock_guard lock(building_);
+    latest = store_->current();
+    if (const Entry* twin = twin_stored_since(*completed, call, seen, *latest)) {
+      completed->plan = twin->plan;
+    } else if (!completed->is_planned() || build(*completed)) {
+      outdated = store_->add(completed, seen.table.get(), replaced);
+    }
+  });
+  return completed;
+}
+
+PlanResult Planner::run(const Entry& entry, Call& call) const {
+  PlanResult result;
+  // Autograd forbids writing to a view made under `no_grad`, so gradients stay on where there is nothing to follow.
+  const bool gradients =
+      entry.grad_enabled && std::ranges::find(entry.requires_grad, true) == entry.requires_grad.end();
+  const bool ran = call.run_plan(entry.guard.get(), [&] {
+    const c10::AutoGradMode mode(gradients);
+    try {
+      const int threads = support::in_forked_child() ? 1 : options_.threads;
+      c10::SmallVector<std::int64_t, 4> symbols;
+      if (entry.has_symbols()) symbols = RangeFit(entry.guarded->trace, call.inputs()).symbols;
+      result = entry.plan->run(call.inputs(), entry.captures, threads, symbols, [&] { call.check_for_interrupt(); });
+    } catch (const Interrupted&) {
+      throw;
+    } catch (const std::exception&) {
+      result.status = PlanResult::Status::Faulted;
+    }
+  });
+  if (!ran) result.status = PlanResult::Status::Outdated;
+  if (result.status != PlanResult::Status::Done) return result;
+  bump_versions(entry, call.inputs());
+  if (entry.service == Entry::Service::PlanWithLazyBackward) attach_lazy_backward(entry, call.inputs(), result.outputs);
+  return result;
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <kiln/options.h>
+
+#include <memory>
+#include <mutex>
+
+#include "runtime/engine/call.h"
+#include "runtime/engine/entry.h"
+#include "runtime/engine/ledger.h"
+#include "runtime/engine/store.h"
+
+namespace kiln::runtime {
+
+/// Builds and runs the plans of one wrapper.
+class Planner {
+ public:
+  Planner(const Options& options, Store& store, Ledger& ledger) : options_(options), store_(&store), ledger_(&ledger) {}
+
+  /// Builds the plan that `entry` lacks, if any, and stores the entry, in place of `replaced` if that is given. `seen`
+  /// is the version that the entry was made under: where another thread has stored its twin since, that plan is shared
+  /// instead. An entry that cannot be compiled becomes a refusal, which is not stored where memory ran out.
+  EntryPtr complete(Entry entry, Call& call, const Store::Version& seen, const Entry* replaced = nullptr);
+
+  /// An error inside the plan counts as `Faulted`, since only the source can tell what eager makes of it.
+  [[nodiscard]] PlanResult run(const Entry& entry, Call& call) const;
+
+ private:
+  /// False where the failure may pass.
+  bool build(Entry& entry);
+
+  Options options_;
+  Store* store_;
+  Ledger* ledger_;
+  std::shared_ptr<PlanMemory> memory_ = make_plan_memory(ledger_->times());
+  /// Threads that make their first call together build one plan between them.
+  std::mutex building_;
+};
+
+}  // namespace kiln::runtime

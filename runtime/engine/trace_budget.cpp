@@ -1,0 +1,93 @@
+#include "runtime/engine/trace_budget.h"
+
+#include <algorithm>
+
+#include "runtime/support/fork_safety.h"
+
+namespace kiln::runtime {
+namespace {
+
+/// In nodes: it allows 32 unused plans of a small model, or 4 of a large one.
+constexpr std::int64_t kCredit = 1024;
+constexpr std::int64_t kMostExcessMisses = 8;
+
+std::int64_t cost_of(const Entry& entry) {
+  if (entry.service == Entry::Service::Gradients) return 0;
+  return std::clamp<std::int64_t>(std::ssize(entry.guarded->trace.nodes), kCredit / 32, kCredit / 4);
+}
+
+}  // namespace
+
+void TraceBudget::borrow(const Entry& entry) {
+  ++entries_made_;
+  debt_ = std::min(debt_ + cost_of(entry), kCredit);
+}
+
+void TraceBudget::repay(const Entry& entry) { debt_ = std::max<std::int64_t>(debt_ - cost_of(entry), 0); }
+
+void TraceBudget::forgive() {
+  debt_ = 0;
+  entries_made_ = 0;
+}
+
+bool TraceBudget::is_thrashing() const {
+  constexpr std::uint64_t kRefills = 4;
+  constexpr std::uint64_t kLeastMemory = 64;
+  return entries_made_ > kRefills * std::max<std::uint64_t>(memory_, kLeastMemory);
+}
+
+bool TraceBudget::admits_all() const { return debt_ < kCredit && !is_thrashing(); }
+
+bool TraceBudget::admits(std::size_t signature) {
+  return recall_or_note(turned_away_, signature) && (!is_thrashing() || is_time_to_retry());
+}
+
+bool TraceBudget::had_second_chance(std::size_t signature) { return recall_or_note(second_chances_, signature); }
+
+bool TraceBudget::recall_or_note(std::deque<std::size_t>& recent, std::size_t signature) {
+  const auto lock = support::brief_lock(this);
+  if (std::erase(recent, signature) != 0) return true;
+  recent.push_back(signature);
+  if (recent.size() > memory_) recent.pop_front();
+  return false;
+}
+
+bool TraceBudget::has_repaid_its_trace(const Entry& entry) {
+  constexpr std::int64_t kFallbacksWorthATrace = 64;
+  const bool is_fallback = !entry.refusal.empty() || entry.service == Entry::Service::Gradients;
+  return is_fallback ? entry.usage->fallbacks >= kFallbacksWorthATrace : entry.usage->reused.load();
+}
+
+std::optional<Entry> TraceBudget::pause_after(std::span<const Entry* const> outdated, const Entry* past_pause) {
+  constexpr std::size_t kMostPlans = 12;
+  constexpr std::size_t kMostFallbacks = 6;
+  constexpr std::int64_t kLongestPause = 1 << 16;
+  if (outdated.empty()) return std::nullopt;
+  Entry entry = outdated.back()->hollow();
+  // A trace that leads to no plan gains nothing even where it lasts, so fewer are tried.
+  const bool had_plan = entry.refusal.empty() && entry.service != Entry::Service::Gradients;
+  if (past_pause == nullptr && outdated.size() < (had_plan ? kMostPlans : kMostFallbacks)) return std::nullopt;
+  if (had_plan) entry.refusal = "its attributes or the shapes of its weights change between calls";
+  entry.pause = past_pause != nullptr ? std::min(4 * past_pause->pause, kLongestPause) : had_plan ? 64 : 256;
+  entry.guard.reset();
+  entry.usage = std::make_shared<Entry::Usage>();
+  return entry;
+}
+
+bool TraceBudget::is_time_to_retry() {
+  constexpr std::uint64_t kPeriod = 64;
+  return ++retries_asked_ % kPeriod == 0;
+}
+
+// An update that two threads lose between them does no harm.
+void TraceBudget::note_guards_held() {
+  if (const std::int64_t misses = excess_misses_; misses > 0) excess_misses_ = misses - 1;
+}
+
+void TraceBudget::note_guards_missed() {
+  if (const std::int64_t misses = excess_misses_; misses < kMostExcessMisses) excess_misses_ = misses + 1;
+}
+
+bool TraceBudget::guards_keep_missing() const { return excess_misses_ >= kMostExcessMisses; }
+
+}  // namespace kiln::runtime
