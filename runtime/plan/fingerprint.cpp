@@ -21,7 +21,7 @@ BlockChecksums::BlockChecksums(std::span<const std::byte> bytes) : sums_(count_f
   }
 }
 
-bool BlockChecksums::hold(std::span<const std::byte> bytes, Share share) const {
+bool BlockChecksums::hold(std::span<const std::byte> bytes, CheckedPart share) const {
   const std::size_t end = share.end(sums_.size());
   for (std::size_t block = share.begin(sums_.size()); block < end; ++block) {
     if (sums_[block] != checksum_of_block(bytes, block * kBlockBytes, kBlockBytes)) return false;

@@ -11,7 +11,7 @@
 namespace kiln::runtime {
 
 /// One of `count` even shares of some work.
-struct Share {
+struct CheckedPart {
   std::size_t index = 0;
   std::size_t count = 1;
 
@@ -26,7 +26,7 @@ class BlockChecksums {
   BlockChecksums() = default;
   explicit BlockChecksums(std::span<const std::byte> bytes);
 
-  [[nodiscard]] bool hold(std::span<const std::byte> bytes, Share share = {}) const;
+  [[nodiscard]] bool hold(std::span<const std::byte> bytes, CheckedPart share = {}) const;
   [[nodiscard]] bool operator==(const BlockChecksums&) const = default;
 
   static constexpr std::size_t count_for(std::size_t bytes) { return (bytes + kBlockBytes - 1) / kBlockBytes; }

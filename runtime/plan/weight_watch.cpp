@@ -61,10 +61,10 @@ WeightWatch::WeightWatch(const at::Tensor& tensor, bool frozen, bool was_overwri
   shared_->checksums = BlockChecksums(bytes_);
 }
 
-bool WeightWatch::unchanged(const at::Tensor& tensor, Share rotating) const {
+bool WeightWatch::unchanged(const at::Tensor& tensor, CheckedPart rotating) const {
   if (!is_in_place(tensor) || !is_untripped()) return false;
   if ((file() != nullptr && !file()->is_unchanged()) || !sample_.holds()) shared_->has_failed = true;
-  return !has_failed() && checksums_hold(is_exposed() ? Share() : rotating);
+  return !has_failed() && checksums_hold(is_exposed() ? CheckedPart() : rotating);
 }
 
 bool WeightWatch::unchanged(const at::Tensor& tensor, const WeightWatch& current) const {
@@ -78,7 +78,7 @@ bool WeightWatch::is_untripped() const { return !has_tripwire_ || shared_->tripw
 
 const MappedFile* WeightWatch::file() const { return shared_->file.get(); }
 
-bool WeightWatch::checksums_hold(Share share) const {
+bool WeightWatch::checksums_hold(CheckedPart share) const {
   if (!shared_->checksums.hold(bytes_, share)) shared_->has_failed = true;
   return !has_failed();
 }

@@ -26,7 +26,7 @@ class WeightWatch {
 
   /// False where `tensor` lies in other memory than the watched one, or may have been written since. Many threads may
   /// ask at once. Of memory that is not exposed it checks a sample, and the `rotating` share.
-  [[nodiscard]] bool unchanged(const at::Tensor& tensor, Share rotating = {}) const;
+  [[nodiscard]] bool unchanged(const at::Tensor& tensor, CheckedPart rotating = {}) const;
 
   /// The same answer without reading the memory again, given a watch on `tensor` that has just held.
   [[nodiscard]] bool unchanged(const at::Tensor& tensor, const WeightWatch& current) const;
@@ -50,7 +50,7 @@ class WeightWatch {
   [[nodiscard]] bool is_untripped() const;
   [[nodiscard]] const MappedFile* file() const;
   /// A mismatch is final, even if the old values come back: the new ones may have been packed meanwhile.
-  [[nodiscard]] bool checksums_hold(Share share) const;
+  [[nodiscard]] bool checksums_hold(CheckedPart share) const;
   [[nodiscard]] bool has_failed() const;
   /// Whether only its other holders can be keeping the memory exposed.
   [[nodiscard]] bool is_quiet() const;

@@ -55,7 +55,7 @@ bool WeightWatches::unchanged(std::span<const at::Tensor> captures, int threads)
   if (!tripwires_are_intact()) return false;
   for (std::size_t i = 0; i < watches_.size(); ++i) {
     const WeightWatch& watch = watches_[i].watch;
-    const Share share = share_of(i, call);
+    const CheckedPart share = share_of(i, call);
     if (!share.is_empty(BlockChecksums::count_for(watch.bytes_.size())) && !watch.checksums_hold(share)) return false;
   }
   if (exposed_bytes_ == 0) return true;
@@ -72,7 +72,7 @@ void WeightWatches::end_reading(int threads) const {
   if (exposed_bytes_ != 0) std::ignore = exposed_checksums_hold(threads);
 }
 
-Share WeightWatches::share_of(std::size_t index, std::uint64_t call) const {
+CheckedPart WeightWatches::share_of(std::size_t index, std::uint64_t call) const {
   // Without the index, all small weights would have their turn in the same call.
   return {(first_turn_ + call + index) % kCallsPerRotation, kCallsPerRotation};
 }
@@ -88,7 +88,7 @@ bool WeightWatches::tripwires_are_intact() const {
 }
 
 bool WeightWatches::exposed_checksums_hold(int threads) const {
-  const auto share_holds = [&](Share share) {
+  const auto share_holds = [&](CheckedPart share) {
     bool holds = true;
     for (const Placed& placed : watches_) {
       if (placed.watch.is_exposed() && !placed.watch.checksums_hold(share)) holds = false;

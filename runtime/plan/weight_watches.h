@@ -43,7 +43,7 @@ class WeightWatches {
     std::atomic<std::uint64_t> count = 0;
   };
 
-  [[nodiscard]] Share share_of(std::size_t index, std::uint64_t call) const;
+  [[nodiscard]] CheckedPart share_of(std::size_t index, std::uint64_t call) const;
   [[nodiscard]] bool tripwires_are_intact() const;
   [[nodiscard]] bool exposed_checksums_hold(int threads) const;
   /// The exposed watches that nobody else can be writing to any more.
