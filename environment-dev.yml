@@ -22,5 +22,6 @@ dependencies:
   - mypy
   - pip:
       - expecttest
+      - import-linter
       # conda-forge's build needs an older protobuf than LibTorch does.
       - mlflow-skinny

@@ -5,10 +5,10 @@ from ._api import compile, original, reset
 from ._build import VERSION as __version__
 from ._C import Profile, allow_op
 from ._errors import Error, FallbackWarning, FormatError, InputMismatch, NotTraceable, SaveWarning
-from ._loading import _rebuild, load  # noqa: F401  Pickles name `kiln._rebuild`.
+from ._files.loading import _rebuild, load  # noqa: F401  Pickles name `kiln._rebuild`.
+from ._files.saving import save
 from ._profile import profile
 from ._report import Report, explain
-from ._saving import save
 from ._warming import warm_up
 
 __all__ = [

@@ -9,11 +9,10 @@ import torch
 
 from . import _C
 from ._errors import Error
-from ._host import Host, is_training
-from ._options import OPTION_NAMES, checked_options, set_options
-from ._wrapper import Wrapper, host_of
-from ._wrapping import blank_wrapper as blank_wrapper  # Saved files name it in this module.
-from ._wrapping import wrap
+from ._wrapper.base import Wrapper, host_of
+from ._wrapper.host import Host, is_training
+from ._wrapper.making import wrap
+from ._wrapper.options import OPTION_NAMES, checked_options, set_options
 
 _NO_TARGET: Any = object()
 _EQUIVALENTS = {
@@ -129,7 +128,7 @@ def reset(fast: Any) -> None:
 
 def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shapes: Any) -> Wrapper:
     if isinstance(target, torch.export.ExportedProgram):
-        from ._dynamic.programs import compile_program
+        from ._sizes.programs import compile_program
 
         if dynamic_shapes is not None:
             raise TypeError("kiln.compile: an ExportedProgram has the ranges that it was exported with")
@@ -153,7 +152,7 @@ def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shap
 
 
 def _declare(host: Host, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> None:
-    from ._dynamic.declaring import Declaration
+    from ._sizes.declaring import Declaration
 
     with torch.inference_mode(False):
         _record(host, Declaration(host, args, kwargs, dynamic_shapes))

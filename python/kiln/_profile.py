@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import _C
-from ._wrapper import host_of
+from ._wrapper.base import host_of
 
 
 def profile(fast: Any, /, *args: Any, **kwargs: Any) -> _C.Profile:

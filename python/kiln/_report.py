@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from . import _C
-from ._wrapper import host_of
+from ._wrapper.base import host_of
 
 
 @dataclasses.dataclass(frozen=True)

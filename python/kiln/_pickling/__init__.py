@@ -1,4 +1,4 @@
 """Pickles a wrapper's original into bytes that stay unopened until a load asks for them.
 
-Saved files name the functions here that rebuild objects, so those must keep their names and places.
+Saved files name the functions that rebuild objects, so one that moves needs a row in the table of `unpickler`.
 """

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from .._host import owner_module
-from .._wrapper import Wrapper
+from .._wrapper.base import Wrapper
+from .._wrapper.host import owner_module
 
 # Bytecode means something else in each minor version.
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

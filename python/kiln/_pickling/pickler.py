@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from .._assignment import Assignment, compiled_classes
 from .._guards.namespace import instance_dict
-from .._module import compiled_forward_of
-from .._options import OPTION_NAMES
-from .._wrapper import Wrapper
-from .._wrapping import blank_wrapper, module_class_of
+from .._wrapper.assignment import Assignment, compiled_classes
+from .._wrapper.base import Wrapper
+from .._wrapper.making import blank_wrapper, module_class_of
+from .._wrapper.module import compiled_forward_of
+from .._wrapper.options import OPTION_NAMES
 from . import definitions, left_out
 from .unpickler import fill_wrapper, load_script, restore_tensor, set_attributes
 

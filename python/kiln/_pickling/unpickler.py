@@ -8,12 +8,21 @@ from typing import Any
 import torch
 
 from .. import _C
-from .._assignment import assign
-from .._host import Host
-from .._options import OPTION_NAMES, set_options
-from .._wrapper import Wrapper
+from .._wrapper.assignment import assign
+from .._wrapper.base import Wrapper
+from .._wrapper.host import Host
+from .._wrapper.options import OPTION_NAMES, set_options
 from .definitions import code_fingerprint
 from .left_out import LeftOut
+
+# Where the things that earlier files name are now.
+_MOVED = {
+    "kiln._api.blank_wrapper": "kiln._wrapper.making",
+    "kiln._wrapping.blank_wrapper": "kiln._wrapper.making",
+    "kiln._bare.Traced": "kiln._wrapper.bare",
+    "kiln._loading.load": "kiln",
+    "kiln._saving.save": "kiln",
+}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -21,6 +30,9 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._outside: dict[str, Sequence[object]] = {"tensor": tensors, "owner": owners}
         self._sets: dict[int, object] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED.get(f"{module}.{name}", module), name)
 
     def persistent_load(self, reference: Any) -> object:
         kind, position, *items = reference

@@ -10,8 +10,8 @@ import torch
 from .._C import NO_LIMIT
 from .._errors import Error, FormatError, NotTraceable
 from .._guards.undo import undoing
-from .._host import Host
-from .._table import rows_of
+from .._wrapper.host import Host
+from .._wrapper.table import rows_of
 from .example import Example, OpenDim, Place, open_dims, sizes_above_one
 from .exporting import export
 from .expressions import Unsupported

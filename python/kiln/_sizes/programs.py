@@ -8,9 +8,9 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _C
-from .._bare import restore_bare
-from .._wrapper import Wrapper
-from .._wrapping import wrap
+from .._wrapper.bare import restore_bare
+from .._wrapper.base import Wrapper
+from .._wrapper.making import wrap
 from .declaring import declare
 from .example import Example
 from .expressions import Unsupported

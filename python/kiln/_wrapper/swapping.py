@@ -6,31 +6,26 @@ counted, and take it up again on their next call.
 """
 
 import gc
-import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 
-from . import _C
-from ._guards import checks
-from ._table import rows_of
+from .. import _C
+from .._guards import checks
+from .host import Host, live_hosts
+from .table import rows_of
 
-if TYPE_CHECKING:
-    from ._host import Host
-
-hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
 _count_references: Callable[[torch.Tensor], int] = torch.Tensor._use_count  # type: ignore[attr-defined]
 
 
 def _use_count(tensor: torch.Tensor) -> int:
     if _count_references(tensor) > 1:
-        for host in list(hosts):
+        for host in list(live_hosts):
             _let_go(host, tensor)
     return _count_references(tensor)
 
 
-def _let_go(host: "Host", tensor: torch.Tensor) -> None:
+def _let_go(host: Host, tensor: torch.Tensor) -> None:
     rows = rows_of(host.module)
     if any(row.tensor is tensor for row in rows):
         # Traces and plans stay, as they do for any weight that is replaced by one of its shape.
@@ -42,7 +37,7 @@ def _let_go(host: "Host", tensor: torch.Tensor) -> None:
         host.reset()
 
 
-def _guards_know(host: "Host", tensor: torch.Tensor) -> bool:
+def _guards_know(host: Host, tensor: torch.Tensor) -> bool:
     guards = (referent for referent in gc.get_referents(host) if type(referent) is tuple)
     return any(type(check) is checks.Metadata and check.tensor is tensor for guard in guards for check in guard)
 

@@ -1,15 +1,15 @@
 """Runs a module that cannot be traced whole with its children compiled."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from . import _C
-from ._guards.namespace import instance_dict
+from .. import _C
+from .._guards.namespace import instance_dict
 
-if TYPE_CHECKING:
-    from ._host import Host
+# That of host.py, which holds these and so cannot be imported here.
+type Host = Any
 
 # `Module.__call__` defers to this attribute, and `Module.__getstate__` leaves it out.
 _CALL = "_compiled_call_impl"
@@ -21,7 +21,7 @@ _MOST_STEPS = 256
 
 
 class _CompiledCall:
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: Host) -> None:
         self.host = host
         self.rests_until = 0
         self._compiled_calls = self._fallback_calls = 0
@@ -36,13 +36,13 @@ class _CompiledCall:
         """Since this was last asked."""
         reports = [host.report() for host in self.host.with_descendants()]
         compiled, fallbacks = sum(report.compiled_calls for report in reports), reports[0].fallback_calls
-        in_vain = compiled == self._compiled_calls and fallbacks > self._fallback_calls
+        in_vain: bool = compiled == self._compiled_calls and fallbacks > self._fallback_calls
         self._compiled_calls, self._fallback_calls = compiled, fallbacks
         return in_vain
 
 
 class Children:
-    def __init__(self, compile_child: Callable[[torch.nn.Module, _C.Options], "Host"], options: _C.Options) -> None:
+    def __init__(self, compile_child: Callable[[torch.nn.Module, _C.Options], Host], options: _C.Options) -> None:
         self._compile_child = compile_child
         self._options = options
         self._calls: dict[int, _CompiledCall] = {}
@@ -50,7 +50,7 @@ class Children:
         self._active: list[tuple[dict[str, Any], _CompiledCall]] = []
         self._runs = 0
 
-    def hosts(self) -> list["Host"]:
+    def hosts(self) -> list[Host]:
         return [call.host for call in self._calls.values()]
 
     def start_again(self) -> None:

@@ -4,13 +4,13 @@ from typing import Any, Self
 
 import torch
 
-from . import _C
-from ._errors import Error
-from ._function import CompiledFunction
-from ._host import Host
-from ._module import blank_module_wrapper
-from ._table import Row, RowKind, rows_of
-from ._wrapper import Wrapper
+from .. import _C
+from .._errors import Error
+from .base import Wrapper
+from .function import CompiledFunction
+from .host import Host
+from .module import blank_module_wrapper
+from .table import Row, RowKind, rows_of
 
 
 class Traced(torch.nn.Module):

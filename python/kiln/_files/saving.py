@@ -8,13 +8,13 @@ from typing import IO, Any
 
 import torch
 
-from . import _C
-from ._assignment import assignment_of
-from ._bare import BareHost
-from ._errors import SaveWarning, warn
-from ._loading import _rebuild, path_or_file
-from ._retracing import add_stale_traces
-from ._wrapper import Wrapper, host_of
+from .. import _C
+from .._errors import SaveWarning, warn
+from .._wrapper.assignment import assignment_of
+from .._wrapper.bare import BareHost
+from .._wrapper.base import Wrapper, host_of
+from .loading import _rebuild, path_or_file
+from .retracing import add_stale_traces
 
 
 def save(fast: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:
@@ -30,7 +30,7 @@ def save(fast: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:
     state.save(destination)
 
 
-def reduce_wrapper(wrapper: Wrapper) -> tuple[Any, ...]:
+def reduce_wrapper(wrapper: Wrapper, protocol: object = None) -> tuple[Any, ...]:
     state, owners = _saved_state(wrapper, for_file=_inside_torch_save(), share_owners=True)
     return _rebuild, (state.to_dict() | ({"original_owners": owners} if owners else {}),)
 
@@ -51,8 +51,8 @@ def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tup
     owners: list[object] = []
     if wrapper._kiln_original is not None:
         # cloudpickle is imported only when it is needed.
-        from ._pickling.appendix import write_appendix
-        from ._pickling.pickler import pickle_original
+        from .._pickling.pickler import pickle_original
+        from .appendix import write_appendix
 
         # A queue pickles on a thread of its own, while its user goes on with the model, which must not run there.
         if for_file or threading.current_thread() is threading.main_thread():

@@ -8,14 +8,14 @@ from typing import IO, Any
 
 import torch
 
-from . import _C
-from ._bare import restore_bare
-from ._errors import Error, FormatError, SaveWarning, warn
-from ._guards.reads import Reads
-from ._host import Host, owner_module
-from ._options import checked_options, set_options
-from ._wrapper import Wrapper
-from ._wrapping import wrap
+from .. import _C
+from .._errors import Error, FormatError, SaveWarning, warn
+from .._guards.reads import Reads
+from .._wrapper.bare import restore_bare
+from .._wrapper.base import Wrapper
+from .._wrapper.host import Host, owner_module
+from .._wrapper.making import wrap
+from .._wrapper.options import checked_options, set_options
 
 _PARTS = {"kiln_format": int, "program": str, "state_dict": dict, "constants": dict}
 _ORIGINAL_PARTS = {"original": bytes, "original_tensors": list}
@@ -102,7 +102,7 @@ def _restore(state: _C.State, owners: Sequence[object]) -> Wrapper:
     pickled, _, tensors = state.original or (b"", b"", [])
     if not pickled:
         return restore_bare(state)
-    from ._pickling.unpickler import unpickle_original
+    from .._pickling.unpickler import unpickle_original
 
     try:
         wrapper, same_code = unpickle_original(pickled, tensors, owners)
@@ -142,7 +142,7 @@ def _set_modes(module: torch.nn.Module | None, modes: list[bool]) -> None:
 
 
 def _load_into(original: Any, state: _C.State, *, trusted: bool) -> Wrapper:
-    from ._restoring import restore_into
+    from .restoring import restore_into
 
     restore_into(original, state, trusted=trusted)
     _set_modes(owner_module(original), state.training)

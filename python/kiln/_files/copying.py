@@ -3,13 +3,13 @@
 import copy
 from typing import Any
 
-from . import _C
-from ._bare import restore_bare
-from ._loading import attach_saved
-from ._retracing import stale_traces
-from ._saving import state_of
-from ._wrapper import Wrapper
-from ._wrapping import blank_wrapper, module_class_of, wrap
+from .. import _C
+from .._wrapper.bare import restore_bare
+from .._wrapper.base import Wrapper
+from .._wrapper.making import blank_wrapper, module_class_of, wrap
+from .loading import attach_saved
+from .retracing import stale_traces
+from .saving import state_of
 
 # A copy of a wrapper without its original builds these from its state.
 _FROM_THE_STATE = frozenset({"training", "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"})
@@ -57,8 +57,8 @@ def _copy_original(wrapper: Wrapper, memo: dict[int, Any]) -> Any:
         memo.clear()
         memo.update(before)
     # cloudpickle is imported only when it is needed.
-    from ._pickling.left_out import stand_in_for_copy
-    from ._pickling.pickler import unpicklable_parts
+    from .._pickling.left_out import stand_in_for_copy
+    from .._pickling.pickler import unpicklable_parts
 
     for part in unpicklable_parts(wrapper):
         memo[id(part)] = stand_in_for_copy(part)

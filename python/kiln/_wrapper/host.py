@@ -2,19 +2,21 @@
 
 import functools
 import inspect
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from . import _C, _assignment, _swapping
-from ._children import Children
-from ._errors import FallbackWarning, warn
-from ._floats.watch import FloatWatch, Varying
-from ._guards import checks
-from ._guards.watch import LastRun, Watch
-from ._table import rows_of
+from .. import _C
+from .._errors import FallbackWarning, warn
+from .._floats.watch import FloatWatch, Varying
+from .._guards import checks
+from .._guards.watch import LastRun, Watch
+from .assignment import KEY, assignment_of, caller
+from .children import Children
+from .table import rows_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -22,7 +24,9 @@ Kwargs = dict[str, Any]
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TREE_TABLES = ("_modules", "_parameters", "_buffers")
 _TREE_NAMES = frozenset({"training", *_TREE_TABLES})
-_ROOT_NAMES = _TREE_NAMES | {"forward", _assignment.KEY, "_saved_modes", *_HOOK_TABLES}
+_ROOT_NAMES = _TREE_NAMES | {"forward", KEY, "_saved_modes", *_HOOK_TABLES}
+
+live_hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
 
 
 class Host(_C.Dispatcher):
@@ -36,7 +40,7 @@ class Host(_C.Dispatcher):
         self.declared: tuple[Args, Kwargs, Any] | None = None
         # Traces that serve no call and have no guard. A save records their calls again.
         self.earlier_traces: list[_C.StoredTrace] = []
-        _swapping.hosts.add(self)
+        live_hosts.add(self)
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -57,7 +61,7 @@ class Host(_C.Dispatcher):
         return _parameters_of(self.forward)
 
     def describe_original(self) -> None:
-        is_assigned = _assignment.assignment_of(self.module) is not None
+        is_assigned = assignment_of(self.module) is not None
         found: list[checks.Check] = []
         tables: list[checks.Check] = []
         hooks: list[dict[int, Any]] = []
@@ -115,11 +119,11 @@ class Host(_C.Dispatcher):
 
     def run_with_hooks(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """The root's hooks run in Python, around the wrapper's `forward`."""
-        token = _assignment.caller.set(module if _assignment.KEY in vars(module) else None)
+        token = caller.set(module if KEY in vars(module) else None)
         try:
             return module._call_impl(*args, **kwargs)
         finally:
-            _assignment.caller.reset(token)
+            caller.reset(token)
 
     def run_under_dynamo(self, module: torch.nn.Module | None, args: Args, kwargs: Kwargs) -> Any:
         return (self.forward if module is None else self.original)(*args, **kwargs)
@@ -163,3 +167,17 @@ def _parameters_of(forward: Callable[..., Any]) -> str:
     positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
     by_keyword = [one.name for one in parameters if one.kind == one.KEYWORD_ONLY]
     return ",".join(positional + (["*", *by_keyword] if by_keyword else []))
+
+
+def arguments_of(names: list[str | None], values: list[Any], host: Host) -> tuple[Args, Kwargs]:
+    count = _positional_count(names, host.parameters())
+    return tuple(values[:count]), {str(name): value for name, value in zip(names[count:], values[count:], strict=True)}
+
+
+def _positional_count(names: list[str | None], parameters: str) -> int:
+    """How many arguments can go by position. A signature does not say how they were given."""
+    positional = parameters.partition("*")[0].split(",")
+    for count, name in enumerate(names):
+        if name is not None and positional[count : count + 1] != [name]:
+            return count
+    return len(names)

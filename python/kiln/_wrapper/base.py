@@ -1,12 +1,12 @@
 """What the wrappers of modules and of other callables have in common."""
 
-from typing import Any, SupportsIndex
+from typing import Any
 
-from ._host import Host
+from .host import Host
 
 
 class Wrapper:
-    """Saving is imported on first use, since it depends on the wrappers' own classes."""
+    """`kiln._files` adds the methods by which it is pickled and copied."""
 
     __slots__ = ()
     # Subclasses keep these two in slots, because a module's wrapper shares its `__dict__` with the original.
@@ -16,24 +16,6 @@ class Wrapper:
     def _kiln_attach(self, host: Host) -> None:
         object.__setattr__(self, "_kiln", host)
         object.__setattr__(self, "_kiln_original", host.original)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return self.__reduce__()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ._saving import reduce_wrapper
-
-        return reduce_wrapper(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
-        from ._copying import deep_copy
-
-        return deep_copy(self, memo)
-
-    def __copy__(self) -> "Wrapper":
-        from ._copying import shallow_copy
-
-        return shallow_copy(self)
 
 
 def host_of(wrapper: object, caller: str) -> Host:

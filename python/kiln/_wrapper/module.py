@@ -11,7 +11,9 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ._assignment import (
+from .._C import call
+from .._errors import Error
+from .assignment import (
     KEY,
     CompiledForward,
     Forward,
@@ -23,10 +25,8 @@ from ._assignment import (
     innermost,
     wrapper_of,
 )
-from ._C import call
-from ._errors import Error
-from ._host import Host
-from ._wrapper import Wrapper
+from .base import Wrapper
+from .host import Host
 
 _SLOTS = ("_kiln", "_kiln_original")
 _set_real_class = vars(object)["__class__"].__set__
@@ -216,7 +216,7 @@ def _new_wrapper_class(cls: type[torch.nn.Module]) -> type:
 
 
 def compiled_forward_of(cls: type[torch.nn.Module]) -> Any:
-    """Saved files name this function, so it must keep its name and place."""
+    """Saved files name this function, so it must keep its name."""
     return _wrapper_class(cls).forward  # type: ignore[attr-defined]
 
 

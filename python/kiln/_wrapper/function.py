@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from . import _C
-from ._C import call
-from ._guards.namespace import instance_dict
-from ._host import Host
-from ._wrapper import Wrapper
+from .. import _C
+from .._C import call
+from .._guards.namespace import instance_dict
+from .base import Wrapper
+from .host import Host
 
 
 class _CompiledMethods(dict[int, "CompiledFunction"]):

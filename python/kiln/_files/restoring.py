@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from . import _C
-from ._errors import Error
-from ._host import owner_module
-from ._pickling import attributes
-from ._pickling.appendix import Appendix, is_the_table
-from ._table import Row, RowKind, rows_of
+from .. import _C
+from .._errors import Error
+from .._wrapper.host import owner_module
+from .._wrapper.table import Row, RowKind, rows_of
+from . import attributes
+from .appendix import Appendix, is_the_table
 
 _TRUST = "If you trust the file, load it with weights_only=False"
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from . import _C
-from ._function import CompiledFunction
-from ._host import Host
-from ._module import blank_module_wrapper
-from ._wrapper import Wrapper
+from .. import _C
+from .base import Wrapper
+from .function import CompiledFunction
+from .host import Host
+from .module import blank_module_wrapper
 
 
 def blank_wrapper(module_class: type[torch.nn.Module] | None) -> Wrapper:
-    """Saved files name this function, so it must keep its name and place."""
+    """Saved files name this function, so it must keep its name."""
     return CompiledFunction() if module_class is None else blank_module_wrapper(module_class)
 
 

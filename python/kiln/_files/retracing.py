@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from . import _C
-from ._host import Host
-from ._warming import arguments_of
+from .. import _C
+from .._wrapper.host import Host, arguments_of
 
 type Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -93,7 +92,7 @@ def _add_trace(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
 
 def _add_ranges(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
     """No run can show that a whole range still holds, so the model is exported again."""
-    from ._dynamic.declaring import Declaration
+    from .._sizes.declaring import Declaration
 
     cause = "no example fits it"
     for args, kwargs, dynamic_shapes in _declarations_of(host, trace):

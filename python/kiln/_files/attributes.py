@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .._assignment import KEY
 from .._guards.namespace import instance_dict, slot_values, slots_of
-from .._host import owner_module
-from .._wrapper import Wrapper
+from .._wrapper.assignment import KEY
+from .._wrapper.base import Wrapper
+from .._wrapper.host import owner_module
 
 # Each step is an attribute's name, a key, a position or a closure's variable, as the object before it requires.
 type Path = tuple[Any, ...]

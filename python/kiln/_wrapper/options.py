@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import _C
+from .. import _C
 
 OPTION_NAMES = ("frozen_weights", "strict", "threads", "max_plans", "winograd", "compile_on_call")
 _LEAST = {"threads": 0, "max_plans": 1}
