@@ -30,7 +30,7 @@ def _let_go(host: Host, tensor: torch.Tensor) -> None:
     if any(row.tensor is tensor for row in rows):
         # Traces and plans stay, as they do for any weight that is replaced by one of its shape.
         aliases = {id(row.tensor): row.tensor.data for row in rows}
-        host.bind([row._replace(tensor=aliases[id(row.tensor)]) for row in rows], [], "", False, [checks.NEVER])
+        host.bind([row._replace(tensor=aliases[id(row.tensor)]) for row in rows], [], "", False, [checks.NEVER], [])
     elif _guards_know(host, tensor):
         # Nothing but a new recording can find a tensor that has no name, such as a closure's.
         host.remember(_C.traces_of(host))
