@@ -5,6 +5,7 @@
 #include <ostream>
 
 #include "runtime/api/wrapper.h"
+#include "runtime/engine/signature.h"
 #include "serialize/archive.h"
 
 namespace kiln {
