@@ -5,8 +5,8 @@
 #include <functional>
 #include <sstream>
 
-#include "runtime/engine/signature.h"
 #include "runtime/plan/profile.h"
+#include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
 #include "runtime/support/decimals.h"
 #include "tools/commands.h"
@@ -60,7 +60,7 @@ Measurements measure(const CallOptions& options, double seconds) {
   Measurements measured;
   const Clock::time_point load_start = Clock::now();
   const serialize::State state = load_to_run(options);
-  runtime::Engine engine(state, /*has_original=*/false);
+  runtime::Engine engine(runtime::contents_of(state), /*has_original=*/false);
   measured.load = milliseconds_since(load_start);
 
   const PreparedCall prepared =

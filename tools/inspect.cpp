@@ -1,7 +1,7 @@
 #include <map>
 #include <set>
 
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 #include "runtime/support/decimals.h"
 #include "serialize/allowlist.h"
 #include "serialize/appendix.h"

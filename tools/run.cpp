@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <iostream>
 
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 #include "serialize/text.h"
 #include "tools/commands.h"
 #include "tools/saved_model.h"
@@ -51,9 +51,9 @@ void refuse_to_overwrite(const CallOptions& options, const std::vector<TensorFil
 void run(const CallOptions& options, const std::vector<std::string>& outputs) {
   const std::vector<TensorFile> files(outputs.begin(), outputs.end());
   refuse_to_overwrite(options, files);
-  serialize::State state = load_to_run(options);
+  const serialize::State state = load_to_run(options);
   const PreparedCall call = call_on_files(state, options);
-  runtime::Engine engine(std::move(state), /*has_original=*/false);
+  runtime::Engine engine(runtime::contents_of(state), /*has_original=*/false);
   const runtime::Outcome outcome = call(engine);
 
   const std::vector<std::string> names = runtime::leaf_names(outcome.trace->results);

@@ -17,7 +17,7 @@
 #include "compiler/ir/identical.h"
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/placement.h"
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
 #include "serialize/allowlist.h"
 #include "serialize/file.h"
@@ -38,7 +38,7 @@ class CallWithoutOriginal final : public runtime::Call {
 
   const ir::Tree& arguments() override { return *arguments_; }
   void run_original() override { throw ir::InternalError("a loaded model asked for its original"); }
-  runtime::TracedRun end_trace() override { throw ir::InternalError("a loaded model asked for its original"); }
+  runtime::HostFindings end_trace() override { throw ir::InternalError("a loaded model asked for its original"); }
   void warn(const std::string& message) override { std::cerr << "warning: " << serialize::printable(message) << '\n'; }
 
  private:

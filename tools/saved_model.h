@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/engine/engine.h"
+#include "runtime/api/saved_state.h"
 #include "tools/commands.h"
 
 namespace kiln::tools {

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 #include "serialize/text.h"
 
 namespace kiln::tools {

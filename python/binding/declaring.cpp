@@ -3,7 +3,6 @@
 #include <string>
 #include <utility>
 
-#include "runtime/engine/declared.h"
 #include "serialize/program/program.h"
 
 namespace kiln::python {
@@ -25,10 +24,10 @@ py::list inputs_of(py::handle host, const py::tuple& args, const py::dict& kwarg
 }
 
 /// The other tensors that the original reads.
-py::list rehearse(py::handle host, const py::tuple& args, const py::dict& kwargs) {
+py::list dry_run(py::handle host, const py::tuple& args, const py::dict& kwargs) {
   py::list captures;
   on_example(host, args, kwargs,
-             [&](Engine& engine, Call& call) { captures = wrap_all(engine.rehearse(call).entry.captures); });
+             [&](Engine& engine, Call& call) { captures = wrap_all(engine.dry_run(call).entry.trace.captures); });
   return captures;
 }
 
@@ -50,7 +49,7 @@ void declare(py::handle host, const py::tuple& args, const py::dict& kwargs, con
 
 void bind_declaring(py::class_<Dispatcher>& dispatcher) {
   dispatcher.def("inputs_of", &inputs_of)
-      .def("rehearse", &rehearse)
+      .def("dry_run", &dry_run)
       .def("difference", &difference)
       .def("declare", &declare);
 }

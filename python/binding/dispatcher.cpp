@@ -27,12 +27,11 @@ bool differentiates_an_argument(const Flattener& arguments) {
 }
 
 /// From the `id` of each weight that has made way for another under its name, to that other.
-py::dict replacements_between(const std::vector<serialize::TableEntry>& before,
-                              const std::vector<serialize::TableEntry>& after) {
+py::dict replacements_between(const runtime::Weights& before, const runtime::Weights& after) {
   std::unordered_map<std::string_view, const at::Tensor*> earlier;
-  for (const serialize::TableEntry& row : before) earlier.emplace(row.name, &row.tensor);
+  for (const runtime::Weight& row : before) earlier.emplace(row.name, &row.tensor);
   py::dict replacements;
-  for (const serialize::TableEntry& row : after) {
+  for (const runtime::Weight& row : after) {
     const auto old = earlier.find(row.name);
     if (old == earlier.end() || old->second->is_same(row.tensor)) continue;
     replacements[py::int_(reinterpret_cast<std::uintptr_t>(wrap(*old->second).ptr()))] = wrap(row.tensor);
@@ -42,8 +41,8 @@ py::dict replacements_between(const std::vector<serialize::TableEntry>& before,
 
 }  // namespace
 
-Dispatcher::Dispatcher(serialize::State state, bool has_original, const py::list& loaded_checks)
-    : engine_(std::move(state), has_original, make_guard(loaded_checks)) {
+Dispatcher::Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks)
+    : engine_(runtime::contents_of(state), has_original, make_guard(loaded_checks)) {
   if (!has_original) stored_floats_ = varying_floats_of(engine_.traces());
   floats_.note_declared(engine_.traces());
 }
@@ -176,13 +175,13 @@ void Dispatcher::with_example(py::handle host, const py::tuple& args, const py::
 serialize::State Dispatcher::snapshot(py::handle host) {
   refresh(host);
   const CallScope no_call(nullptr);
-  return engine_.snapshot(binding_->training);
+  return runtime::state_of(engine_, binding_->training);
 }
 
 void Dispatcher::bind(const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
                       const py::list& checks, const py::list& table_checks) {
-  std::vector<serialize::TableEntry> table = table_from(rows);
-  const py::dict replacements = replacements_between(*engine_.table(), table);
+  runtime::Weights weights = runtime::weights_of(table_from(rows));
+  const py::dict replacements = replacements_between(*engine_.weights(), weights);
   std::vector<std::pair<std::shared_ptr<StateGuard>, py::object>> followers;
   if (!replacements.empty()) {
     const py::object follow = py::module_::import("kiln._guards.replacing").attr("with_new_weights");
@@ -191,7 +190,7 @@ void Dispatcher::bind(const py::list& rows, std::vector<bool> training, std::str
   // No Python code runs from here on, so that no other thread sees new guards beside old weights.
   for (const auto& [guard, followed] : followers)
     followed.is_none() ? guard->retire() : guard->follow_new_weights(followed);
-  engine_.bind(std::move(table));
+  engine_.bind(std::move(weights));
   binding_ = std::make_shared<const Binding>(collectable_guard(checks), collectable_guard(table_checks),
                                              std::move(training), Parameters(std::move(parameters)), hooked);
   ++bindings_made_;

@@ -7,7 +7,7 @@
 #include "python/binding/flatten.h"
 #include "python/binding/state_guard.h"
 #include "python/binding/varying_floats.h"
-#include "runtime/engine/engine.h"
+#include "runtime/api/saved_state.h"
 
 namespace kiln::python {
 
@@ -18,7 +18,7 @@ struct CallSite;
 class Dispatcher {
  public:
   /// `loaded_checks` say for how long the traces in `state` are worth saving again, where there is an original.
-  Dispatcher(serialize::State state, bool has_original, const py::list& loaded_checks);
+  Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks);
 
   /// `module` is the wrapper, where this is its `__call__` and so must run its hooks, and otherwise None.
   py::object call(py::handle host, py::handle module, py::handle args, py::handle kwargs);

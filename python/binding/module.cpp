@@ -74,7 +74,7 @@ void bind_dispatcher(py::module_& module) {
   py::class_<Dispatcher> dispatcher(module, "Dispatcher", py::custom_type_setup(make_collectable));
   bind_declaring(dispatcher);
   bind_warming(dispatcher);
-  dispatcher.def(py::init<serialize::State, bool, const py::list&>())
+  dispatcher.def(py::init<const serialize::State&, bool, const py::list&>())
       .def("bind", &Dispatcher::bind)
       .def("snapshot", [](py::handle self) { return self.cast<Dispatcher&>().snapshot(self); })
       .def("report", [](Dispatcher& self) { return self.engine().report(); })

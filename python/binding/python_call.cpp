@@ -57,9 +57,9 @@ void PythonCall::begin_trace(bool revocable) {
   is_watching_ = true;
 }
 
-runtime::TracedRun PythonCall::end_trace() {
+runtime::HostFindings PythonCall::end_trace() {
   Flattener results(&site_->flattened);
-  runtime::TracedRun run;
+  runtime::HostFindings run;
   run.results = results.describe_result(result_, contents_before_);
 
   const bool rebound = dispatcher_->refresh(site_->host);

@@ -32,7 +32,7 @@ class PythonCall final : public runtime::Call {
   void run_original() override;
   [[nodiscard]] bool is_tentative() const override { return !site_->flattened.varied.empty(); }
   void begin_trace(bool revocable) override;
-  runtime::TracedRun end_trace() override;
+  runtime::HostFindings end_trace() override;
   runtime::HostChanges begin_take_back() override;
   void note_captures(std::span<const at::Tensor> captures) override { guard_->leave_out(captures); }
   std::string location() override;

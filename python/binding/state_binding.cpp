@@ -9,7 +9,7 @@
 
 #include "python/binding/file_stream.h"
 #include "python/binding/trace_binding.h"
-#include "runtime/engine/engine.h"
+#include "runtime/api/saved_state.h"
 #include "serialize/allowlist.h"
 #include "serialize/appendix.h"
 #include "serialize/contents.h"

@@ -10,7 +10,7 @@
 #include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
 #include "python/binding/dispatcher.h"
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 #include "runtime/sizes/examples.h"
 
 namespace kiln::python {

@@ -5,7 +5,7 @@
 #include <ostream>
 
 #include "runtime/api/wrapper.h"
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 #include "serialize/archive.h"
 
 namespace kiln {
@@ -134,7 +134,7 @@ void CompiledImpl::load(torch::serialize::InputArchive& archive) {
   }
   // An optimizer may hold the present tensors, so they stay and take the archive's values.
   if (!wrapper_->is_empty()) runtime::move_weights_into(runtime::ModuleTree(wrapper_->members()).table(), *state);
-  adopt(std::make_unique<Wrapper>(std::move(*state), std::nullopt));
+  adopt(std::make_unique<Wrapper>(*state, std::nullopt));
 }
 
 void CompiledImpl::pretty_print(std::ostream& stream) const {

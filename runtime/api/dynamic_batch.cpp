@@ -8,9 +8,7 @@
 
 #include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
-#include "runtime/engine/declared.h"
 #include "runtime/engine/replay.h"
-#include "runtime/engine/signature.h"
 #include "runtime/sizes/ranges.h"
 #include "runtime/support/memory.h"
 
@@ -109,7 +107,7 @@ ir::Trace extrapolate(std::int64_t size, const ir::Recording& here, const ir::Re
 /// How the run at batch size `size` departs from what was declared from `first`, as a clause, or nothing.
 std::string departure(const Declaration& declared, const Entry& first, const Entry& run, std::int64_t size) {
   const ir::Trace& trace = declared.trace;
-  const ir::Recording& seen = *run.recording;
+  const ir::Recording& seen = *run.planned()->recording;
   for (std::size_t n = 0; n < std::min(trace.nodes.size(), seen.trace.nodes.size()); ++n) {
     const ir::TraceNode& node = seen.trace.nodes[n];
     if (node.op != trace.nodes[n].op) return "it calls " + node.op + " in place of " + trace.nodes[n].op;
@@ -119,7 +117,7 @@ std::string departure(const Declaration& declared, const Entry& first, const Ent
     }
   }
   if (trace.nodes.size() != seen.trace.nodes.size()) return "it calls another number of ops";
-  if (trace.outputs != seen.trace.outputs || !ir::identical(first.guarded->results, run.guarded->results)) {
+  if (trace.outputs != seen.trace.outputs || !ir::identical(first.trace.guarded->results, run.trace.guarded->results)) {
     return "it returns something else";
   }
   for (std::size_t v = 0; v < seen.values.size(); ++v) {
@@ -130,7 +128,8 @@ std::string departure(const Declaration& declared, const Entry& first, const Ent
   const auto is_alike = [](const at::Tensor& a, const at::Tensor& b) {
     return a.is_same(b) || (spec_of(a) == spec_of(b) && std::ranges::equal(support::bytes_of(a), support::bytes_of(b)));
   };
-  return std::ranges::equal(declared.captures, run.captures, is_alike) ? "" : "it uses other weights or constants";
+  return std::ranges::equal(declared.captures, run.trace.captures, is_alike) ? ""
+                                                                             : "it uses other weights or constants";
 }
 
 }  // namespace
@@ -145,7 +144,7 @@ void declare_batch(Engine& engine, std::span<const at::Tensor> example, const Dy
   const auto record_at = [&](std::int64_t size) {
     const std::vector<at::Tensor> inputs = with_batch_size(example, is_batched, size);
     try {
-      return engine.rehearse(*call_on(inputs)).entry;
+      return engine.dry_run(*call_on(inputs)).entry;
     } catch (const c10::Error& error) {
       throw refusal(size, std::string("it fails: ") + error.what_without_backtrace());
     }
@@ -153,7 +152,8 @@ void declare_batch(Engine& engine, std::span<const at::Tensor> example, const Dy
 
   const std::int64_t base = std::min(std::max<std::int64_t>(batch.min, 2), batch.max - 1);
   const Entry first = record_at(base);
-  Declaration declared{extrapolate(base, *first.recording, *record_at(base + 1).recording), first.captures};
+  Declaration declared{extrapolate(base, *first.planned()->recording, *record_at(base + 1).planned()->recording),
+                       first.trace.captures};
   declared.trace.symbols = {{"batch", batch.min, batch.max, base}};
   for (const std::int64_t size : sizes_to_check(batch)) {
     if (size == 1) continue;

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "compiler/ir/identical.h"
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
 
 namespace kiln::runtime {

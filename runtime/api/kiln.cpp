@@ -10,8 +10,8 @@ namespace {
 
 using runtime::Wrapper;
 
-Compiled wrap(serialize::State state, std::optional<detail::Original> original) {
-  return {std::make_shared<CompiledImpl>(std::make_unique<Wrapper>(std::move(state), std::move(original)))};
+Compiled wrap(const serialize::State& state, std::optional<detail::Original> original) {
+  return {std::make_shared<CompiledImpl>(std::make_unique<Wrapper>(state, std::move(original)))};
 }
 
 Options overridden(const Options& saved, const LoadOptions& given) {
@@ -35,14 +35,14 @@ Compiled load_from(Source& source, std::optional<detail::Original> original, con
     runtime::move_weights_into(tree.table(), state);
     tree.set_training(state.training);
   }
-  return wrap(std::move(state), std::move(original));
+  return wrap(state, std::move(original));
 }
 
 }  // namespace
 
 Compiled detail::compile(Original original, const Options& options) {
-  serialize::State state{options, original.module ? original.module->name() : "callable"};
-  return wrap(std::move(state), std::move(original));
+  const serialize::State state{options, original.module ? original.module->name() : "callable"};
+  return wrap(state, std::move(original));
 }
 
 Compiled detail::load(const std::filesystem::path& path, std::optional<Original> original, const LoadOptions& options) {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "compiler/ir/identical.h"
-#include "runtime/engine/entry.h"
+#include "runtime/sizes/specs.h"
 
 namespace kiln::runtime {
 namespace {
@@ -88,13 +88,13 @@ void TensorCall::run_original() {
   result_ = std::move(*result);
 }
 
-TracedRun TensorCall::end_trace() {
+HostFindings TensorCall::end_trace() {
   is_traced_ = false;
   for (std::size_t i = 0; i < aliases_.size() && !is_revocable_; ++i) {
     // The model reshaped its argument in place. That refuses the trace, but the caller must still see it.
     if (!has_geometry_of(aliases_[i], inputs()[i])) inputs()[i].set_data(aliases_[i].variable_data());
   }
-  TracedRun run;
+  HostFindings run;
   run.results = flatten(std::exchange(result_, {}), run.outputs);
   return run;
 }

@@ -24,7 +24,7 @@ class TensorCall final : public Call {
   void run_original() override;
   void begin_trace(bool revocable) override;
   std::span<const at::Tensor> traced_inputs() override { return aliases_; }
-  TracedRun end_trace() override;
+  HostFindings end_trace() override;
   void warn(const std::string& message) override;
 
   /// The call's tensors, given the engine's account of it.

@@ -49,16 +49,16 @@ std::shared_ptr<torch::nn::Module> try_clone(const torch::nn::Module& module,
 
 }  // namespace
 
-Wrapper::Wrapper(serialize::State state, std::optional<detail::Original> original)
+Wrapper::Wrapper(const serialize::State& state, std::optional<detail::Original> original)
     : original_(std::move(original)),
       members_(original_ ? original_->module : skeleton_of(state.tensors)),
       tree_(std::make_shared<const ModuleTree>(original_ ? members_ : nullptr)),
       loaded_modes_(state.training),
       forms_(original_ ? Forms() : Forms(state.traces)),
       python_original_(original_ ? std::nullopt : state.original),
-      engine_(std::move(state), original_.has_value()) {
+      engine_(contents_of(state), original_.has_value()) {
   if (original_) {
-    engine_.bind(tree_.load()->table());
+    engine_.bind(weights_of(tree_.load()->table()));
   } else {
     members_->train(!loaded_modes_.empty() && loaded_modes_.front());
   }
@@ -76,7 +76,7 @@ std::shared_ptr<const ModuleTree> Wrapper::synchronise() {
   auto now = std::make_shared<const ModuleTree>(members_);
   const bool has_other_modules = !now->has_modules_of(*known);
   if (has_other_modules) engine_.reset();
-  engine_.bind(now->table());
+  engine_.bind(weights_of(now->table()));
   const auto same_tensor = [](const auto& a, const auto& b) { return a.tensor.is_same(b.tensor); };
   // Several threads may have noticed the change. A change of mode alone leaves the members for others to read.
   if (tree_.replace(known, now) &&
@@ -139,7 +139,7 @@ void Wrapper::declare_dynamic_batch(std::span<const at::Tensor> example, const D
 
 serialize::State Wrapper::snapshot() {
   const auto tree = synchronise();
-  serialize::State state = engine_.snapshot(modes(*tree));
+  serialize::State state = state_of(engine_, modes(*tree));
   state.original = python_original_;
   return state;
 }
@@ -165,7 +165,7 @@ std::unique_ptr<Wrapper> Wrapper::clone(const std::optional<c10::Device>& device
       for (at::Tensor& tensor : state.original->tensors) copier.replace(tensor);
     }
   }
-  return std::make_unique<Wrapper>(std::move(state), std::move(original));
+  return std::make_unique<Wrapper>(state, std::move(original));
 }
 
 void Wrapper::train(bool on) {

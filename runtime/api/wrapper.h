@@ -12,9 +12,8 @@
 
 #include "runtime/api/forms.h"
 #include "runtime/api/module_tree.h"
-#include "runtime/engine/engine.h"
+#include "runtime/api/saved_state.h"
 #include "runtime/support/published.h"
-#include "serialize/state.h"
 
 namespace kiln::runtime {
 
@@ -22,7 +21,7 @@ namespace kiln::runtime {
 class Wrapper {
  public:
   /// Where there is an original, the state's parameters and buffers are its own.
-  Wrapper(serialize::State state, std::optional<detail::Original> original);
+  Wrapper(const serialize::State& state, std::optional<detail::Original> original);
 
   static Wrapper& of(const CompiledImpl& module) { return *module.wrapper_; }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "runtime/plan/interpreter.h"
+#include "runtime/sizes/specs.h"
 
 namespace kiln::runtime {
 namespace {
@@ -37,11 +38,12 @@ std::vector<std::size_t> set_history(const c10::intrusive_ptr<Node>& node, std::
 
 class LazyBackward final : public Node {
  public:
-  LazyBackward(const Entry& entry, std::span<const at::Tensor> inputs)
-      : guarded_(entry.guarded), input_count_(inputs.size()) {
-    sources_.reserve(inputs.size() + entry.captures.size());
+  LazyBackward(std::shared_ptr<const ir::GuardedTrace> guarded, std::span<const at::Tensor> inputs,
+               std::span<const at::Tensor> captures)
+      : guarded_(std::move(guarded)), input_count_(inputs.size()) {
+    sources_.reserve(inputs.size() + captures.size());
     sources_.assign(inputs.begin(), inputs.end());
-    sources_.insert(sources_.end(), entry.captures.begin(), entry.captures.end());
+    sources_.insert(sources_.end(), captures.begin(), captures.end());
     set_next_edges(torch::autograd::collect_next_edges(sources_));
     // After `x += model(x)` this node is part of the input's history, which it must not keep alive in turn.
     for (std::size_t i = 0; i < input_count_; ++i) {
@@ -145,9 +147,11 @@ std::int64_t version_of(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor.unsafeGetTensorImpl()->version_counter().current_version();
 }
 
-void attach_lazy_backward(const Entry& entry, std::span<const at::Tensor> inputs, std::vector<at::Tensor>& outputs) {
-  const auto node = c10::make_intrusive<LazyBackward>(entry, inputs);
-  node->set_outputs(set_history(node, outputs, [&](std::size_t i) { return entry.output_requires_grad[i]; }));
+void attach_lazy_backward(std::shared_ptr<const ir::GuardedTrace> guarded, std::span<const at::Tensor> inputs,
+                          std::span<const at::Tensor> captures, const std::vector<bool>& wanted,
+                          std::vector<at::Tensor>& outputs) {
+  const auto node = c10::make_intrusive<LazyBackward>(std::move(guarded), inputs, captures);
+  node->set_outputs(set_history(node, outputs, [&](std::size_t i) { return wanted[i]; }));
 }
 
 void attach_failing_backward(const std::string& message, std::span<const at::Tensor> sources,

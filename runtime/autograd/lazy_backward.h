@@ -3,20 +3,22 @@
 #include <ATen/core/TensorBody.h>
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "runtime/engine/entry.h"
+#include "compiler/ir/signature.h"
 
 namespace kiln::runtime {
 
 /// How often autograd has seen the tensor written; 0 for one made in inference mode, which keeps no count.
 std::int64_t version_of(const at::Tensor& tensor);
 
-/// Gives outputs that have no history a backward which replays the entry's trace under autograd, when and if it is
-/// asked.
-void attach_lazy_backward(const Entry& entry, std::span<const at::Tensor> inputs, std::vector<at::Tensor>& outputs);
+/// Gives the `wanted` outputs, which have no history, a backward that replays the trace under autograd if it is asked.
+void attach_lazy_backward(std::shared_ptr<const ir::GuardedTrace> guarded, std::span<const at::Tensor> inputs,
+                          std::span<const at::Tensor> captures, const std::vector<bool>& wanted,
+                          std::vector<at::Tensor>& outputs);
 
 /// Gives the floating-point outputs a backward that throws `kiln::Error(message)`, so that none is silently detached
 /// from `sources`. An output that is one of `sources` is left alone.

@@ -14,8 +14,6 @@
 
 namespace kiln::runtime {
 
-struct Entry;
-
 /// What a trace assumes about the host language's own state, such as attributes and hooks. It is never saved. The
 /// engine asks and destroys it only from within the host's calls, outside `Call::unlocked` and its own locks.
 class HostGuard {
@@ -51,7 +49,7 @@ struct HostChanges {
 class Interrupted {};
 
 /// The host's account of a run of the original that was just recorded.
-struct TracedRun {
+struct HostFindings {
   ir::Tree results;
   /// The leaves of `results`.
   std::vector<at::Tensor> outputs;
@@ -96,7 +94,7 @@ class Call {
   /// These two bracket a `run_original` that is recorded, and are not recorded themselves. Where the original throws,
   /// `end_trace` is not called. Only a `revocable` run may be taken back.
   virtual void begin_trace(bool /*revocable*/) {}
-  virtual TracedRun end_trace() = 0;
+  virtual HostFindings end_trace() = 0;
   /// Follows a revocable run, whether or not it threw. It gives the caller's containers their contents back.
   virtual HostChanges begin_take_back() { return {}; }
   /// Follows `end_trace`. The engine guards these tensors' dtypes, sizes and strides, so the host's guard need not.
@@ -104,8 +102,8 @@ class Call {
   /// Asked after `begin_trace`: the inputs as the original will get them. A host may give it an alias of each, so that
   /// an argument is told apart from the same tensor held by the model.
   virtual std::span<const at::Tensor> traced_inputs() { return inputs_; }
-  /// The stored entry whose trace `run_original` replays, where that is what it does.
-  [[nodiscard]] virtual const Entry* replayed() const { return nullptr; }
+  /// Whether `run_original` replays a stored trace, which does nothing that a recorder cannot see.
+  [[nodiscard]] virtual bool is_replay() const { return false; }
   /// The user's file and line that is running now, or nothing. Asked inside a recorded run, perhaps from within an op.
   virtual std::string location() { return {}; }
 
@@ -126,6 +124,12 @@ class Call {
   std::span<const at::Tensor> inputs_;
   const std::vector<bool>* training_;
 };
+
+ir::Signature signature_of(Call& call);
+/// Whether `call` has the signature's modes and arguments, and tensors of its dtypes.
+bool fits_but_for_shapes(const ir::Signature& signature, Call& call);
+/// Whether the tensors have the trace's sizes too, or sizes within its ranges.
+bool fits_but_for_strides(const ir::GuardedTrace& guarded, Call& call);
 
 /// How a call was served.
 struct Outcome {

@@ -8,14 +8,15 @@ namespace kiln::runtime {
 namespace {
 
 bool may_write_as_recorded(const Entry& entry, std::span<const at::Tensor> inputs) {
-  if (entry.access.empty()) return true;
+  if (entry.guards.access.empty()) return true;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     // Eager refuses this write, and the source is left to say so.
-    if (entry.access[i] == record::Access::Write && inputs[i].is_inference() && !c10::InferenceMode::is_enabled()) {
+    if (entry.guards.access[i] == record::Access::Write && inputs[i].is_inference() &&
+        !c10::InferenceMode::is_enabled()) {
       return false;
     }
   }
-  return record::written_overlaps(inputs, entry.captures, entry.access) == entry.overlaps;
+  return record::written_overlaps(inputs, entry.trace.captures, entry.guards.access) == entry.guards.overlaps;
 }
 
 }  // namespace
@@ -23,13 +24,13 @@ bool may_write_as_recorded(const Entry& entry, std::span<const at::Tensor> input
 Candidates::Candidates(Call& call, const Store::Version& version) {
   for (const EntryPtr& entry : version.entries) {
     if (!entry->matches(call)) continue;
-    if (entry->pause > 0) {
-      (entry->usage->fallbacks < entry->pause ? unplanned : past_pause) = entry.get();
+    if (const auto* pause = std::get_if<Pause>(&entry->service)) {
+      (entry->usage->fallbacks < pause->calls ? unplanned : past_pause) = entry.get();
     } else if (!entry->is_current()) {
       if (!TraceBudget::has_repaid_its_trace(*entry)) outdated.push_back(entry.get());
-    } else if (!entry->is_planned()) {
+    } else if (entry->fallback() != nullptr) {
       unplanned = entry.get();
-    } else if (may_write_as_recorded(*entry, call.inputs())) {
+    } else if (entry->planned() && may_write_as_recorded(*entry, call.inputs())) {
       planned.push_back(entry.get());
     }
   }

@@ -14,6 +14,8 @@ namespace kiln::runtime {
 struct Candidates {
   Candidates(Call& call, const Store::Version& version);
 
+  [[nodiscard]] bool has_all_sides() const { return planned.size() >= TraceBudget::kMostSides; }
+
   /// The sides of the value guards, the one last used first. All their other guards hold.
   c10::SmallVector<const Entry*, TraceBudget::kMostSides> planned;
   const Entry* unplanned = nullptr;

@@ -2,14 +2,13 @@
 
 #include <ATen/core/TensorBody.h>
 
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "runtime/engine/call.h"
+#include "runtime/engine/recorded_call.h"
 #include "runtime/engine/store.h"
-#include "runtime/engine/tracing.h"
 
 /// Traces with symbols in a wrapper that has its original. The original stays the truth: each plan that is built from
 /// such a trace is first compared with a watched run of the original, whose guard it then takes.
@@ -21,17 +20,8 @@ struct Declaration {
   std::vector<at::Tensor> captures;
 };
 
-/// As `Engine::rehearse`; `name` is the model's.
-Tracing rehearse_original(const std::string& name, Call& call, const Store& store);
-
-struct Trial {
-  /// It holds the declaration, with the call as its example, and its rows are those of `table`.
-  Entry entry;
-  std::shared_ptr<const Store::Table> table;
-  /// As `Engine::difference`.
-  std::string difference;
-};
-Trial try_declaration(const std::string& name, Call& call, Declaration declaration, const Store& store);
+/// The entry that holds the declaration, with the call that `original` was recorded from as its example.
+Entry declared_entry(Declaration declaration, const Call& example, const Entry& original, const Weights& weights);
 
 /// The entries with symbols that bear on one call. They live as long as the version does.
 struct DeclaredFor {
@@ -45,19 +35,19 @@ struct DeclaredFor {
 };
 
 /// A recorded replay of a trace with symbols, which has been taken back.
-class Rehearsal {
+class RangeCheck {
  public:
-  Rehearsal(Call& call, const Entry& source, const Store::Table& table);
+  RangeCheck(Call& call, const Entry& source, const Weights& weights);
 
   /// How a run of the original on the same call differed, as a clause, or nothing.
-  [[nodiscard]] std::string difference_from(const Tracing& original) const;
+  [[nodiscard]] std::string difference_from(const RecordedCall& original) const;
   /// The entry for the whole range, where the original's run bears it out.
-  [[nodiscard]] std::optional<Entry> confirmed_by(const Tracing& original) const;
+  [[nodiscard]] std::optional<Entry> confirmed_by(const RecordedCall& original) const;
 
  private:
   const Entry* source_;
   bool ran_on_copies_ = false;
-  Tracing replay_;
+  RecordedCall replay_;
   std::string error_;
 };
 

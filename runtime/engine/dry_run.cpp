@@ -14,9 +14,9 @@ namespace {
 
 /// One recorded run, whose effects stand until they are taken back. Where it throws, they are.
 struct RevocableRun {
-  RevocableRun(Call& call, const Store::Table& table) : undo(/*may_seed=*/call.replayed() == nullptr) {
+  RevocableRun(Call& call, const Weights& weights) : undo(/*may_seed=*/!call.is_replay()) {
     try {
-      tracing = trace_call(call, table, call.replayed() != nullptr, &undo);
+      recorded = record_call(call, weights, &undo);
     } catch (...) {
       restore_arguments(call);
       take_back();
@@ -24,10 +24,10 @@ struct RevocableRun {
     }
   }
 
-  /// Gives the caller its arguments back as they were, and leaves copies of the results in `tracing`.
+  /// Gives the caller its arguments back as they were, and leaves copies of the results in `recorded`.
   void restore_arguments(Call& call) {
-    for (at::Tensor& output : tracing.outputs) output = output.variable_data().clone();
-    for (Tracing::Written& one : tracing.written) one.values = one.values.variable_data().clone();
+    for (at::Tensor& output : recorded.outputs) output = output.variable_data().clone();
+    for (RecordedCall::Written& one : recorded.written) one.values = one.values.variable_data().clone();
     changes = call.begin_take_back();
     for (const at::Tensor& weight : changes.initialised) undo.spare(weight);
     undo.undo_writes_to(call.inputs());
@@ -46,7 +46,7 @@ struct RevocableRun {
   /// The generator's state that `undo` keeps bears the recorder's mark, which this removes last.
   record::GeneratorWatch generator;
   record::UndoLog undo;
-  Tracing tracing;
+  RecordedCall recorded;
   HostChanges changes;
   std::int64_t draws = 0;
 };
@@ -67,7 +67,7 @@ bool is_steered_by_inputs(const ir::Trace& trace) {
   });
 }
 
-bool have_equal_outputs(const Tracing& first, const Tracing& next) {
+bool have_equal_outputs(const RecordedCall& first, const RecordedCall& next) {
   return std::ranges::equal(first.outputs, next.outputs, [](const at::Tensor& a, const at::Tensor& b) {
     if (a.dtype() != b.dtype() || a.sizes() != b.sizes()) return false;
     // A layer may compute its first result in another way than the later ones.
@@ -77,35 +77,35 @@ bool have_equal_outputs(const Tracing& first, const Tracing& next) {
 }
 
 /// Whether what `first` changed was done once and for all, given a later run that changed none of it.
-bool was_initialisation(const RevocableRun& first, const Tracing& next, Example example) {
+bool was_initialisation(const RevocableRun& first, const RecordedCall& next, Example example) {
   using enum HostChanges::Kind;
   if (!first.has_changes()) return true;
   const HostChanges::Kind kind = first.changes.kind;
   const bool wrote = !first.undo.written().empty();
   if (kind == Advance || (example == Example::MadeUp && (wrote || kind == Fill))) return false;
-  if ((wrote || kind == Rebuild) && is_steered_by_inputs(next.entry.guarded->trace)) return false;
-  return next.entry.is_random || have_equal_outputs(first.tracing, next);
+  if ((wrote || kind == Rebuild) && is_steered_by_inputs(next.entry.trace.guarded->trace)) return false;
+  return next.is_random || have_equal_outputs(first.recorded, next);
 }
 
 /// The run after `first`, where that shows that the changes of `first` may stay.
 std::optional<DryRun> settled_run(RevocableRun& first, Call& call, const Store& store, Example example) {
   // What a second run writes too, such as a count or running statistics, is no initialisation. That much is taken back
   // at once, and a third run shows whether the rest stays done without it.
-  for (int run = 2; run <= 3 && (first.has_changes() || first.tracing.may_settle); ++run) {
+  for (int run = 2; run <= 3 && (first.has_changes() || first.recorded.may_settle); ++run) {
     const Store::VersionPtr version = store.current();
-    RevocableRun next(call, *version->table);
+    RevocableRun next(call, *version->weights);
     next.restore_arguments(call);
     const std::vector<at::Tensor> written = next.undo.written();
     next.take_back();
-    if (next.tracing.entry.service == Entry::Service::Refused) break;
+    if (next.recorded.entry.is_refused()) break;
     if (std::ranges::any_of(first.undo.written(),
                             [&](const auto& one) { return record::shares_storage(one, written); })) {
       first.undo.undo_writes_to(written);
       continue;
     }
-    if (!was_initialisation(first, next.tracing, example)) break;
+    if (!was_initialisation(first, next.recorded, example)) break;
     if (first.draws <= next.draws) first.undo.rewind_generators();
-    return DryRun{std::move(next.tracing), version};
+    return DryRun{std::move(next.recorded), version};
   }
   return std::nullopt;
 }
@@ -114,7 +114,7 @@ std::optional<DryRun> settled_run(RevocableRun& first, Call& call, const Store& 
 
 DryRun dry_run(Call& call, const Store& store, Example example) {
   const Store::VersionPtr version = store.current();
-  RevocableRun first(call, *version->table);
+  RevocableRun first(call, *version->weights);
   first.restore_arguments(call);
   if (!first.changes.initialised.empty()) {
     first.take_back();
@@ -128,19 +128,19 @@ DryRun dry_run(Call& call, const Store& store, Example example) {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user asked for one run, and that one passed.
   }
   first.take_back();
-  first.tracing.may_settle = false;
-  return {std::move(first.tracing), version};
+  first.recorded.may_settle = false;
+  return {std::move(first.recorded), version};
 }
 
-Tracing dry_replay(Call& call, const Store::Table& table) {
-  RevocableRun run(call, table);
+RecordedCall dry_replay(Call& call, const Weights& weights) {
+  RevocableRun run(call, weights);
   run.restore_arguments(call);
   run.take_back();
-  return std::move(run.tracing);
+  return std::move(run.recorded);
 }
 
-Tracing trace_tentatively(Call& call, const Store::Table& table) {
-  return std::move(RevocableRun(call, table).tracing);
+RecordedCall record_tentatively(Call& call, const Weights& weights) {
+  return std::move(RevocableRun(call, weights).recorded);
 }
 
 }  // namespace kiln::runtime

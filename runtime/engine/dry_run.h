@@ -3,8 +3,8 @@
 #include <cstdint>
 
 #include "runtime/engine/call.h"
+#include "runtime/engine/recorded_call.h"
 #include "runtime/engine/store.h"
-#include "runtime/engine/tracing.h"
 
 /// Recorded runs that are taken back: their writes to tensors, their random draws and their changes to the host's
 /// state.
@@ -18,7 +18,7 @@ enum class Example : std::uint8_t {
 
 struct DryRun {
   /// Its outputs and written values are copies of what they were.
-  Tracing tracing;
+  RecordedCall recorded;
   /// The version that it was recorded under.
   Store::VersionPtr version;
 };
@@ -29,9 +29,9 @@ struct DryRun {
 DryRun dry_run(Call& call, const Store& store, Example example);
 
 /// Records a stored trace, which `call` replays, and takes all of it back.
-Tracing dry_replay(Call& call, const Store::Table& table);
+RecordedCall dry_replay(Call& call, const Weights& weights);
 
 /// Records a real call of the original, and takes it back if it throws.
-Tracing trace_tentatively(Call& call, const Store::Table& table);
+RecordedCall record_tentatively(Call& call, const Weights& weights);
 
 }  // namespace kiln::runtime

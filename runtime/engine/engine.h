@@ -7,13 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "runtime/engine/call.h"
-#include "runtime/engine/dry_run.h"
-#include "serialize/state.h"
+#include "runtime/engine/declared.h"
+#include "runtime/engine/planner.h"
+#include "runtime/engine/source.h"
 
 namespace kiln::runtime {
-
-struct Declaration;
 
 /// All of a wrapper that does not depend on its language: it decides for each call whether to run a plan, trace, or
 /// fall back. Any number of threads may use it at once, and a forked child may go on using it.
@@ -22,22 +20,23 @@ struct Declaration;
 /// `data_ptr()` refuse the trace.
 class Engine {
  public:
-  /// For a new wrapper, `state` holds the options, the name and the original's parameters and buffers; for a loaded
-  /// one, all that the file held. It compiles nothing, and ignores `state.training` and `state.original`, which are the
-  /// host's.
-  ///
-  /// With an original, loaded traces serve no call. They are saved again until the same call is traced anew, for as
-  /// long as `loaded_guard`, if there is one, holds.
-  Engine(serialize::State state, bool has_original, std::shared_ptr<const HostGuard> loaded_guard = nullptr);
-  ~Engine();
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
+  /// What is saved of an engine. The traces' rows are those of `weights`.
+  struct Contents {
+    Options options;
+    std::string name;
+    Weights weights;
+    std::vector<BoundTrace> traces;
+  };
+
+  /// Compiles nothing. With an original, the given traces serve no call. They are saved again until the same call is
+  /// traced anew, for as long as `loaded_guard`, if there is one, holds.
+  Engine(const Contents& contents, bool has_original, const std::shared_ptr<const HostGuard>& loaded_guard = nullptr);
 
   /// Throws what the model throws, `NotTraceable` under `Options::strict`, and `InputMismatch` without an original.
   Outcome call(Call& call);
 
-  /// Records `call` for `example_inputs`, in the caller's modes. It builds no plan, takes the run back as
-  /// `dry_run` does, and keeps the trace past `Options::max_plans`. Where the run cannot be traced it
+  /// Records `call` for `example_inputs`, in the caller's modes. It builds no plan, takes the run back, and
+  /// keeps the trace past `Options::max_plans`. Where the run cannot be traced it
   /// warns, or throws under `Options::strict`.
   void record_example(Call& call);
 
@@ -47,7 +46,7 @@ class Engine {
 
   /// These three serve a host that declares ranges of sizes. Each runs the original and takes the run back, and throws
   /// `NotTraceable` where no trace can stand for it. This one stores nothing.
-  [[nodiscard]] Tracing rehearse(Call& call);
+  [[nodiscard]] RecordedCall dry_run(Call& call);
   /// How the original differs from the declaration on this call, as a clause, or nothing.
   [[nodiscard]] std::string difference(Call& call, Declaration declaration);
   /// Stores the declaration for calls like `example`, on which the original must agree with it.
@@ -57,32 +56,51 @@ class Engine {
   /// `NotTraceable` under `Options::strict`. Returns the warning to give, or nothing where it has been given.
   [[nodiscard]] std::string note_fallback(const std::string& reason);
 
-  /// Tells the engine the parameters and buffers (no constants) as they are now. Call it before a call or a snapshot
+  /// Tells the engine the parameters and buffers as they are now. Call it before a call or a snapshot
   /// where one may be a new object; changes inside a tensor, `.data` included, need no notice. Traces and plans stay,
   /// unless names or ties differ. It may also be called from `Call::end_trace`, which then refuses that run.
-  void bind(std::vector<serialize::TableEntry> tensors);
+  void bind(Weights weights);
 
   /// What `bind` was last given.
-  [[nodiscard]] std::shared_ptr<const Store::Table> table() const;
+  [[nodiscard]] std::shared_ptr<const Weights> weights() const { return context_.store.current()->weights; }
 
   /// Forgets the plans, and the traces too where there is an original.
   void reset();
 
-  /// The state to save, without stale traces and with `original` left to the host. It shares the live tensors.
-  [[nodiscard]] serialize::State snapshot(std::vector<bool> training) const;
+  /// It shares the live tensors, and leaves out stale traces.
+  [[nodiscard]] Contents snapshot() const;
 
   /// The traces that could serve a call, from which a host without the original learns the arguments' names.
   [[nodiscard]] std::vector<std::shared_ptr<const ir::GuardedTrace>> traces() const;
   [[nodiscard]] Report report() const;
-  [[nodiscard]] const Options& options() const;
-  [[nodiscard]] bool has_original() const;
+  [[nodiscard]] const Options& options() const { return context_.options; }
+  [[nodiscard]] bool has_original() const { return has_original_; }
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
-};
+  std::optional<Outcome> serve_compiled(Call& call, const Candidates& candidates, const Store::VersionPtr& version);
+  std::optional<Outcome> try_plan(const Entry& stored, Call& call, const Store::VersionPtr& version);
+  std::optional<Outcome> try_plans_on_copies(Call& call, const Store::Version& version);
+  std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates, const Store::Version& version);
+  Outcome trace_and_serve(Call& reached, const Store::Version& version);
+  Outcome fall_back(Call& call, const Store::Version& version, const Fallback& fallback);
 
-/// What to warn of when `state` is saved: no inference trace, one side of a value guard, an op off the allowlist.
-std::vector<std::string> save_warnings(const serialize::State& state);
+  Outcome with_source(Call& call, const Store::Version& version, Source::Serve serve);
+  std::optional<Entry> entry_from(const RecordedCall& recorded, const Store::Version& version);
+  void prepare(Call& call, bool with_plan, Example example);
+  void pin(Call& reached, bool with_plan, Example example);
+  void announce(Call& call, const Fallback& fallback);
+  Outcome count_fallback(Call& call, const Fallback& fallback);
+  void touch(const Entry& entry);
+  void note_reuse(const Entry& entry);
+
+  bool has_original_;
+  Context context_;
+  std::unique_ptr<Source> source_;
+  Planner planner_{context_.options, context_.store, context_.ledger};
+  /// A call without tensors made none either, as a label's lookup does, so the like of it is not recorded again.
+  std::atomic<bool> passes_plain_data_ = false;
+  /// Orders the entries by their last use.
+  std::atomic<std::uint64_t> clock_ = 0;
+};
 
 }  // namespace kiln::runtime

@@ -1,35 +1,62 @@
 #pragma once
 
-#include <ATen/core/TensorBody.h>
-
 #include <atomic>
-#include <cstdint>
-#include <memory>
-#include <span>
-#include <string>
-#include <vector>
+#include <variant>
 
-#include "compiler/ir/signature.h"
+#include "runtime/engine/bound_trace.h"
 #include "runtime/engine/call.h"
+#include "runtime/engine/fallback.h"
 #include "runtime/plan/plan.h"
 #include "runtime/record/findings.h"
 
 namespace kiln::runtime {
 
-/// What a wrapper knows of one kind of call: its trace, its guards and how to serve it. Once shared it never changes; a
-/// changed copy takes its place.
+/// What an entry assumes beyond its trace's signature. None of it is saved.
+struct Guards {
+  std::shared_ptr<const HostGuard> host;
+  bool grad_enabled = false;
+  /// With `grad_enabled`: for the inputs, then the captures.
+  std::vector<bool> requires_grad;
+  /// For the inputs, then the captures; empty where the trace writes to none of them.
+  std::vector<record::Access> access;
+  std::vector<ir::InputOverlap> overlaps;
+  /// With symbols and an original, which may ask whether two inputs are one tensor: `number_inputs` of its watched run.
+  std::vector<ir::ValueId> confirmed_inputs;
+};
+
+/// A plan serves the entry's calls.
+struct Planned {
+  /// The plan is built from the recording, and at least one of the two is set.
+  std::shared_ptr<const ir::Recording> recording;
+  std::shared_ptr<const Plan> plan;
+  /// For each output, whether it gets a backward that replays the trace. Empty where none does.
+  std::vector<bool> lazy_backward;
+  bool is_random = false;
+  /// Where the trace has symbols: their values in `recording`.
+  std::vector<std::int64_t> symbols;
+  /// With symbols: it neither writes to an input nor returns a view of one, so copies can stand for them.
+  bool takes_copies = false;
+};
+
+/// So many calls go to the source, whatever the model's state, before one is traced again.
+struct Pause {
+  Fallback fallback;
+  std::int64_t calls = 0;
+};
+
+/// The entry had a plan, and its host guard will never hold again. It remains so that the wasted trace is counted.
+struct Expired {};
+
+/// The entry matches no call. Its trace is there to be replayed and saved.
+enum class Replayable : std::uint8_t {
+  /// Nothing could record it again, so it is never replaced.
+  LoadedAlone,
+  LoadedWithOriginal,
+  Declared,
+};
+
+/// What a wrapper knows of one kind of call. Once shared it never changes; a changed copy takes its place.
 struct Entry {
-  enum class Service : std::uint8_t {
-    Plan,
-    /// The plan runs, and its outputs get a backward that replays the trace.
-    PlanWithLazyBackward,
-    /// Autograd must see each op, so the source runs.
-    Gradients,
-    /// The source runs, because of `refusal`.
-    Refused,
-    /// It serves no call. It came from a file or a declaration of ranges, and is a source for replays and for saving.
-    Loaded,
-  };
   struct Usage {
     std::atomic<std::uint64_t> last_call = 0;
     /// It has served a call other than the one that recorded it.
@@ -38,70 +65,43 @@ struct Entry {
     std::atomic<std::int64_t> fallbacks = 0;
   };
 
-  Service service = Service::Refused;
   /// Without `is_saved`, it may hold no more than the signature and the inputs.
-  std::shared_ptr<const ir::GuardedTrace> guarded;
+  BoundTrace trace;
+  Guards guards;
+  std::variant<Expired, Planned, Fallback, Pause, Replayable> service;
   bool is_saved = false;
   /// It was asked for by name, so only its plan is ever dropped.
   bool is_pinned = false;
-  std::string refusal;
-  /// Where it is not 0, the entry has no guard, and sends this many calls to the source before one is traced again.
-  std::int64_t pause = 0;
-
-  /// Beside the trace's captures: the tensors, what they were like, and their rows in the table, or -1.
-  std::vector<at::Tensor> captures;
-  std::vector<ir::InputSpec> capture_specs;
-  std::vector<std::int32_t> rows;
-  /// The specs again, end to end for every call to read: each one's dtype and rank, then each size with its stride.
-  std::vector<std::int64_t> packed_specs;
-
-  std::shared_ptr<const HostGuard> guard;
-  bool grad_enabled = false;
-  /// With `grad_enabled`: for the inputs, then the captures.
-  std::vector<bool> requires_grad;
-  std::vector<bool> output_requires_grad;
-  /// For the inputs, then the captures; empty where the trace writes to none of them.
-  std::vector<record::Access> access;
-  std::vector<ir::InputOverlap> overlaps;
-  bool is_random = false;
-
-  /// Where the trace has symbols: their values in `recording`.
-  std::vector<std::int64_t> symbols;
-  /// With symbols: it neither writes to an input nor returns a view of one, so copies can stand for them.
-  bool takes_copies = false;
-  /// With symbols and an original, which may ask whether two inputs are one tensor: `number_inputs` of its watched run.
-  std::vector<ir::ValueId> confirmed_inputs;
-
-  /// At least one of the two is set where the service is a plan.
-  std::shared_ptr<const ir::Recording> recording;
-  std::shared_ptr<const Plan> plan;
   std::shared_ptr<Usage> usage = std::make_shared<Usage>();
+
+  /// These are null where the entry serves its calls in another way.
+  [[nodiscard]] Planned* planned() { return std::get_if<Planned>(&service); }
+  [[nodiscard]] const Planned* planned() const { return std::get_if<Planned>(&service); }
+  [[nodiscard]] const Plan* plan() const { return planned() ? planned()->plan.get() : nullptr; }
+  [[nodiscard]] const Fallback* fallback() const;
+
+  [[nodiscard]] bool needs_gradients() const { return fallback() && fallback()->kind == Fallback::Kind::Gradients; }
+  [[nodiscard]] bool is_refused() const { return fallback() && !needs_gradients(); }
+  [[nodiscard]] bool is_replayable() const { return std::holds_alternative<Replayable>(service); }
+  [[nodiscard]] bool is(Replayable origin) const { return is_replayable() && std::get<Replayable>(service) == origin; }
+  [[nodiscard]] bool is_retired() const { return guards.host && guards.host->is_retired(); }
+  /// Whether it is planned, and an extra run of its plan would change nothing.
+  [[nodiscard]] bool is_pure() const { return planned() && !planned()->is_random && guards.access.empty(); }
 
   /// A copy that matches the same calls and holds no tensor, trace or plan.
   [[nodiscard]] Entry hollow() const;
-  void add_capture(const at::Tensor& tensor);
-  [[nodiscard]] bool is_planned() const { return service == Service::Plan || service == Service::PlanWithLazyBackward; }
-  [[nodiscard]] bool is_retired() const { return guard && guard->is_retired(); }
-  [[nodiscard]] bool has_effects() const { return is_random || !access.empty(); }
-  [[nodiscard]] bool has_symbols() const { return !guarded->trace.symbols.empty(); }
   /// For inputs within the trace's ranges: whether the plan, if there is one, holds for their sizes and strides.
   [[nodiscard]] bool plan_serves(std::span<const at::Tensor> inputs) const;
   /// Whether the call is of this entry's kind: the same signature, gradient needs, and sharing among its tensors.
   [[nodiscard]] bool matches(Call& call) const;
   /// Whether the model is still as it was when this entry was made.
   [[nodiscard]] bool is_current() const;
-  [[nodiscard]] bool captures_keep_their_shapes() const;
-  /// Whether the two hold the same trace over the same weights and equal constants.
-  [[nodiscard]] bool has_trace_of(const Entry& other) const;
+  /// Whether the two serve their calls in the same way.
+  [[nodiscard]] bool serves_like(const Entry& other) const;
   /// Whether the two were recorded from the same kind of call and say the same of it.
   [[nodiscard]] bool is_twin_of(const Entry& other) const;
 };
 
 using EntryPtr = std::shared_ptr<const Entry>;
-
-/// An id for each input, repeated where the same tensor is passed twice, as in `ir::Trace::inputs`.
-std::vector<ir::ValueId> number_inputs(std::span<const at::Tensor> inputs);
-/// For each id, the position at which it first occurs.
-std::vector<std::size_t> first_positions(const std::vector<ir::ValueId>& ids);
 
 }  // namespace kiln::runtime

@@ -4,12 +4,6 @@
 
 namespace kiln::runtime {
 
-Fallback fallback_of(const Entry& entry) {
-  if (entry.service == Entry::Service::Gradients) return Fallback::for_gradients();
-  if (entry.refusal == Fallback::for_plain_data().reason) return Fallback::for_plain_data();
-  return {Fallback::Kind::Untraceable, entry.refusal};
-}
-
 std::optional<Fallback> obstacle_to(const Call& call) {
   if (const char* mode = record::active_mode()) return Fallback{.reason = std::string("it is called under ") + mode};
   for (const at::Tensor& input : call.inputs()) {

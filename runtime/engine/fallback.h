@@ -5,7 +5,6 @@
 #include <string>
 
 #include "runtime/engine/call.h"
-#include "runtime/engine/entry.h"
 
 namespace kiln::runtime {
 
@@ -22,18 +21,19 @@ struct Fallback {
   /// A clause that follows "because".
   std::string reason;
 
+  static Fallback untraceable(std::string reason) { return {Kind::Untraceable, std::move(reason)}; }
   static Fallback for_gradients() { return {Kind::Gradients, "gradients are needed"}; }
   static Fallback for_lack_of_warm_up() {
     return {.reason = "no warm-up has compiled such a call, and compile_on_call is off"};
+  }
+  static Fallback for_changing_signatures() {
+    return {.reason = "its arguments' shapes or scalars keep changing; one that comes again is compiled"};
   }
   static Fallback for_plain_data() { return {Kind::PlainData, "it neither takes nor makes a tensor"}; }
 
   /// Whether the user can hardly want anything else, and needs no warning.
   [[nodiscard]] bool is_expected() const { return kind != Kind::Circumstance && kind != Kind::Untraceable; }
 };
-
-/// For an entry that has no plan.
-Fallback fallback_of(const Entry& entry);
 
 /// What keeps any trace from standing for this call.
 std::optional<Fallback> obstacle_to(const Call& call);

@@ -9,7 +9,6 @@
 
 #include "compiler/codegen/target.h"
 #include "runtime/autograd/lazy_backward.h"
-#include "runtime/engine/tracing.h"
 #include "runtime/sizes/ranges.h"
 #include "runtime/support/fork_safety.h"
 
@@ -31,16 +30,16 @@ const Entry* twin_stored_since(const Entry& entry, const Call& call, const Store
                                const Store::Version& now) {
   const auto twin = std::ranges::find_if(now.entries, [&](const EntryPtr& other) {
     return std::ranges::find(seen.entries, other) == seen.entries.end() && other->is_twin_of(entry) &&
-           (other->plan || !entry.is_planned()) && other->plan_serves(call.inputs());
+           (other->plan() || !entry.planned()) && other->plan_serves(call.inputs());
   });
   return twin == now.entries.end() ? nullptr : twin->get();
 }
 
 /// Tells autograd of the plan's writes, so that a graph which saved an overwritten tensor fails as it does in eager.
 void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
-  for (std::size_t i = 0; i < entry.access.size(); ++i) {
-    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : entry.captures[i - inputs.size()];
-    if (entry.access[i] == record::Access::Write && !tensor.is_inference())
+  for (std::size_t i = 0; i < entry.guards.access.size(); ++i) {
+    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : entry.trace.captures[i - inputs.size()];
+    if (entry.guards.access[i] == record::Access::Write && !tensor.is_inference())
       tensor.unsafeGetTensorImpl()->bump_version();
   }
 }
@@ -48,19 +47,20 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 }  // namespace
 
 bool Planner::build(Entry& entry) {
-  PlanSettings settings{std::vector<bool>(entry.captures.size(), true), options_.frozen_weights, memory_,
+  Planned& planned = *entry.planned();
+  PlanSettings settings{std::vector<bool>(entry.trace.captures.size(), true), options_.frozen_weights, memory_,
                         options_.winograd};
   settings.threads = options_.threads;
-  if (entry.has_symbols()) {
-    settings.symbolic = &entry.guarded->trace;
-    settings.symbols = entry.symbols;
+  if (entry.trace.has_symbols()) {
+    settings.symbolic = &entry.trace.guarded->trace;
+    settings.symbols = planned.symbols;
   }
-  const ir::Recording& recording = *entry.recording;
+  const ir::Recording& recording = *planned.recording;
   std::vector<bool> is_written(recording.storages.size(), false);
   for (const ir::ObservedNode& node : recording.nodes) {
     for (const ir::ValueId value : node.writes) is_written[recording.values[value].storage] = true;
   }
-  for (std::size_t i = 0; i < entry.captures.size(); ++i) {
+  for (std::size_t i = 0; i < entry.trace.captures.size(); ++i) {
     settings.foldable[i] = !is_written[recording.values[recording.trace.captures[i].value].storage];
   }
 
@@ -68,13 +68,14 @@ bool Planner::build(Entry& entry) {
   codegen::host_target();
   try {
     const c10::AutoGradMode no_grad(false);
-    entry.plan = std::make_shared<const Plan>(recording, settings);
-    ledger_->count_plan(entry.plan->op_counts());
-    if (!entry.is_pinned || entry.has_symbols()) entry.recording.reset();
+    planned.plan = std::make_shared<const Plan>(recording, settings);
+    ledger_->count_plan(planned.plan->op_counts());
+    if (!entry.is_pinned || entry.trace.has_symbols()) planned.recording.reset();
     return true;
   } catch (const std::exception& error) {
     const bool may_pass = is_out_of_memory(error);
-    refuse(entry, may_pass ? "memory ran out while it was compiled" : "compiling it failed: " + first_line_of(error));
+    entry.service = Fallback::untraceable(may_pass ? "memory ran out while it was compiled"
+                                                   : "compiling it failed: " + first_line_of(error));
     return !may_pass;
   }
 }
@@ -89,9 +90,9 @@ EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, 
     const std::lock_guard lock(building_);
     latest = store_->current();
     if (const Entry* twin = twin_stored_since(*completed, call, seen, *latest)) {
-      completed->plan = twin->plan;
-    } else if (!completed->is_planned() || build(*completed)) {
-      outdated = store_->add(completed, seen.table.get(), replaced);
+      if (completed->planned()) completed->planned()->plan = twin->planned()->plan;
+    } else if (!completed->planned() || build(*completed)) {
+      outdated = store_->add(completed, seen.weights.get(), replaced);
     }
   });
   return completed;
@@ -100,15 +101,16 @@ EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, 
 PlanResult Planner::run(const Entry& entry, Call& call) const {
   PlanResult result;
   // Autograd forbids writing to a view made under `no_grad`, so gradients stay on where there is nothing to follow.
-  const bool gradients =
-      entry.grad_enabled && std::ranges::find(entry.requires_grad, true) == entry.requires_grad.end();
-  const bool ran = call.run_plan(entry.guard.get(), [&] {
+  const bool gradients = entry.guards.grad_enabled &&
+                         std::ranges::find(entry.guards.requires_grad, true) == entry.guards.requires_grad.end();
+  const bool ran = call.run_plan(entry.guards.host.get(), [&] {
     const c10::AutoGradMode mode(gradients);
     try {
       const int threads = support::in_forked_child() ? 1 : options_.threads;
       c10::SmallVector<std::int64_t, 4> symbols;
-      if (entry.has_symbols()) symbols = RangeFit(entry.guarded->trace, call.inputs()).symbols;
-      result = entry.plan->run(call.inputs(), entry.captures, threads, symbols, [&] { call.check_for_interrupt(); });
+      if (entry.trace.has_symbols()) symbols = RangeFit(entry.trace.guarded->trace, call.inputs()).symbols;
+      result =
+          entry.plan()->run(call.inputs(), entry.trace.captures, threads, symbols, [&] { call.check_for_interrupt(); });
     } catch (const Interrupted&) {
       throw;
     } catch (const std::exception&) {
@@ -118,7 +120,9 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
   if (!ran) result.status = PlanResult::Status::Outdated;
   if (result.status != PlanResult::Status::Done) return result;
   bump_versions(entry, call.inputs());
-  if (entry.service == Entry::Service::PlanWithLazyBackward) attach_lazy_backward(entry, call.inputs(), result.outputs);
+  if (const std::vector<bool>& wanted = entry.planned()->lazy_backward; !wanted.empty()) {
+    attach_lazy_backward(entry.trace.guarded, call.inputs(), entry.trace.captures, wanted, result.outputs);
+  }
   return result;
 }
 

@@ -53,9 +53,9 @@ bool reads_random_number(const ir::Recording& recording) {
 
 const Entry* refused_for_random_reads(Call& call, const Store::Version& version) {
   const auto found = std::ranges::find_if(version.entries, [&](const EntryPtr& entry) {
-    const ir::Signature& signature = entry->guarded->signature;
-    return entry->refusal == kReadsRandomNumber && signature.training == call.training() &&
-           call.has_arguments(signature.arguments) && entry->is_current();
+    const ir::Signature& signature = entry->trace.guarded->signature;
+    return entry->fallback() && entry->fallback()->reason == kReadsRandomNumber &&
+           signature.training == call.training() && call.has_arguments(signature.arguments) && entry->is_current();
   });
   return found == version.entries.end() ? nullptr : found->get();
 }

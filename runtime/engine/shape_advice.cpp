@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "runtime/engine/signature.h"
 #include "runtime/sizes/ranges.h"
 
 namespace kiln::runtime {
@@ -12,10 +11,10 @@ void ShapeAdvice::note_new_shape(const std::string& name, Call& call, const Stor
   if (told_of_ranges_.load(std::memory_order_relaxed)) return;
   std::set<std::vector<ir::Shape>> others;
   for (const EntryPtr& entry : version.entries) {
-    const ir::GuardedTrace& guarded = *entry->guarded;
+    const ir::GuardedTrace& guarded = *entry->trace.guarded;
     if (!fits_but_for_shapes(guarded.signature, call)) continue;
-    if (entry->has_symbols()) return;
-    if (!entry->is_planned() || takes_shapes_of(guarded, call.inputs())) continue;
+    if (entry->trace.has_symbols()) return;
+    if (!entry->planned() || takes_shapes_of(guarded, call.inputs())) continue;
     std::vector<ir::Shape> shapes;
     shapes.reserve(guarded.signature.inputs.size());
     for (const ir::InputSpec& spec : guarded.signature.inputs) shapes.push_back(spec.sizes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/sizes/describe.h"
 #include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
@@ -12,8 +13,8 @@ constexpr std::int64_t kCredit = 1024;
 constexpr std::int64_t kMostExcessMisses = 8;
 
 std::int64_t cost_of(const Entry& entry) {
-  if (entry.service == Entry::Service::Gradients) return 0;
-  return std::clamp<std::int64_t>(std::ssize(entry.guarded->trace.nodes), kCredit / 32, kCredit / 4);
+  if (entry.needs_gradients()) return 0;
+  return std::clamp<std::int64_t>(std::ssize(entry.trace.guarded->trace.nodes), kCredit / 32, kCredit / 4);
 }
 
 }  // namespace
@@ -36,26 +37,27 @@ bool TraceBudget::is_thrashing() const {
   return entries_made_ > kRefills * std::max<std::uint64_t>(memory_, kLeastMemory);
 }
 
-bool TraceBudget::admits_all() const { return debt_ < kCredit && !is_thrashing(); }
-
-bool TraceBudget::admits(std::size_t signature) {
-  return recall_or_note(turned_away_, signature) && (!is_thrashing() || is_time_to_retry());
+bool TraceBudget::admits(Call& call) {
+  if (debt_ < kCredit && !is_thrashing()) return true;
+  return recall_or_note(turned_away_, signature_of(call)) && (!is_thrashing() || is_time_to_retry());
 }
 
-bool TraceBudget::had_second_chance(std::size_t signature) { return recall_or_note(second_chances_, signature); }
+bool TraceBudget::had_second_chance(const ir::Signature& signature) {
+  return recall_or_note(second_chances_, signature);
+}
 
-bool TraceBudget::recall_or_note(std::deque<std::size_t>& recent, std::size_t signature) {
+bool TraceBudget::recall_or_note(std::deque<std::size_t>& recent, const ir::Signature& signature) {
+  const std::size_t hash = std::hash<std::string>()(describe(signature));
   const auto lock = support::brief_lock(this);
-  if (std::erase(recent, signature) != 0) return true;
-  recent.push_back(signature);
+  if (std::erase(recent, hash) != 0) return true;
+  recent.push_back(hash);
   if (recent.size() > memory_) recent.pop_front();
   return false;
 }
 
 bool TraceBudget::has_repaid_its_trace(const Entry& entry) {
   constexpr std::int64_t kFallbacksWorthATrace = 64;
-  const bool is_fallback = !entry.refusal.empty() || entry.service == Entry::Service::Gradients;
-  return is_fallback ? entry.usage->fallbacks >= kFallbacksWorthATrace : entry.usage->reused.load();
+  return entry.fallback() ? entry.usage->fallbacks >= kFallbacksWorthATrace : entry.usage->reused.load();
 }
 
 std::optional<Entry> TraceBudget::pause_after(std::span<const Entry* const> outdated, const Entry* past_pause) {
@@ -65,11 +67,14 @@ std::optional<Entry> TraceBudget::pause_after(std::span<const Entry* const> outd
   if (outdated.empty()) return std::nullopt;
   Entry entry = outdated.back()->hollow();
   // A trace that leads to no plan gains nothing even where it lasts, so fewer are tried.
-  const bool had_plan = entry.refusal.empty() && entry.service != Entry::Service::Gradients;
+  const bool had_plan = entry.fallback() == nullptr;
   if (past_pause == nullptr && outdated.size() < (had_plan ? kMostPlans : kMostFallbacks)) return std::nullopt;
-  if (had_plan) entry.refusal = "its attributes or the shapes of its weights change between calls";
-  entry.pause = past_pause != nullptr ? std::min(4 * past_pause->pause, kLongestPause) : had_plan ? 64 : 256;
-  entry.guard.reset();
+  const std::int64_t first_pause = had_plan ? 64 : 256;
+  entry.service = Pause{
+      had_plan ? Fallback::untraceable("its attributes or the shapes of its weights change between calls")
+               : *entry.fallback(),
+      past_pause != nullptr ? std::min(4 * std::get<Pause>(past_pause->service).calls, kLongestPause) : first_pause};
+  entry.guards.host.reset();
   entry.usage = std::make_shared<Entry::Usage>();
   return entry;
 }

@@ -18,7 +18,7 @@ class TraceBudget {
   static constexpr std::size_t kMostSides = 6;
   static constexpr std::int64_t kMostTrainingTraces = 8;
 
-  /// `memory` is how many plans the wrapper keeps, and so how many signatures are remembered. They are given as hashes.
+  /// `memory` is how many plans the wrapper keeps, and so how many signatures are remembered.
   explicit TraceBudget(std::size_t memory) : memory_(memory) {}
 
   /// Each new entry is a debt, in proportion to its size, until it is used again. A training step's costs nothing.
@@ -26,11 +26,10 @@ class TraceBudget {
   void repay(const Entry& entry);
   void forgive();
 
-  /// Whether every new signature is worth tracing. Otherwise ask `admits`, which wants to see one twice.
-  [[nodiscard]] bool admits_all() const;
-  bool admits(std::size_t signature);
+  /// Whether a call that has no entry is worth tracing. In debt, only one whose signature came before is.
+  bool admits(Call& call);
   /// Whether a run with this signature was given a second chance already. If not, it is noted.
-  bool had_second_chance(std::size_t signature);
+  bool had_second_chance(const ir::Signature& signature);
 
   /// Whether an entry served enough calls before the model's state left it behind.
   static bool has_repaid_its_trace(const Entry& entry);
@@ -48,7 +47,7 @@ class TraceBudget {
 
  private:
   [[nodiscard]] bool is_thrashing() const;
-  bool recall_or_note(std::deque<std::size_t>& recent, std::size_t signature);
+  bool recall_or_note(std::deque<std::size_t>& recent, const ir::Signature& signature);
 
   std::size_t memory_;
   std::atomic<std::int64_t> debt_ = 0;

@@ -7,7 +7,6 @@
 
 #include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
-#include "runtime/engine/entry.h"
 #include "runtime/sizes/ranges.h"
 
 namespace kiln::runtime {

@@ -4,8 +4,7 @@
 
 #include "compiler/ir/open_sizes.h"
 #include "compiler/ir/placement.h"
-#include "runtime/engine/signature.h"
-#include "serialize/limits.h"
+#include "runtime/sizes/describe.h"
 
 namespace kiln::runtime {
 namespace {
@@ -19,7 +18,6 @@ bool has_rank(const at::Tensor& tensor, std::size_t rank) {
 RangeFit::RangeFit(const ir::Trace& trace, std::span<const at::Tensor> inputs) : symbols(trace.symbols.size()) {
   if (inputs.size() != trace.inputs.size()) return;
   // A symbol takes its value from the first size that gives it.
-  static_assert(serialize::limits::kSymbols <= 64);
   std::uint64_t is_bound = 0;
   bool is_in_range = true;
   for (std::size_t i = 0; i < inputs.size(); ++i) {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "compiler/ir/signature.h"
+#include "runtime/sizes/specs.h"
 
 namespace kiln::runtime {
 
@@ -22,6 +22,8 @@ struct RangeFit {
     /// A rank or a fixed size differs, or sizes that are declared to go together do not.
     OtherShape,
   };
+
+  static constexpr std::size_t kMostSymbols = 64;
 
   RangeFit(const ir::Trace& trace, std::span<const at::Tensor> inputs);
 

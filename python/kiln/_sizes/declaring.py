@@ -68,10 +68,10 @@ class Declaration:
         for kept in (kept for kept in attempts if kept != last):
             example = self._example.resized({place: size for place, size in sizes.items() if place not in kept})
             with contextlib.suppress(RuntimeError, ValueError, AssertionError):
-                return example, self._host.rehearse(example.args, example.kwargs)
+                return example, self._host.dry_run(example.args, example.kwargs)
         example = self._example.resized({place: size for place, size in sizes.items() if place not in last})
         try:
-            return example, self._host.rehearse(example.args, example.kwargs)
+            return example, self._host.dry_run(example.args, example.kwargs)
         except Exception as error:
             if isinstance(error, Error) or sizes.keys() == last:
                 raise

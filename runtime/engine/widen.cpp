@@ -1,4 +1,4 @@
-#include "runtime/engine/generalize.h"
+#include "runtime/engine/widen.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -10,7 +10,7 @@ namespace kiln::runtime {
 namespace {
 
 /// The source's captures in the order in which the replay met them. Nothing where they are not the same tensors.
-std::optional<std::vector<ir::Capture>> captures_as_met(const Entry& replay, const Entry& source) {
+std::optional<std::vector<ir::Capture>> captures_as_met(const BoundTrace& replay, const BoundTrace& source) {
   std::unordered_map<const c10::TensorImpl*, ir::ValueId> values;
   for (std::size_t i = 0; i < source.captures.size(); ++i) {
     const ir::ValueId value = source.guarded->trace.captures[i].value;
@@ -26,10 +26,10 @@ std::optional<std::vector<ir::Capture>> captures_as_met(const Entry& replay, con
 }
 
 bool leaves_inputs_alone(const Entry& replay) {
-  const ir::Recording& recording = *replay.recording;
+  const ir::Recording& recording = *replay.planned()->recording;
   const std::vector<ir::ValueId>& inputs = recording.trace.inputs;
-  for (std::size_t i = 0; i < inputs.size() && !replay.access.empty(); ++i) {
-    if (replay.access[i] != record::Access::Read) return false;
+  for (std::size_t i = 0; i < inputs.size() && !replay.guards.access.empty(); ++i) {
+    if (replay.guards.access[i] != record::Access::Read) return false;
   }
   return std::ranges::none_of(recording.trace.outputs, [&](ir::ValueId output) {
     return std::ranges::find(inputs, recording.storages[recording.values[output].storage].anchor) != inputs.end();
@@ -38,21 +38,22 @@ bool leaves_inputs_alone(const Entry& replay) {
 
 }  // namespace
 
-std::optional<Entry> generalize(const Entry& replay, const Entry& source, std::span<const at::Tensor> inputs) {
-  if (!source.has_symbols() || replay.service == Entry::Service::Refused || !replay.overlaps.empty())
-    return std::nullopt;
-  auto captures = captures_as_met(replay, source);
+std::optional<Entry> widen(const Entry& replay, const BoundTrace& source, std::span<const at::Tensor> inputs) {
+  if (!source.has_symbols() || replay.is_refused() || !replay.guards.overlaps.empty()) return std::nullopt;
+  auto captures = captures_as_met(replay.trace, source);
   if (!captures) return std::nullopt;
 
   auto guarded = std::make_shared<ir::GuardedTrace>(*source.guarded);
   guarded->trace.captures = std::move(*captures);
   for (ir::TraceNode& node : guarded->trace.nodes) node = with_defaults(node);
-  const RangeFit fit(guarded->trace, inputs);
 
   Entry entry = replay;
-  entry.guarded = std::move(guarded);
-  entry.symbols.assign(fit.symbols.begin(), fit.symbols.end());
-  entry.takes_copies = replay.is_planned() && leaves_inputs_alone(replay);
+  entry.trace.guarded = guarded;
+  if (Planned* planned = entry.planned()) {
+    const RangeFit fit(guarded->trace, inputs);
+    planned->symbols.assign(fit.symbols.begin(), fit.symbols.end());
+    planned->takes_copies = leaves_inputs_alone(replay);
+  }
   return entry;
 }
 

@@ -9,8 +9,8 @@
 
 namespace kiln::runtime {
 
-/// `replay` is what came of recording the trace of `source` on `inputs`. Where that trace has symbols, this is the same
+/// `replay` is what came of recording `source` on `inputs`. Where that trace has symbols, this is the same
 /// entry for all of their values. Nothing where the replay holds for these inputs alone.
-std::optional<Entry> generalize(const Entry& replay, const Entry& source, std::span<const at::Tensor> inputs);
+std::optional<Entry> widen(const Entry& replay, const BoundTrace& source, std::span<const at::Tensor> inputs);
 
 }  // namespace kiln::runtime

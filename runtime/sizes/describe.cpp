@@ -1,24 +1,14 @@
-#include "runtime/engine/signature.h"
+#include "runtime/sizes/describe.h"
 
-#include <c10/core/DefaultDtype.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/StringUtil.h>
 
 #include <algorithm>
 
 #include "compiler/ir/text.h"
-#include "runtime/sizes/ranges.h"
 
 namespace kiln::runtime {
 namespace {
-
-ir::DType default_dtype() { return static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()); }
-
-bool are_distinct(std::span<const at::Tensor> inputs, std::span<const std::int32_t> positions) {
-  for (std::size_t later = 1; later < positions.size(); ++later) {
-    const auto is_repeat = [&](std::int32_t earlier) { return inputs[earlier].is_same(inputs[positions[later]]); };
-    if (std::ranges::any_of(positions.first(later), is_repeat)) return false;
-  }
-  return true;
-}
 
 template <typename Item, typename Describe>
 std::string comma_separated(const std::vector<Item>& items, const Describe& describe_item) {
@@ -106,52 +96,6 @@ std::vector<std::string> leaf_names(const ir::Tree& tree) {
   std::vector<std::string> names;
   collect_leaf_names(tree, "", names);
   return names;
-}
-
-ir::InputSpec spec_of(const at::Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  ir::InputSpec spec{static_cast<ir::DType>(tensor.scalar_type()), {}, {}};
-  if (tensor.is_nested()) return spec;
-  spec.sizes = tensor.sizes().vec();
-  if (tensor.layout() == c10::kStrided) spec.strides = tensor.strides().vec();
-  return spec;
-}
-
-ir::Signature signature_of(Call& call) {
-  ir::Signature signature{call.arguments(), {}, {}, call.training(), default_dtype()};
-  for (const at::Tensor& input : call.inputs()) signature.inputs.push_back(spec_of(input));
-  return signature;
-}
-
-bool has_shape(const at::Tensor& tensor, const ir::InputSpec& spec) {
-  return tensor.defined() && tensor.scalar_type() == static_cast<c10::ScalarType>(spec.dtype) && !tensor.is_nested() &&
-         tensor.layout() == c10::kStrided && tensor.sizes() == spec.sizes;
-}
-
-bool has_shape_and_strides(const at::Tensor& tensor, const ir::InputSpec& spec) {
-  return has_shape(tensor, spec) && tensor.strides() == spec.strides;
-}
-
-bool has_dtypes(std::span<const at::Tensor> tensors, std::span<const ir::InputSpec> specs) {
-  return std::ranges::equal(tensors, specs, [](const at::Tensor& tensor, const ir::InputSpec& spec) {
-    return tensor.defined() && tensor.scalar_type() == static_cast<c10::ScalarType>(spec.dtype);
-  });
-}
-
-bool fits_but_for_shapes(const ir::Signature& signature, Call& call) {
-  return has_dtypes(call.inputs(), signature.inputs) && signature.training == call.training() &&
-         signature.default_dtype == default_dtype() && call.has_arguments(signature.arguments) &&
-         are_distinct(call.inputs(), signature.distinct_inputs);
-}
-
-bool fits_but_for_strides(const ir::GuardedTrace& guarded, Call& call) {
-  return takes_shapes_of(guarded, call.inputs()) && fits_but_for_shapes(guarded.signature, call);
-}
-
-bool has_strides(std::span<const at::Tensor> tensors, std::span<const ir::InputSpec> specs) {
-  return std::ranges::equal(tensors, specs, [](const at::Tensor& tensor, const ir::InputSpec& spec) {
-    return tensor.strides() == spec.strides;
-  });
 }
 
 std::string describe(const ir::Argument& argument, std::span<const ir::Symbol> symbols) {

@@ -3,12 +3,10 @@
 #include <ATen/core/TensorBody.h>
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "runtime/engine/call.h"
 #include "runtime/engine/entry.h"
-#include "runtime/engine/store.h"
 
 namespace kiln::record {
 class UndoLog;
@@ -17,11 +15,11 @@ class UndoLog;
 namespace kiln::runtime {
 
 /// One recorded run of a call's source, and what follows from it.
-struct Tracing {
+struct RecordedCall {
   /// It has its recording but no plan yet.
   Entry entry;
-  /// What to store in its place: one that serves a range of sizes, this call's among them.
-  std::optional<Entry> general;
+  /// What to store in its place: one that serves a range of sizes, or a refusal that holds no tensor.
+  std::optional<Entry> replacement;
   std::vector<at::Tensor> outputs;
   /// An input, by its position, or else a capture; and what the run left in it.
   struct Written {
@@ -32,20 +30,17 @@ struct Tracing {
   std::vector<Written> written;
   /// The entry is a refusal that the next call may not meet.
   bool may_settle = false;
-  /// The outputs gave up their history, and need the entry's lazy backward whatever becomes of the entry.
-  bool lost_history = false;
+  /// For each output, whether it gave up its history, and so needs a lazy backward whatever becomes of the entry.
+  std::vector<bool> lost_history;
+  bool is_random = false;
   /// The run neither took a tensor nor called an op.
   bool met_no_tensor = false;
 };
 
-/// Runs `call.run_original()` under the recorder. `is_replay` tells that the source is a stored trace, which does
-/// nothing unseen. `undo`, if given, learns how to take the run back.
-Tracing trace_call(Call& call, const Store::Table& table, bool is_replay, record::UndoLog* undo);
+/// Runs `call.run_original()` under the recorder. `undo`, if given, learns how to take the run back.
+RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* undo);
 
 /// Whether a call with gradients enabled looks like inference whose caller forgot `no_grad`.
 bool looks_like_inference(const Call& call);
-
-/// Makes the entry one that sends its calls to the source.
-void refuse(Entry& entry, std::string reason);
 
 }  // namespace kiln::runtime

@@ -1,0 +1,126 @@
+#include <c10/core/GradMode.h>
+#include <kiln/error.h>
+
+#include <algorithm>
+
+#include "runtime/engine/declared.h"
+#include "runtime/engine/random_reads.h"
+#include "runtime/engine/shape_advice.h"
+#include "runtime/engine/source.h"
+#include "runtime/sizes/ranges.h"
+
+namespace kiln::runtime {
+namespace {
+
+/// A trace of a training step serves only a file that is trained without its original, so a few are enough.
+bool has_enough_training_traces(const Call& call, const Store::Version& version) {
+  const auto is_of_such_a_step = [&](const EntryPtr& entry) {
+    return entry->needs_gradients() && entry->trace.guarded->signature.training == call.training();
+  };
+  return c10::GradMode::is_enabled() && !looks_like_inference(call) &&
+         std::ranges::count_if(version.entries, is_of_such_a_step) >= TraceBudget::kMostTrainingTraces;
+}
+
+class OriginalSource final : public Source {
+ public:
+  explicit OriginalSource(Context& context) : context_(&context) {}
+
+  Outcome reach(Call& call, const Store::Version& /*version*/, Serve serve, Serve /*restart*/) override {
+    return serve(call);
+  }
+
+  Outcome run(Call& reached, c10::function_ref<Outcome()> count) override {
+    // Under `strict`, the original must not run.
+    Outcome outcome = count();
+    reached.run_original();
+    return outcome;
+  }
+
+  RecordedCall record(Call& reached, const Store::Version& version) override {
+    const std::optional<RangeCheck> check = check_of_ranges(reached, version);
+    RecordedCall recorded = reached.is_tentative() ? record_tentatively(reached, *version.weights)
+                                                   : record_call(reached, *version.weights, nullptr);
+    conclude(recorded, check);
+    return recorded;
+  }
+
+  DryRun dry_run(Call& reached, Example example) override {
+    const Store::VersionPtr version = context_->store.current();
+    const std::optional<RangeCheck> check = check_of_ranges(reached, *version);
+    DryRun run = runtime::dry_run(reached, context_->store, example);
+    conclude(run.recorded, check);
+    return run;
+  }
+
+  std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates,
+                                              const Store::Version& version) override {
+    if (const DeclaredFor declared(call, version); declared.source == nullptr) {
+      if (declared.outdated != nullptr) advice_.note_outdated_ranges(context_->name, call);
+      if (declared.out_of_range != nullptr) {
+        return Fallback{.reason = describe_misfit(*declared.out_of_range->trace.guarded, call.inputs())};
+      }
+    }
+    if (!context_->options.compile_on_call) return Fallback::for_lack_of_warm_up();
+    auto excess = over_budget(call, candidates, version);
+    advice_.note_new_shape(context_->name, call, version, excess.has_value());
+    return excess;
+  }
+
+  const BoundTrace* declared_for(Call& call, const Store::Version& version) override {
+    const Entry* declared = DeclaredFor(call, version).source;
+    return declared != nullptr ? &declared->trace : nullptr;
+  }
+
+  std::string note(const Fallback& fallback) override {
+    const bool is_new = context_->ledger.add_reason(fallback.reason);
+    if (context_->options.strict && fallback.kind != Fallback::Kind::PlainData &&
+        fallback.kind != Fallback::Kind::Race) {
+      throw NotTraceable(context_->name + " cannot run compiled, because " + fallback.reason +
+                         ". Turn the strict option off to run the original instead.");
+    }
+    if (!is_new || fallback.is_expected()) return {};
+    return "kiln runs " + context_->name + " uncompiled, because " + fallback.reason + ".";
+  }
+
+ private:
+  static std::optional<RangeCheck> check_of_ranges(Call& call, const Store::Version& version) {
+    const Entry* declared = DeclaredFor(call, version).source;
+    if (declared == nullptr) return std::nullopt;
+    return RangeCheck(call, *declared, *version.weights);
+  }
+
+  /// Decides what is stored for the run.
+  void conclude(RecordedCall& recorded, const std::optional<RangeCheck>& check) {
+    if (check) recorded.replacement = check->confirmed_by(recorded);
+    if (recorded.replacement) return;
+    context_->ledger.count_trace();
+    if (recorded.met_no_tensor) {
+      recorded.entry.service = Fallback::for_plain_data();
+      recorded.may_settle = false;
+    }
+    if (recorded.entry.is_refused()) recorded.replacement = recorded.entry.hollow();
+  }
+
+  std::optional<Fallback> over_budget(Call& call, const Candidates& candidates, const Store::Version& version) {
+    if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
+    if (const Entry* refused = refused_for_random_reads(call, version)) return *refused->fallback();
+    if (auto pause = TraceBudget::pause_after(candidates.outdated, candidates.past_pause)) {
+      auto replaced = candidates.outdated;
+      for (const Entry* entry : replaced) context_->budget.repay(*entry);
+      replaced.push_back(candidates.past_pause);
+      context_->store.replace(replaced, std::make_shared<const Entry>(*pause));
+      return *pause->fallback();
+    }
+    if (context_->options.strict || context_->budget.admits(call)) return std::nullopt;
+    return Fallback::for_changing_signatures();
+  }
+
+  Context* context_;
+  ShapeAdvice advice_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> make_original_source(Context& context) { return std::make_unique<OriginalSource>(context); }
+
+}  // namespace kiln::runtime
