@@ -47,7 +47,8 @@ kiln_add_layer(kiln_runtime runtime)
 target_link_libraries(kiln_codegen PRIVATE kiln_llvm kiln_openmp)
 target_link_libraries(kiln_serialize PRIVATE kiln::torch nlohmann_json::nlohmann_json ZLIB::ZLIB)
 target_compile_definitions(kiln_serialize PRIVATE KILN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kiln_runtime PRIVATE kiln::torch kiln_openmp)
+target_link_libraries(kiln_runtime PRIVATE kiln::torch kiln_openmp kiln_xxhash)
+set_source_files_properties(runtime/support/checksum_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 set(kiln_layers kiln_compiler kiln_codegen kiln_serialize kiln_runtime)
 
 # The same objects with their internal names visible, for the tests, the command and the Python module.

@@ -8,6 +8,7 @@ dependencies:
   - libtorch=2.13.0=cpu_mkl*
   # The patch release that conda-forge has clang-tools for, so that adding those replaces nothing.
   - llvmdev=22.1.0
+  - xxhash
   - zlib
   - zstd
   - gxx_linux-64=15

@@ -21,6 +21,11 @@ if(NOT LLVM_FOUND)
                       "Install Debian's llvm-22-dev or conda-forge's llvmdev, or add LLVM's folder to CMAKE_PREFIX_PATH.")
 endif()
 
+# Only xxHash's header is used, so nothing needs its library at run time.
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+add_library(kiln_xxhash INTERFACE)
+target_include_directories(kiln_xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
+
 # PyPI's PyTorch brings GCC's OpenMP with it, and that copy is the one that a process loads.
 add_library(kiln_openmp INTERFACE)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND EXISTS "${TORCH_INSTALL_PREFIX}/lib/libgomp.so.1")

@@ -2,29 +2,23 @@
 
 #include <algorithm>
 
-#include "compiler/codegen/target.h"
 #include "runtime/support/checksum.h"
 
 namespace kiln::runtime {
-namespace {
 
-std::uint64_t checksum_of_block(std::span<const std::byte> bytes, std::size_t first, std::size_t most) {
-  static const std::int64_t vector_bytes = codegen::register_bytes(codegen::host_target());
-  return support::checksum(bytes.subspan(first, std::min(most, bytes.size() - first)), vector_bytes);
+std::uint64_t BlockChecksums::sum_of(std::span<const std::byte> bytes, std::size_t block) {
+  const std::span<const std::byte> rest = bytes.subspan(block * kBlockBytes);
+  return support::checksum(rest.first(std::min(rest.size(), kBlockBytes)));
 }
 
-}  // namespace
-
 BlockChecksums::BlockChecksums(std::span<const std::byte> bytes) : sums_(count_for(bytes.size())) {
-  for (std::size_t block = 0; block < sums_.size(); ++block) {
-    sums_[block] = checksum_of_block(bytes, block * kBlockBytes, kBlockBytes);
-  }
+  for (std::size_t block = 0; block < sums_.size(); ++block) sums_[block] = sum_of(bytes, block);
 }
 
 bool BlockChecksums::hold(std::span<const std::byte> bytes, CheckedPart share) const {
   const std::size_t end = share.end(sums_.size());
   for (std::size_t block = share.begin(sums_.size()); block < end; ++block) {
-    if (sums_[block] != checksum_of_block(bytes, block * kBlockBytes, kBlockBytes)) return false;
+    if (sums_[block] != sum_of(bytes, block)) return false;
   }
   return true;
 }

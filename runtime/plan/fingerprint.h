@@ -34,6 +34,8 @@ class BlockChecksums {
  private:
   static constexpr std::size_t kBlockBytes = 16 << 10;
 
+  static std::uint64_t sum_of(std::span<const std::byte> bytes, std::size_t block);
+
   std::vector<std::uint64_t> sums_;
 };
 

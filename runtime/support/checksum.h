@@ -6,14 +6,10 @@
 
 namespace kiln::support {
 
-/// One of `count` parts of a checksum's work. The parts' results add up to the whole's.
-struct ChecksumPart {
-  std::size_t index = 0;
-  std::size_t count = 1;
-};
+/// xxHash's XXH3, for noticing that memory has changed.
+std::uint64_t checksum(std::span<const std::byte> bytes);
 
-/// A hash for noticing changes, which runs at the speed of the caches. It misses a change that was not made with
-/// knowledge of its keys at most once in 2^32 times. `vector_bytes`, which the CPU must have, changes only its speed.
-std::uint64_t checksum(std::span<const std::byte> bytes, std::int64_t vector_bytes = 16, ChecksumPart part = {});
+/// The same, for a CPU that has AVX2.
+std::uint64_t checksum_with_avx2(const void* data, std::size_t size);
 
 }  // namespace kiln::support

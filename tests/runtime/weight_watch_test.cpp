@@ -8,7 +8,6 @@
 #include <set>
 #include <thread>
 
-#include "compiler/codegen/target.h"
 #include "runtime/plan/mappings.h"
 #include "runtime/plan/weight_watches.h"
 #include "runtime/support/checksum.h"
@@ -85,21 +84,23 @@ TEST(WeightWatching, ForeignMemoryIsChecksummedUnlessFrozen) {
   EXPECT_TRUE(frozen.unchanged(weight));
 }
 
-TEST(Checksums, AreTheSameForEveryVectorWidthAndEveryDivision) {
-  const std::int64_t widest = codegen::register_bytes(codegen::host_target());
-  for (const std::int64_t size : {0, 1, 63, 64, 65, 4096, 4099, 30001}) {
-    const Tensor data = torch::randint(256, {size + 1}, torch::kUInt8).slice(0, 1);
-    const auto bytes = support::bytes_of(data);
-    for (std::int64_t width = 16; width <= widest; width *= 2) {
-      std::uint64_t sum = 0;
-      for (std::size_t part = 0; part < 3; ++part) sum += support::checksum(bytes, width, {part, 3});
-      EXPECT_EQ(sum, support::checksum(bytes)) << size << " bytes, " << width << " at a time";
+TEST(Checksums, EachByteIsCheckedByExactlyOneShare) {
+  for (const std::size_t size : {1, 63, 64, 65, 4096, 16384, 16385, 70001}) {
+    std::vector<std::byte> bytes(size);
+    const runtime::BlockChecksums sums(bytes);
+    for (const std::size_t at : {std::size_t{0}, size / 2, size - 1}) {
+      bytes[at] = std::byte{1};
+      int failures = 0;
+      for (std::size_t share = 0; share < 3; ++share) failures += sums.hold(bytes, {share, 3}) ? 0 : 1;
+      EXPECT_EQ(failures, 1) << "byte " << at << " of " << size;
+      bytes[at] = std::byte{0};
     }
+    EXPECT_TRUE(sums.hold(bytes));
   }
 }
 
 TEST(Checksums, ShowRearrangementsAndChangesOfSign) {
-  // A row of the first is a fraction of a block, and one of the second is a whole block.
+  // xxHash sums 1,024 bytes at a time. A row of the first is a fraction of that, and one of the others a multiple.
   for (const Tensor& weight : {torch::eye(24), torch::eye(8, 1024), torch::randn({8, 1024})}) {
     std::vector<Tensor> variants{weight, -weight, weight.roll(1, 1), weight.roll(2, 1), weight.roll(16, 1)};
     for (std::int64_t first = 0; first < weight.size(0); ++first) {
