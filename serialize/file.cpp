@@ -160,7 +160,7 @@ Contents read_contents(TorchFileReader& file) {
   return contents;
 }
 
-State read_state(Source& source, const LoadOptions& options) {
+State read_state(const Source& source, const LoadOptions& options) {
   TorchFileReader file(source);
   Contents contents = read_contents(file);
   file.forget_pickle();
@@ -206,17 +206,17 @@ void save(const State& state, std::ostream& stream) {
 }
 
 State load(const std::filesystem::path& path, const LoadOptions& options) {
-  return naming_the_file(kLoad, &path, [&] { return read_state(*open_source(path), options); });
+  return naming_the_file(kLoad, &path, [&] { return read_state(open_source(path), options); });
 }
 
 State load(std::istream& stream, const LoadOptions& options) {
-  return naming_the_file(kLoad, nullptr, [&] { return read_state(*open_source(stream), options); });
+  return naming_the_file(kLoad, nullptr, [&] { return read_state(open_source(stream), options); });
 }
 
 NamedTensors load_state_dict(const std::filesystem::path& path) {
   return naming_the_file(kLoad, &path, [&] {
     const auto source = open_source(path);
-    TorchFileReader file(*source);
+    TorchFileReader file(source);
     NamedTensors tensors = read_named_tensors(file, find_state_dict(file), OtherValues::Skip);
     file.read_storages(/*map=*/false);
     return tensors;

@@ -32,7 +32,7 @@ at::Tensor tensor_of(NpyArray array) {
 std::vector<GivenTensor> read_npz(std::istream& stream, const std::optional<std::string>& wanted) {
   constexpr std::string_view kSuffix = ".npy";
   const auto source = serialize::open_source(stream);
-  const serialize::ZipReader zip(*source);
+  const serialize::ZipReader zip(source);
   std::map<std::string, const serialize::ZipEntry*> unread;
   std::vector<std::string> keys;
   for (const auto& [name, entry] : zip.entries()) {

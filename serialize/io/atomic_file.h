@@ -17,7 +17,7 @@ using Producer = std::function<void(const Sink&)>;
 /// A new file takes the old one's place, so that after an error, a kill or a power cut the path holds one of them
 /// whole. Where that would show, as with hard links, /proc/self/fd/N or an owner that this process cannot give, the
 /// file is overwritten, and only a lack of room is sure to leave the old contents. A pipe or a device is written
-/// directly. `expected_size` only tunes the writing.
+/// directly.
 void write_atomically(const std::filesystem::path& path, const Producer& produce);
 
 }  // namespace kiln::serialize

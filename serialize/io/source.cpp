@@ -7,7 +7,6 @@
 #include <istream>
 
 #include "serialize/errors.h"
-#include "serialize/io/descriptor.h"
 
 namespace kiln::serialize {
 namespace {
@@ -28,61 +27,10 @@ std::size_t fill(std::span<char> destination, const ReadSome& read_some) {
   return done;
 }
 
-class FileSource final : public Source {
- public:
-  FileSource(Descriptor file, std::uint64_t size) : Source(size), file_(std::move(file)) {}
-
-  std::shared_ptr<char> map() override {
-    void* address = ::mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file_.number(), 0);
-    if (address == MAP_FAILED) return nullptr;
-    return {static_cast<char*>(address), [length = size()](char* start) { ::munmap(start, length); }};
-  }
-
- private:
-  void copy(std::uint64_t offset, std::span<char> destination) override {
-    const std::size_t count = fill(destination, [&](std::span<char> part, std::size_t done) {
-      return ::pread(file_.number(), part.data(), part.size(), static_cast<off_t>(offset + done));
-    });
-    if (count != destination.size()) fail_damaged("it shrank while it was being read");
-  }
-
-  Descriptor file_;
-};
-
-class SeekableSource final : public Source {
- public:
-  SeekableSource(std::streambuf& buffer, std::streamoff start, std::streamoff end)
-      : Source(static_cast<std::uint64_t>(end - start)), buffer_(&buffer), start_(start) {}
-
- private:
-  void copy(std::uint64_t offset, std::span<char> destination) override {
-    const std::streamoff position = start_ + static_cast<std::streamoff>(offset);
-    const auto count = static_cast<std::streamsize>(destination.size());
-    if (buffer_->pubseekpos(position, std::ios::in) != position || buffer_->sgetn(destination.data(), count) != count) {
-      throw Error("reading the stream failed");
-    }
-  }
-
-  std::streambuf* buffer_;
-  std::streamoff start_;
-};
-
-class MemorySource final : public Source {
- public:
-  explicit MemorySource(std::string bytes) : Source(bytes.size()), bytes_(std::move(bytes)) {}
-
- private:
-  void copy(std::uint64_t offset, std::span<char> destination) override {
-    bytes_.copy(destination.data(), destination.size(), offset);
-  }
-
-  std::string bytes_;
-};
-
 /// A zip's directory is at its end, so what cannot seek has to be kept whole. What does not begin as a zip is only
 /// ever described from its first bytes, and may have no end (/dev/zero).
 template <typename ReadSome>
-std::unique_ptr<Source> read_to_end(const ReadSome& read_some) {
+Source read_to_end(const ReadSome& read_some) {
   constexpr std::size_t kStep = std::size_t{1} << 16;
   std::string bytes;
   std::size_t count = kStep;
@@ -92,7 +40,10 @@ std::unique_ptr<Source> read_to_end(const ReadSome& read_some) {
     count = fill(std::span(bytes).subspan(done), read_some);
     bytes.resize(done + count);
   }
-  return std::make_unique<MemorySource>(std::move(bytes));
+  const std::size_t size = bytes.size();
+  return {size, [bytes = std::move(bytes)](std::uint64_t offset, std::span<char> destination) {
+            bytes.copy(destination.data(), destination.size(), offset);
+          }};
 }
 
 }  // namespace
@@ -101,19 +52,25 @@ void Source::check_range(std::uint64_t offset, std::uint64_t count) const {
   if (offset > size_ || count > size_ - offset) fail_damaged("a part of it would lie past its end");
 }
 
-void Source::read_into(std::uint64_t offset, std::span<char> destination) {
+void Source::read_into(std::uint64_t offset, std::span<char> destination) const {
   check_range(offset, destination.size());
-  copy(offset, destination);
+  copy_(offset, destination);
 }
 
-std::string Source::read(std::uint64_t offset, std::uint64_t count) {
+std::string Source::read(std::uint64_t offset, std::uint64_t count) const {
   check_range(offset, count);
   std::string bytes(count, '\0');
-  copy(offset, bytes);
+  copy_(offset, bytes);
   return bytes;
 }
 
-std::unique_ptr<Source> open_source(const std::filesystem::path& path) {
+std::shared_ptr<char> Source::map() const {
+  void* address = ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file_.number(), 0);
+  if (address == MAP_FAILED) return nullptr;
+  return {static_cast<char*>(address), [length = size_](char* start) { ::munmap(start, length); }};
+}
+
+Source open_source(const std::filesystem::path& path) {
   check_path(path);
   Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
@@ -121,20 +78,35 @@ std::unique_ptr<Source> open_source(const std::filesystem::path& path) {
   if (S_ISDIR(status.st_mode)) {
     throw FormatError("it is a folder. Name the file that kiln saved; if this is that file unzipped, zip it again");
   }
-  if (S_ISREG(status.st_mode)) return std::make_unique<FileSource>(std::move(file), status.st_size);
-  return read_to_end(
-      [&](std::span<char> part, std::size_t) { return ::read(file.number(), part.data(), part.size()); });
+  const int number = file.number();
+  if (!S_ISREG(status.st_mode)) {
+    return read_to_end([&](std::span<char> part, std::size_t) { return ::read(number, part.data(), part.size()); });
+  }
+  const auto copy = [number](std::uint64_t offset, std::span<char> destination) {
+    const std::size_t count = fill(destination, [&](std::span<char> part, std::size_t done) {
+      return ::pread(number, part.data(), part.size(), static_cast<off_t>(offset + done));
+    });
+    if (count != destination.size()) fail_damaged("it shrank while it was being read");
+  };
+  return {static_cast<std::uint64_t>(status.st_size), copy, std::move(file)};
 }
 
-std::unique_ptr<Source> open_source(std::istream& stream) {
+Source open_source(std::istream& stream) {
   if (stream.fail()) throw Error("the stream is not open, or an earlier read from it failed");
   std::streambuf& buffer = *stream.rdbuf();
   const std::streamoff start = buffer.pubseekoff(0, std::ios::cur, std::ios::in);
   const std::streamoff end = start < 0 ? start : std::streamoff(buffer.pubseekoff(0, std::ios::end, std::ios::in));
-  if (start >= 0 && end >= start) return std::make_unique<SeekableSource>(buffer, start, end);
-  return read_to_end([&](std::span<char> part, std::size_t) {
-    return buffer.sgetn(part.data(), static_cast<std::streamsize>(part.size()));
-  });
+  const auto read_some = [&buffer](std::span<char> part, std::size_t /*done*/) {
+    return buffer.sgetn(part.data(), std::ssize(part));
+  };
+  if (start < 0 || end < start) return read_to_end(read_some);
+  const auto copy = [=, &buffer](std::uint64_t offset, std::span<char> destination) {
+    const std::streamoff position = start + static_cast<std::streamoff>(offset);
+    if (buffer.pubseekpos(position, std::ios::in) != position || read_some(destination, 0) != std::ssize(destination)) {
+      throw Error("reading the stream failed");
+    }
+  };
+  return {static_cast<std::uint64_t>(end - start), copy};
 }
 
 }  // namespace kiln::serialize

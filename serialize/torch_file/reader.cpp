@@ -2,12 +2,13 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <optional>
 
+#include "compiler/ir/dtype.h"
 #include "serialize/errors.h"
-#include "serialize/io/huge_pages.h"
 #include "serialize/layout.h"
 #include "serialize/limits.h"
 #include "serialize/text.h"
@@ -22,7 +23,7 @@ using pickle::Object;
 
 constexpr std::string_view kPickleName = "data.pkl";
 
-Source& checked_to_be_zip(Source& source) {
+const Source& checked_to_be_zip(const Source& source) {
   const std::string start = source.read(0, std::min<std::uint64_t>(source.size(), 512));
   if (!start.starts_with("PK")) throw FormatError(describe_foreign_bytes(start));
   return source;
@@ -42,8 +43,8 @@ std::string find_folder(const ZipReader& zip) {
 
 ir::DType storage_dtype(const Object& storage_class) {
   if (storage_class.is_global("torch.storage", "UntypedStorage")) return ir::DType::UInt8;
-  for (const StorageClass& known : kStorageClasses) {
-    if (storage_class.is_global("torch", known.name)) return known.dtype;
+  for (const at::ScalarType dtype : kTypesWithStorageClass) {
+    if (storage_class.is_global("torch", storage_class_of(dtype))) return static_cast<ir::DType>(dtype);
   }
   throw FormatError("a tensor's storage is of a type that kiln does not read: " + storage_class.description());
 }
@@ -82,9 +83,16 @@ c10::DataPtr share_mapping(const std::shared_ptr<char>& mapping, std::uint64_t o
   return {mapping.get() + offset, new Owner(mapping), release, at::kCPU};
 }
 
+/// For memory that is about to be filled whole, so that none is wasted. It spares most page faults.
+void prefer_huge_pages(void* start, std::size_t size) {
+  constexpr std::size_t kPageBytes = std::size_t{2} << 20;
+  if (std::align(kPageBytes, kPageBytes, start, size) == nullptr) return;
+  ::madvise(start, size - (size % kPageBytes), MADV_HUGEPAGE);
+}
+
 }  // namespace
 
-TorchFileReader::TorchFileReader(Source& source)
+TorchFileReader::TorchFileReader(const Source& source)
     : source_(&source),
       zip_(checked_to_be_zip(source)),
       folder_(find_folder(zip_)),

@@ -17,7 +17,7 @@ namespace kiln::serialize {
 class TorchFileReader {
  public:
   /// Parses the zip's directory and its pickle. `source` must outlive the reader.
-  explicit TorchFileReader(Source& source);
+  explicit TorchFileReader(const Source& source);
 
   [[nodiscard]] const pickle::Object& root() const { return document_->root(); }
   /// Whether this is a TorchScript archive, which is what `torch::save` writes.
@@ -39,7 +39,7 @@ class TorchFileReader {
   at::Tensor rebuild_view(pickle::Object::Items arguments, bool names_dtype);
   const c10::Storage& storage(std::string_view key, std::int64_t bytes);
 
-  Source* source_;
+  const Source* source_;
   ZipReader zip_;
   /// The folder in the zip that holds everything, with its slash.
   std::string folder_;

@@ -1,32 +1,19 @@
 #pragma once
 
-#include <array>
-#include <string_view>
+#include <c10/core/ScalarType.h>
 
-#include "compiler/ir/dtype.h"
+#include <array>
+#include <string>
 
 namespace kiln::serialize {
 
-/// A class of the module `torch` by which `torch.save` gives a storage's element type. Newer types have none: their
-/// storage is `torch.storage.UntypedStorage`, and each tensor names its own dtype.
-struct StorageClass {
-  ir::DType dtype;
-  std::string_view name;
-};
+/// The types that `torch.save` gives by a storage's class. Newer ones have no class: their storage is
+/// `torch.storage.UntypedStorage`, and each tensor names its own dtype.
+inline constexpr std::array kTypesWithStorageClass = {
+    c10::kByte,  c10::kChar,   c10::kShort,        c10::kInt,           c10::kLong, c10::kHalf,
+    c10::kFloat, c10::kDouble, c10::kComplexFloat, c10::kComplexDouble, c10::kBool, c10::kBFloat16};
 
-inline constexpr std::array<StorageClass, 12> kStorageClasses = {{
-    {ir::DType::UInt8, "ByteStorage"},
-    {ir::DType::Int8, "CharStorage"},
-    {ir::DType::Int16, "ShortStorage"},
-    {ir::DType::Int32, "IntStorage"},
-    {ir::DType::Int64, "LongStorage"},
-    {ir::DType::Float16, "HalfStorage"},
-    {ir::DType::Float32, "FloatStorage"},
-    {ir::DType::Float64, "DoubleStorage"},
-    {ir::DType::Complex64, "ComplexFloatStorage"},
-    {ir::DType::Complex128, "ComplexDoubleStorage"},
-    {ir::DType::Bool, "BoolStorage"},
-    {ir::DType::BFloat16, "BFloat16Storage"},
-}};
+/// Its name in the module `torch`.
+inline std::string storage_class_of(c10::ScalarType dtype) { return std::string(c10::toString(dtype)) + "Storage"; }
 
 }  // namespace kiln::serialize

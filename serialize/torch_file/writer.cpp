@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "compiler/ir/dtype.h"
 #include "serialize/errors.h"
 #include "serialize/layout.h"
 #include "serialize/limits.h"
@@ -74,20 +75,19 @@ void TorchFileWriter::push_new_tensor(const at::Tensor& tensor, bool requires_gr
   const StorageUse& use = use_of(storage, tensor.scalar_type());
 
   // `torch.load` gives a storage the class that it first meets it with, so another view of it names its own dtype.
-  const auto dtype = static_cast<ir::DType>(tensor.scalar_type());
-  const auto* storage_class = std::ranges::find(kStorageClasses, dtype, &StorageClass::dtype);
-  const bool is_typed = storage_class != kStorageClasses.end() && tensor.scalar_type() == use.first_dtype &&
+  const at::ScalarType dtype = tensor.scalar_type();
+  const bool is_typed = std::ranges::count(kTypesWithStorageClass, dtype) > 0 && dtype == use.first_dtype &&
                         storage.nbytes() % tensor.itemsize() == 0;
 
   pickle_.call("torch._utils", is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3", [&] {
-    push_storage(use, is_typed ? "torch" : "torch.storage", is_typed ? storage_class->name : "UntypedStorage",
+    push_storage(use, is_typed ? "torch" : "torch.storage", is_typed ? storage_class_of(dtype) : "UntypedStorage",
                  static_cast<std::int64_t>(storage.nbytes() / (is_typed ? tensor.itemsize() : 1)));
     pickle_.integer(tensor.storage_offset());
     pickle_.integers(tensor.sizes());
     pickle_.integers(tensor.strides());
     pickle_.boolean(requires_grad);
     pickle_.call("collections", "OrderedDict", [] {});
-    if (!is_typed) pickle_.global("torch", ir::name_of(dtype));
+    if (!is_typed) pickle_.global("torch", ir::name_of(static_cast<ir::DType>(dtype)));
   });
 }
 

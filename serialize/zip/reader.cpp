@@ -24,7 +24,7 @@ void expect_record(ByteCursor& bytes, std::uint32_t signature, const char* what)
   if (bytes.integer<std::uint32_t>() != signature) fail_damaged(std::string(what) + " is not where it should be");
 }
 
-DirectoryPlace read_end64(Source& source, std::uint64_t offset) {
+DirectoryPlace read_end64(const Source& source, std::uint64_t offset) {
   const std::string record = source.read(offset, zip::kEnd64Bytes);
   ByteCursor bytes(record, "the zip's end record");
   expect_record(bytes, zip::kEnd64, "the zip's end record");
@@ -32,7 +32,7 @@ DirectoryPlace read_end64(Source& source, std::uint64_t offset) {
   return {bytes.integer<std::uint64_t>(), bytes.integer<std::uint64_t>(), bytes.integer<std::uint64_t>()};
 }
 
-DirectoryPlace find_directory(Source& source) {
+DirectoryPlace find_directory(const Source& source) {
   constexpr std::uint64_t kLongestComment = 0xFFFF;
   const std::uint64_t tail_size = std::min(source.size(), zip::kEnd64LocatorBytes + zip::kEndBytes + kLongestComment);
   const std::string tail = source.read(source.size() - tail_size, tail_size);
@@ -96,7 +96,7 @@ ZipEntry read_directory_entry(ByteCursor& bytes) {
   return entry;
 }
 
-std::uint32_t copy_stored(Source& source, std::uint64_t offset, std::span<char> destination) {
+std::uint32_t copy_stored(const Source& source, std::uint64_t offset, std::span<char> destination) {
   std::uint32_t checksum = 0;
   for (std::size_t done = 0; done < destination.size(); done += zip::kChunkBytes) {
     const std::span<char> chunk = destination.subspan(done, std::min(zip::kChunkBytes, destination.size() - done));
@@ -106,7 +106,8 @@ std::uint32_t copy_stored(Source& source, std::uint64_t offset, std::span<char> 
   return checksum;
 }
 
-std::uint32_t copy_deflated(Source& source, std::uint64_t offset, const ZipEntry& entry, std::span<char> destination) {
+std::uint32_t copy_deflated(const Source& source, std::uint64_t offset, const ZipEntry& entry,
+                            std::span<char> destination) {
   z_stream stream{};
   if (inflateInit2(&stream, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
   const std::unique_ptr<z_stream, int (*)(z_stream*)> cleanup(&stream, inflateEnd);
@@ -127,7 +128,7 @@ std::uint32_t copy_deflated(Source& source, std::uint64_t offset, const ZipEntry
 
 }  // namespace
 
-ZipReader::ZipReader(Source& source) : source_(&source) {
+ZipReader::ZipReader(const Source& source) : source_(&source) {
   const DirectoryPlace place = find_directory(source);
   check_limit(place.count, limits::kZipEntries, "zip entries");
   check_limit(place.size, limits::kZipDirectoryBytes, "bytes of zip directory");

@@ -29,7 +29,7 @@ class ZipReader {
 
   /// Reads the directory. The entries' sizes then add up to no more than the limits allow for a file of this size, so
   /// it is safe to allocate them. `source` must outlive the reader.
-  explicit ZipReader(Source& source);
+  explicit ZipReader(const Source& source);
 
   [[nodiscard]] const Entries& entries() const { return entries_; }
   /// Where the entry's stored bytes begin. They all lie inside the source.
@@ -40,7 +40,7 @@ class ZipReader {
   [[nodiscard]] std::string read(const ZipEntry& entry) const;
 
  private:
-  Source* source_;
+  const Source* source_;
   Entries entries_;
 };
 
