@@ -54,7 +54,13 @@ void apply_allowlist(State& state, UnlistedOps unlisted) {
 
 }  // namespace
 
-std::int64_t format_of(const State& state) { return PythonStateDict(state.original).differs_from_table() ? 2 : 1; }
+std::int64_t format_of(const State& state) {
+  // A reader of format 1 would ignore this guard, and run the trace for a call that it does not hold for.
+  const auto needs_distinct_inputs = [](const auto& guarded) { return !guarded->signature.distinct_inputs.empty(); };
+  const bool is_newer =
+      std::ranges::any_of(state.traces, needs_distinct_inputs) || PythonStateDict(state.original).differs_from_table();
+  return is_newer ? 2 : 1;
+}
 
 void check_format(std::int64_t format) {
   if (format < 1) fail_damaged("its format number is " + std::to_string(format));

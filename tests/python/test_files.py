@@ -201,3 +201,18 @@ def test_an_error_of_the_file_object_reaches_the_caller(fast):
 
     with pytest.raises(OSError, match="disk is full"):
         kiln.save(fast, Full())
+
+
+def test_only_a_trace_that_needs_distinct_arguments_makes_a_file_format_2():
+    def attend(query, key):
+        return query * 2 if key is query else query + key
+
+    def format_after(function, *arguments):
+        fast = kiln.compile(function)
+        fast(*arguments)
+        return torch.load(saved(fast))["kiln_format"]
+
+    x, y = torch.randn(2, 3).clone().unbind()
+    assert format_after(attend, x, y) == 2
+    assert format_after(attend, x, x) == 1
+    assert format_after(torch.add, x, y) == 1
