@@ -57,6 +57,16 @@ EntryPtr rebound(const Entry& entry, const Weights& weights, const std::vector<s
   return copy;
 }
 
+/// Lets weight watching tell a version's references to a weight from a DLPack view's.
+void list_references(Store::Version& version) {
+  std::vector<const at::Tensor*> references;
+  for (const Weight& row : *version.weights) references.push_back(&row.tensor);
+  for (const EntryPtr& entry : version.entries) {
+    for (const at::Tensor& capture : entry->trace.captures) references.push_back(&capture);
+  }
+  version.references = std::make_shared<const OwnReferences>(std::move(references));
+}
+
 /// Whether `fresh` answers the calls that `loaded` did.
 bool supersedes(const Entry& fresh, const Entry& loaded) {
   const ir::GuardedTrace& now = *fresh.trace.guarded;
@@ -68,14 +78,18 @@ bool supersedes(const Entry& fresh, const Entry& loaded) {
 
 }  // namespace
 
-Store::Store(Version first, std::size_t capacity)
-    : capacity_(capacity), current_(std::make_shared<const Version>(std::move(first))) {}
+Store::Store(Version first, std::size_t capacity) : capacity_(capacity) {
+  const auto version = std::make_shared<Version>(std::move(first));
+  list_references(*version);
+  current_.replace(nullptr, version);
+}
 
 Store::VersionPtr Store::update(c10::function_ref<void(Version&)> change) {
   while (true) {
     VersionPtr before = current();
     auto after = std::make_shared<Version>(*before);
     change(*after);
+    list_references(*after);
     if (current_.replace(before, std::move(after))) return before;
   }
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/engine/entry.h"
+#include "runtime/plan/holders.h"
 #include "runtime/support/published.h"
 
 namespace kiln::runtime {
@@ -19,6 +20,8 @@ class Store {
     /// Entries made against one list of weights are added under no other. A reset makes a new list too.
     std::shared_ptr<const Weights> weights;
     std::vector<EntryPtr> entries;
+    /// It comes last, so that it ends before the tensors that it lists.
+    std::shared_ptr<const OwnReferences> references;
 
     /// Each once, and none that is stale.
     [[nodiscard]] std::vector<BoundTrace> traces_to_save() const;

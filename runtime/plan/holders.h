@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <unordered_map>
+#include <vector>
 
 namespace kiln::runtime {
 
@@ -20,6 +21,19 @@ class Holders {
 
  private:
   std::unordered_map<const c10::StorageImpl*, std::int64_t> known_;
+};
+
+/// While it lives, `Holders` knows these references to tensors as kiln's own. They must stay in place and unchanged.
+/// One that is listed several times, here or in other such objects, counts once.
+class OwnReferences {
+ public:
+  explicit OwnReferences(std::vector<const at::Tensor*> references);
+  OwnReferences(const OwnReferences&) = delete;
+  OwnReferences& operator=(const OwnReferences&) = delete;
+  ~OwnReferences();
+
+ private:
+  std::vector<const at::Tensor*> references_;
 };
 
 /// Finds the host language's plain tensors, such as those of a kept `state_dict()`, which the counts alone cannot tell

@@ -68,6 +68,7 @@ LOANS = {
     "numpy of data": lambda weight: weight.data.numpy(),
     "numpy of a slice": lambda weight: weight.detach()[100:].numpy(),
     "numpy of the weight": lambda weight: weight.requires_grad_(False).numpy(),
+    "DLPack of the weight": lambda weight: np.from_dlpack(weight.requires_grad_(False)),
     "DLPack of detach": lambda weight: np.from_dlpack(weight.detach()),
     "DLPack of data": lambda weight: torch.from_dlpack(weight.data),
     "DLPack of a slice": lambda weight: torch.from_dlpack(weight.data[100:]),
@@ -141,9 +142,23 @@ def test_a_view_is_told_apart_from_the_kept_checkpoint_that_it_came_from(loan, t
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_loaded_weights_are_not_read_on_every_call_while_their_checkpoint_lives(source, tmp_path):
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_loaded_weights_are_not_read_on_every_call_while_their_checkpoint_lives(source, requires_grad, tmp_path):
     fast, _kept = load(source, tmp_path / "file")
+    fast.requires_grad_(requires_grad)
     assert_becomes_cheap(fast, elements_at(next(fast.parameters())))
+
+
+def test_other_wrappers_and_other_shapes_are_not_taken_for_views_of_a_weight():
+    model = make_model().requires_grad_(False)
+    wrappers = [kiln.compile(model), kiln.compile(model[0]), kiln.compile(model, example_inputs=(torch.ones(WIDTH),))]
+    for fast in wrappers:
+        fast(torch.randn(3, WIDTH))
+    assert_becomes_cheap(wrappers[0], elements_at(model[0].weight))
+    view = np.from_dlpack(model[0].weight)
+    call_often(wrappers[0], 1000)
+    view[300, 7] += 5
+    assert_current(wrappers[0])
 
 
 def test_a_weight_becomes_cheap_again_when_its_view_goes_and_the_last_write_is_kept():
