@@ -1,19 +1,25 @@
 #include "serialize/pickle/reader.h"
 
+#include <torch/csrc/jit/serialization/pickler_helper.h>
+
 #include <cstring>
 #include <utility>
 #include <vector>
 
 #include "serialize/bytes.h"
 #include "serialize/limits.h"
-#include "serialize/pickle/opcode.h"
 
 namespace kiln::serialize::pickle {
 namespace {
 
 using Kind = Object::Kind;
+using Opcode = torch::jit::PickleOpCode;
 
-/// Pickle's stack machine.
+/// Protocol 5 added it, and LibTorch's list ends with protocol 4.
+constexpr auto kByteArray8 = static_cast<Opcode>('\x96');
+
+/// Pickle's stack machine, for the opcodes that Python writes under protocols 2 to 5, less those for extension codes
+/// and out-of-band buffers.
 class Machine {
  public:
   Machine(std::string_view bytes, std::pmr::memory_resource& arena) : bytes_(bytes, "its pickle"), arena_(&arena) {}
@@ -23,8 +29,8 @@ class Machine {
     for (std::size_t count = 1;; ++count) {
       check_limit(count, limits::kPickleOpcodes, "pickle opcodes");
       const auto opcode = bytes_.integer<Opcode>();
-      if (opcode == Opcode::Stop) return &top();
-      step(opcode);
+      if (opcode == Opcode::STOP) return &top();
+      step(opcode == kByteArray8 ? Opcode::BINBYTES8 : opcode);
     }
   }
 
@@ -34,58 +40,58 @@ class Machine {
     // One line for each opcode reads as the table that it is.
     // clang-format off
     switch (opcode) {
-      case Opcode::Protocol: bytes_.take(1); break;
-      case Opcode::Frame: bytes_.take(8); break;
-      case Opcode::Mark: marks_.push_back(stack_.size()); break;
-      case Opcode::Pop: pop(1); break;
-      case Opcode::PopMark: pop_to_mark(); break;
+      case Opcode::PROTO: bytes_.take(1); break;
+      case Opcode::FRAME: bytes_.take(8); break;
+      case Opcode::MARK: marks_.push_back(stack_.size()); break;
+      case Opcode::POP: pop(1); break;
+      case Opcode::POP_MARK: pop_to_mark(); break;
 
-      case Opcode::None: push(Kind::None); break;
-      case Opcode::True: push(Kind::Bool, 1); break;
-      case Opcode::False: push(Kind::Bool, 0); break;
-      case Opcode::UInt8: push(Kind::Integer, bytes_.integer<uint8_t>()); break;
-      case Opcode::UInt16: push(Kind::Integer, bytes_.integer<uint16_t>()); break;
-      case Opcode::Int32: push(Kind::Integer, bytes_.integer<std::int32_t>()); break;
-      case Opcode::Long8: push_long(counted<uint8_t>()); break;
-      case Opcode::Long32: push_long(counted<uint32_t>()); break;
-      case Opcode::Float: bytes_.take(8); push(Kind::Other); break;
+      case Opcode::NONE: push(Kind::None); break;
+      case Opcode::NEWTRUE: push(Kind::Bool, 1); break;
+      case Opcode::NEWFALSE: push(Kind::Bool, 0); break;
+      case Opcode::BININT1: push(Kind::Integer, bytes_.integer<uint8_t>()); break;
+      case Opcode::BININT2: push(Kind::Integer, bytes_.integer<uint16_t>()); break;
+      case Opcode::BININT: push(Kind::Integer, bytes_.integer<std::int32_t>()); break;
+      case Opcode::LONG1: push_long(counted<uint8_t>()); break;
+      case Opcode::LONG4: push_long(counted<uint32_t>()); break;
+      case Opcode::BINFLOAT: bytes_.take(8); push(Kind::Other); break;
 
-      case Opcode::Text8: case Opcode::OldString8: push(Kind::Text, counted<uint8_t>()); break;
-      case Opcode::Text32: case Opcode::OldString32: push(Kind::Text, counted<uint32_t>()); break;
-      case Opcode::Text64: push(Kind::Text, counted<uint64_t>()); break;
-      case Opcode::Bytes8: push(Kind::Bytes, counted<uint8_t>()); break;
-      case Opcode::Bytes32: push(Kind::Bytes, counted<uint32_t>()); break;
-      case Opcode::Bytes64: case Opcode::ByteArray64: push(Kind::Bytes, counted<uint64_t>()); break;
+      case Opcode::SHORT_BINUNICODE: case Opcode::SHORT_BINSTRING: push(Kind::Text, counted<uint8_t>()); break;
+      case Opcode::BINUNICODE: case Opcode::BINSTRING: push(Kind::Text, counted<uint32_t>()); break;
+      case Opcode::BINUNICODE8: push(Kind::Text, counted<uint64_t>()); break;
+      case Opcode::SHORT_BINBYTES: push(Kind::Bytes, counted<uint8_t>()); break;
+      case Opcode::BINBYTES: push(Kind::Bytes, counted<uint32_t>()); break;
+      case Opcode::BINBYTES8: push(Kind::Bytes, counted<uint64_t>()); break;
 
-      case Opcode::EmptyTuple: push(Kind::Tuple); break;
-      case Opcode::Tuple: push_holding(Kind::Tuple, pop_to_mark()); break;
-      case Opcode::Tuple1: push_holding(Kind::Tuple, pop(1)); break;
-      case Opcode::Tuple2: push_holding(Kind::Tuple, pop(2)); break;
-      case Opcode::Tuple3: push_holding(Kind::Tuple, pop(3)); break;
-      case Opcode::EmptyList: push(Kind::List); break;
-      case Opcode::Append: extend(Kind::List, pop(1)); break;
-      case Opcode::Appends: extend(Kind::List, pop_to_mark()); break;
-      case Opcode::EmptyDict: push(Kind::Dict); break;
-      case Opcode::SetItem: extend(Kind::Dict, pop(2)); break;
-      case Opcode::SetItems: extend(Kind::Dict, pop_to_mark()); break;
-      case Opcode::EmptySet: push(Kind::Other); break;
-      case Opcode::AddItems: extend(Kind::Other, pop_to_mark()); break;
-      case Opcode::FrozenSet: push_holding(Kind::Other, pop_to_mark()); break;
+      case Opcode::EMPTY_TUPLE: push(Kind::Tuple); break;
+      case Opcode::TUPLE: push_holding(Kind::Tuple, pop_to_mark()); break;
+      case Opcode::TUPLE1: push_holding(Kind::Tuple, pop(1)); break;
+      case Opcode::TUPLE2: push_holding(Kind::Tuple, pop(2)); break;
+      case Opcode::TUPLE3: push_holding(Kind::Tuple, pop(3)); break;
+      case Opcode::EMPTY_LIST: push(Kind::List); break;
+      case Opcode::APPEND: extend(Kind::List, pop(1)); break;
+      case Opcode::APPENDS: extend(Kind::List, pop_to_mark()); break;
+      case Opcode::EMPTY_DICT: push(Kind::Dict); break;
+      case Opcode::SETITEM: extend(Kind::Dict, pop(2)); break;
+      case Opcode::SETITEMS: extend(Kind::Dict, pop_to_mark()); break;
+      case Opcode::EMPTY_SET: push(Kind::Other); break;
+      case Opcode::ADDITEMS: extend(Kind::Other, pop_to_mark()); break;
+      case Opcode::FROZENSET: push_holding(Kind::Other, pop_to_mark()); break;
 
-      case Opcode::Put8: remember(bytes_.integer<uint8_t>()); break;
-      case Opcode::Put32: remember(bytes_.integer<uint32_t>()); break;
-      case Opcode::Memoize: remember(memo_.size()); break;
-      case Opcode::Get8: recall(bytes_.integer<uint8_t>()); break;
-      case Opcode::Get32: recall(bytes_.integer<uint32_t>()); break;
+      case Opcode::BINPUT: remember(bytes_.integer<uint8_t>()); break;
+      case Opcode::LONG_BINPUT: remember(bytes_.integer<uint32_t>()); break;
+      case Opcode::MEMOIZE: remember(memo_.size()); break;
+      case Opcode::BINGET: recall(bytes_.integer<uint8_t>()); break;
+      case Opcode::LONG_BINGET: recall(bytes_.integer<uint32_t>()); break;
 
-      case Opcode::Global: push_line(); push_line(); push_global(); break;
-      case Opcode::StackGlobal: push_global(); break;
-      case Opcode::Reduce: case Opcode::NewObject: push_call(); break;
-      case Opcode::NewObjectWithKeywords: pop(1); push_call(); break;
-      case Opcode::Build: set_state(); break;
-      case Opcode::PersistentId: push_holding(Kind::PersistentId, pop(1)); break;
+      case Opcode::GLOBAL: push_line(); push_line(); push_global(); break;
+      case Opcode::STACK_GLOBAL: push_global(); break;
+      case Opcode::REDUCE: case Opcode::NEWOBJ: push_call(); break;
+      case Opcode::NEWOBJ_EX: pop(1); push_call(); break;
+      case Opcode::BUILD: set_state(); break;
+      case Opcode::BINPERSID: push_holding(Kind::PersistentId, pop(1)); break;
 
-      default: fail_damaged("its pickle has the unknown opcode " + std::to_string(static_cast<int>(opcode)));
+      default: fail_damaged("its pickle has the unknown opcode " + std::to_string(static_cast<uint8_t>(opcode)));
     }
     // clang-format on
   }

@@ -7,17 +7,17 @@
 namespace kiln::serialize::pickle {
 
 Writer::Writer() {
-  emit(Opcode::Protocol);
+  emit(Opcode::PROTO);
   append_integers(pickle_, std::uint8_t{2});
 }
 
 void Writer::integer(std::int64_t value) {
   if (std::in_range<std::uint8_t>(value)) {
-    append_integers(pickle_, Opcode::UInt8, static_cast<std::uint8_t>(value));
+    append_integers(pickle_, Opcode::BININT1, static_cast<std::uint8_t>(value));
   } else if (std::in_range<std::int32_t>(value)) {
-    append_integers(pickle_, Opcode::Int32, static_cast<std::int32_t>(value));
+    append_integers(pickle_, Opcode::BININT, static_cast<std::int32_t>(value));
   } else {
-    append_integers(pickle_, Opcode::Long8, std::uint8_t{sizeof(value)}, value);
+    append_integers(pickle_, Opcode::LONG1, std::uint8_t{sizeof(value)}, value);
   }
 }
 
@@ -28,7 +28,7 @@ void Writer::integers(std::span<const std::int64_t> values) {
 }
 
 void Writer::text(std::string_view value) {
-  append_integers(pickle_, Opcode::Text32, static_cast<std::uint32_t>(value.size()));
+  append_integers(pickle_, Opcode::BINUNICODE, static_cast<std::uint32_t>(value.size()));
   pickle_ += value;
 }
 
@@ -49,53 +49,53 @@ void Writer::bytes(std::string_view value) {
 void Writer::global(std::string_view module, std::string_view name) {
   const std::string lines = std::string(module) + '\n' + std::string(name) + '\n';
   shared(lines, [&] {
-    emit(Opcode::Global);
+    emit(Opcode::GLOBAL);
     pickle_ += lines;
   });
 }
 
 void Writer::marked(const Items& items, Opcode end) {
-  emit(Opcode::Mark);
+  emit(Opcode::MARK);
   items();
   emit(end);
 }
 
-void Writer::tuple(const Items& items) { marked(items, Opcode::Tuple); }
+void Writer::tuple(const Items& items) { marked(items, Opcode::TUPLE); }
 
 void Writer::list(const Items& items) {
-  emit(Opcode::EmptyList);
-  marked(items, Opcode::Appends);
+  emit(Opcode::EMPTY_LIST);
+  marked(items, Opcode::APPENDS);
 }
 
 void Writer::dict(const Items& items) {
-  emit(Opcode::EmptyDict);
-  marked(items, Opcode::SetItems);
+  emit(Opcode::EMPTY_DICT);
+  marked(items, Opcode::SETITEMS);
 }
 
 void Writer::call(std::string_view module, std::string_view name, const Items& arguments) {
   global(module, name);
   tuple(arguments);
-  emit(Opcode::Reduce);
+  emit(Opcode::REDUCE);
 }
 
 void Writer::persistent_id(const Items& items) {
   tuple(items);
-  emit(Opcode::PersistentId);
+  emit(Opcode::BINPERSID);
 }
 
 void Writer::shared(const std::string& key, const Items& push_value) {
   if (const auto known = memo_.find(key); known != memo_.end()) {
-    append_integers(pickle_, Opcode::Get32, known->second);
+    append_integers(pickle_, Opcode::LONG_BINGET, known->second);
     return;
   }
   push_value();
   const auto slot = static_cast<std::uint32_t>(memo_.size());
   memo_.emplace(key, slot);
-  append_integers(pickle_, Opcode::Put32, slot);
+  append_integers(pickle_, Opcode::LONG_BINPUT, slot);
 }
 
 std::string Writer::finish() && {
-  emit(Opcode::Stop);
+  emit(Opcode::STOP);
   return std::move(pickle_);
 }
 

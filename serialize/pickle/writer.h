@@ -1,13 +1,13 @@
 #pragma once
 
+#include <torch/csrc/jit/serialization/pickler_helper.h>
+
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <span>
 #include <string>
 #include <string_view>
-
-#include "serialize/pickle/opcode.h"
 
 namespace kiln::serialize::pickle {
 
@@ -19,7 +19,7 @@ class Writer {
 
   Writer();
 
-  void boolean(bool value) { emit(value ? Opcode::True : Opcode::False); }
+  void boolean(bool value) { emit(value ? Opcode::NEWTRUE : Opcode::NEWFALSE); }
   void integer(std::int64_t value);
   void integers(std::span<const std::int64_t> values);
   /// `value` must be UTF-8.
@@ -40,6 +40,8 @@ class Writer {
   std::string finish() &&;
 
  private:
+  using Opcode = torch::jit::PickleOpCode;
+
   void emit(Opcode opcode) { pickle_ += static_cast<char>(opcode); }
   void marked(const Items& items, Opcode end);
 
