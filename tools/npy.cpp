@@ -1,13 +1,16 @@
 #include "tools/npy.h"
 
+#include <ATen/ops/empty_permuted.h>
+
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <set>
+#include <cctype>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <span>
 
 #include "serialize/bytes.h"
 #include "serialize/layout.h"
-#include "serialize/limits.h"
 #include "serialize/text.h"
 
 namespace kiln::tools {
@@ -16,153 +19,105 @@ namespace {
 using serialize::fail_damaged;
 
 constexpr std::string_view kNpyMagic = "\x93NUMPY";
+constexpr std::size_t kMostHeaderBytes = std::size_t{1} << 20;
+constexpr std::array kNumpyTypes = {at::kBool,  at::kChar,   at::kShort,        at::kInt,          at::kLong,
+                                    at::kByte,  at::kUInt16, at::kUInt32,       at::kUInt64,       at::kHalf,
+                                    at::kFloat, at::kDouble, at::kComplexFloat, at::kComplexDouble};
 
-struct TypeCode {
-  ir::DType dtype;
-  std::string_view code;
-};
-
-constexpr std::array<TypeCode, 14> kTypeCodes = {{
-    {ir::DType::Bool, "b1"},
-    {ir::DType::Int8, "i1"},
-    {ir::DType::Int16, "i2"},
-    {ir::DType::Int32, "i4"},
-    {ir::DType::Int64, "i8"},
-    {ir::DType::UInt8, "u1"},
-    {ir::DType::UInt16, "u2"},
-    {ir::DType::UInt32, "u4"},
-    {ir::DType::UInt64, "u8"},
-    {ir::DType::Float16, "f2"},
-    {ir::DType::Float32, "f4"},
-    {ir::DType::Float64, "f8"},
-    {ir::DType::Complex64, "c8"},
-    {ir::DType::Complex128, "c16"},
-}};
+/// "f4" for float32.
+std::string type_code(at::ScalarType dtype) {
+  const std::string size = std::to_string(at::elementSize(dtype));
+  if (at::isIntegralType(dtype, /*includeBool=*/false)) return (at::isSignedType(dtype) ? "i" : "u") + size;
+  return dtype == at::kBool ? "b1" : (at::isComplexType(dtype) ? "c" : "f") + size;
+}
 
 [[noreturn]] void fail_not_numbers(const std::string& what) {
   throw FormatError("it holds " + what + ", not numbers of a type that PyTorch has. Convert it with astype()");
 }
 
-/// The tokens of the header, which is a Python dict literal.
-class HeaderTokens {
- public:
-  explicit HeaderTokens(std::string_view text) : rest_(text) {}
-
-  bool accept(std::string_view token) {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\n"), rest_.size()));
-    if (!rest_.starts_with(token)) return false;
-    rest_.remove_prefix(token.size());
-    return true;
-  }
-
-  void expect(std::string_view token) {
-    if (!accept(token)) fail_damaged("its header lacks a '" + std::string(token) + "'");
-  }
-
-  std::string_view string() {
-    const std::string_view quote = accept("\"") ? "\"" : "'";
-    if (quote == "'") expect(quote);
-    const std::string_view text = rest_.substr(0, rest_.find(quote));
-    rest_.remove_prefix(text.size());
-    expect(quote);
-    return text;
-  }
-
-  bool boolean() {
-    if (accept("True")) return true;
-    expect("False");
-    return false;
-  }
-
-  ir::Shape shape() {
-    ir::Shape sizes;
-    expect("(");
-    while (!accept(")")) {
-      serialize::check_limit(sizes.size() + 1, serialize::limits::kRank, "dimensions");
-      const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), sizes.emplace_back());
-      if (error != std::errc()) fail_damaged("its shape is not a tuple of integers");
-      rest_.remove_prefix(end - rest_.data());
-      accept("L");  // Python 2 wrote that after a long.
-      accept(",");
+/// The header is a Python dict literal, which differs from JSON in its quotes, tuples, last commas and capitals.
+std::string respelt_as_json(std::string_view literal) {
+  std::string json;
+  bool is_in_string = false;
+  for (const char c : literal) {
+    if (c == '\'' || c == '"') {
+      is_in_string = !is_in_string;
+      json += '"';
+    } else if (is_in_string) {
+      json += c;
+    } else if (c == ')' || c == '}') {
+      json.erase(json.find_last_not_of(", \t\n") + 1) += c == ')' ? ']' : '}';
+    } else if (c != 'L') {  // Python 2 wrote that after a long.
+      json += c == '(' ? '[' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
     }
-    return sizes;
   }
-
- private:
-  std::string_view rest_;
-};
-
-/// Returns whether the data is big-endian.
-bool parse_header(std::string_view header, NpyArray& array) {
-  HeaderTokens tokens(header);
-  std::set<std::string_view> keys;
-  std::string_view type;
-  tokens.expect("{");
-  while (!tokens.accept("}")) {
-    const std::string_view key = *keys.insert(tokens.string()).first;
-    tokens.expect(":");
-    if (key == "descr") {
-      if (tokens.accept("[")) fail_not_numbers("records");
-      type = tokens.string();
-    } else if (key == "fortran_order") {
-      array.column_major = tokens.boolean();
-    } else if (key == "shape") {
-      array.sizes = tokens.shape();
-    } else {
-      fail_damaged("its header has the key " + serialize::in_quotes(key));
-    }
-    tokens.accept(",");
-  }
-  if (keys.size() != 3) fail_damaged("its header lacks one of 'descr', 'fortran_order' and 'shape'");
-
-  const std::string_view code = type.substr(type.find_first_of("<>|=") == 0 ? 1 : 0);
-  const auto* known = std::ranges::find(kTypeCodes, code, &TypeCode::code);
-  if (known == kTypeCodes.end()) fail_not_numbers("elements of the type " + serialize::in_quotes(type));
-  array.dtype = known->dtype;
-  return type.starts_with('>');
+  return json;
 }
 
-void reverse_each_number(NpyArray& array) {
-  const bool is_complex = array.dtype == ir::DType::Complex64 || array.dtype == ir::DType::Complex128;
-  const std::int64_t width = ir::size_of(array.dtype) / (is_complex ? 2 : 1);
-  for (auto number = array.data.begin(); number != array.data.end(); number += width) {
-    std::reverse(number, number + width);
+struct NpyHeader {
+  /// A byte order and a type code, such as "<f4".
+  std::string type;
+  bool is_column_major = false;
+  ir::Shape sizes;
+};
+
+NpyHeader parse_header(std::string_view literal) try {
+  serialize::check_limit(literal.size(), kMostHeaderBytes, "bytes of header");
+  const auto header = nlohmann::json::parse(respelt_as_json(literal));
+  if (header.at("descr").is_array()) fail_not_numbers("records");
+  const nlohmann::json& shape = header.at("shape");
+  if (!std::ranges::all_of(shape, &nlohmann::json::is_number_integer)) fail_damaged("its shape is not of integers");
+  return {header.at("descr").get<std::string>(), header.at("fortran_order").get<bool>(), shape.get<ir::Shape>()};
+} catch (const nlohmann::json::exception&) {
+  fail_damaged("its header is not a dict of 'descr', 'fortran_order' and 'shape'");
+}
+
+at::Tensor read_elements(const NpyHeader& header, std::string_view bytes) {
+  const std::string code = header.type.substr(header.type.find_first_of("<>|=") == 0 ? 1 : 0);
+  const auto* dtype = std::ranges::find(kNumpyTypes, code, type_code);
+  if (dtype == kNumpyTypes.end()) fail_not_numbers("elements of the type " + serialize::in_quotes(header.type));
+  serialize::verify_layout({header.sizes, ir::Shape(header.sizes.size())});
+  const std::size_t size = ir::element_count(header.sizes) * at::elementSize(*dtype);
+  if (bytes.size() < size) {
+    fail_damaged("its shape needs " + std::to_string(size) + " bytes, but it has " + std::to_string(bytes.size()));
   }
+
+  ir::Shape order(header.sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (header.is_column_major) std::ranges::reverse(order);
+  const at::Tensor tensor = at::empty_permuted(header.sizes, order, *dtype);
+  const std::span data(static_cast<char*>(tensor.mutable_data_ptr()), size);
+  std::ranges::copy(bytes.substr(0, size), data.begin());
+  if (header.type.starts_with('>')) {
+    const std::size_t width = at::elementSize(c10::toRealValueType(*dtype));
+    for (std::size_t first = 0; first < size; first += width) std::ranges::reverse(data.subspan(first, width));
+  }
+  if (*dtype == at::kBool) std::ranges::transform(data, data.begin(), [](char byte) { return byte != 0; });
+  return tensor.contiguous();
 }
 
 }  // namespace
 
-bool numpy_has(ir::DType dtype) { return std::ranges::count(kTypeCodes, dtype, &TypeCode::dtype) > 0; }
-
-NpyArray parse_npy(std::string_view bytes) {
+at::Tensor parse_npy(std::string_view bytes) {
   if (!bytes.starts_with(kNpyMagic)) throw FormatError("it is not a .npy or .npz file. Write it with numpy.save");
   serialize::ByteCursor cursor(bytes.substr(kNpyMagic.size()), "its header");
   const auto version = cursor.integer<std::uint8_t>();
   cursor.take(1);  // The minor version.
-  if (version < 1 || version > 3)
+  if (version < 1 || version > 3) {
     throw FormatError("it is in version " + std::to_string(version) + " of the .npy format");
-
-  NpyArray array;
+  }
   const std::uint32_t header_size = version == 1 ? cursor.integer<std::uint16_t>() : cursor.integer<std::uint32_t>();
-  const bool big_endian = parse_header(cursor.take(header_size), array);
-  serialize::verify_layout({array.sizes, ir::Shape(array.sizes.size())});
-  const auto size = static_cast<std::size_t>(ir::element_count(array.sizes) * ir::size_of(array.dtype));
-  if (cursor.rest().size() < size) {
-    fail_damaged("its shape needs " + std::to_string(size) + " bytes, but it has " +
-                 std::to_string(cursor.rest().size()));
-  }
-  array.data = cursor.take(size);
-  if (big_endian) reverse_each_number(array);
-  if (array.dtype == ir::DType::Bool) {
-    for (char& byte : array.data) byte = byte != 0 ? 1 : 0;
-  }
-  return array;
+  const NpyHeader header = parse_header(cursor.take(header_size));
+  return read_elements(header, cursor.rest());
 }
 
-std::string npy_header(ir::DType dtype, const ir::Shape& sizes) {
-  std::string dict = "{'descr': '<" + std::string(std::ranges::find(kTypeCodes, dtype, &TypeCode::dtype)->code) +
-                     "', 'fortran_order': False, 'shape': (";
-  for (const std::int64_t size : sizes) dict += std::to_string(size) + ",";
+void write_npy(const at::Tensor& tensor, const serialize::Sink& sink) {
+  at::ScalarType dtype = tensor.scalar_type();
+  if (std::ranges::count(kNumpyTypes, dtype) == 0) dtype = tensor.is_complex() ? at::kComplexFloat : at::kFloat;
+  const at::Tensor plain = tensor.to(dtype).resolve_conj().resolve_neg().contiguous();
+
+  std::string dict = "{'descr': '<" + type_code(dtype) + "', 'fortran_order': False, 'shape': (";
+  for (const std::int64_t size : plain.sizes()) dict += std::to_string(size) + ",";
   dict += ")}";
   constexpr std::size_t kBeforeDict = kNpyMagic.size() + 4;
   constexpr std::size_t kAlignment = 64;
@@ -170,7 +125,8 @@ std::string npy_header(ir::DType dtype, const ir::Shape& sizes) {
 
   std::string header(kNpyMagic);
   serialize::append_integers(header, std::uint8_t{1}, std::uint8_t{0}, static_cast<std::uint16_t>(dict.size()));
-  return header + dict;
+  sink(header + dict);
+  sink({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
 }
 
 }  // namespace kiln::tools

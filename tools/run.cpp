@@ -67,7 +67,7 @@ void run(const CallOptions& options, const std::vector<std::string>& outputs) {
     throw Error("the outputs asked for (" + listed(outputs) + ") are not the model's, which are named " +
                 serialize::printable(listed(names)));
   }
-  for (std::size_t i = 0; i < files.size(); ++i) write_npy(outcome.outputs[(*positions)[i]], files[i].path);
+  for (std::size_t i = 0; i < files.size(); ++i) write_array(outcome.outputs[(*positions)[i]], files[i].path);
 }
 
 }  // namespace kiln::tools

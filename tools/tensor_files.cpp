@@ -1,10 +1,8 @@
 #include "tools/tensor_files.h"
 
-#include <ATen/ops/empty.h>
 #include <kiln/error.h>
 
 #include <algorithm>
-#include <cstring>
 #include <fstream>
 #include <map>
 #include <sstream>
@@ -19,16 +17,6 @@
 namespace kiln::tools {
 namespace {
 
-at::Tensor tensor_of(NpyArray array) {
-  if (array.column_major) std::ranges::reverse(array.sizes);
-  at::Tensor tensor = at::empty(array.sizes, static_cast<at::ScalarType>(array.dtype));
-  array.data.copy(static_cast<char*>(tensor.data_ptr()), array.data.size());
-  if (!array.column_major) return tensor;
-  ir::Shape reversed;
-  for (std::int64_t dimension = tensor.dim(); dimension-- > 0;) reversed.push_back(dimension);
-  return tensor.permute(reversed).contiguous();
-}
-
 std::vector<GivenTensor> read_npz(std::istream& stream, const std::optional<std::string>& wanted) {
   constexpr std::string_view kSuffix = ".npy";
   const auto source = serialize::open_source(stream);
@@ -39,9 +27,7 @@ std::vector<GivenTensor> read_npz(std::istream& stream, const std::optional<std:
     if (!name.ends_with(kSuffix)) throw Error("it is a zip, but no .npz: it holds " + serialize::in_quotes(name));
     unread[keys.emplace_back(name, 0, name.size() - kSuffix.size())] = &entry;
   }
-  const auto take = [&](const std::string& key) {
-    return tensor_of(parse_npy(zip.read(*unread.extract(key).mapped())));
-  };
+  const auto take = [&](const std::string& key) { return parse_npy(zip.read(*unread.extract(key).mapped())); };
   if (wanted) {
     if (keys.size() == 1 || unread.contains(*wanted)) return {{wanted, take(keys.size() == 1 ? keys[0] : *wanted)}};
     throw Error("it has no array " + serialize::in_quotes(*wanted) + ". Its arrays are named " + listed(keys));
@@ -90,21 +76,15 @@ std::vector<GivenTensor> read_arrays(const TensorFile& file) {
     std::stringstream bytes;
     bytes << stream.rdbuf();
     if (bytes.view().starts_with("PK")) return read_npz(bytes, file.name);
-    return {{file.name, tensor_of(parse_npy(bytes.view()))}};
+    return {{file.name, parse_npy(bytes.view())}};
   } catch (const Error& error) {
     throw Error("kiln cannot read '" + file.path + "': " + error.what());
   }
 }
 
-void write_npy(const at::Tensor& tensor, const std::string& path) {
-  at::ScalarType dtype = tensor.scalar_type();
-  if (!numpy_has(static_cast<ir::DType>(dtype))) dtype = tensor.is_complex() ? at::kComplexFloat : at::kFloat;
-  const at::Tensor plain = tensor.to(dtype).resolve_conj().resolve_neg().contiguous();
+void write_array(const at::Tensor& tensor, const std::string& path) {
   try {
-    serialize::write_atomically(path, [&](const serialize::Sink& sink) {
-      sink(npy_header(static_cast<ir::DType>(dtype), plain.sizes().vec()));
-      sink({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
-    });
+    serialize::write_atomically(path, [&](const serialize::Sink& sink) { write_npy(tensor, sink); });
   } catch (const Error& error) {
     throw Error("kiln cannot write '" + path + "': " + error.what());
   }

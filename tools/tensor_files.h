@@ -29,7 +29,7 @@ std::optional<std::vector<std::size_t>> assign_names(const std::vector<std::opti
 
 /// The array of a .npy file, or those of an .npz under their keys. With a name, an .npz gives that one or its only one.
 std::vector<GivenTensor> read_arrays(const TensorFile& file);
-/// A dtype that NumPy lacks is widened to float32 or complex64.
-void write_npy(const at::Tensor& tensor, const std::string& path);
+/// As a .npy file.
+void write_array(const at::Tensor& tensor, const std::string& path);
 
 }  // namespace kiln::tools

@@ -1,4 +1,5 @@
 add_library(kiln_fuzz_targets STATIC targets.cpp ${PROJECT_SOURCE_DIR}/tools/npy.cpp)
+target_link_libraries(kiln_fuzz_targets PRIVATE nlohmann_json::nlohmann_json)
 if(KILN_BUILD_FUZZERS)
   # The parsers need only the IR, and the rest of kiln would multiply the time of an instrumented build.
   file(GLOB ir_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/compiler/ir/*.cpp)

@@ -71,8 +71,14 @@ bool program(std::string_view bytes) {
 bool npy(std::string_view bytes) {
   const auto array = unless_refused([&] { return tools::parse_npy(bytes); });
   if (!array) return false;
-  const tools::NpyArray again = tools::parse_npy(tools::npy_header(array->dtype, array->sizes) + array->data);
-  ir::check(again.sizes == array->sizes && again.data == array->data, "an array changed on re-saving");
+  const auto saved = [](const at::Tensor& tensor) {
+    std::string file;
+    tools::write_npy(tensor, [&](std::string_view part) { file += part; });
+    return file;
+  };
+  const at::Tensor again = tools::parse_npy(saved(*array));
+  ir::check(again.sizes() == array->sizes() && again.dtype() == array->dtype() && saved(again) == saved(*array),
+            "an array changed on re-saving");
   return true;
 }
 
