@@ -150,6 +150,8 @@ void declare_batch(Engine& engine, std::span<const at::Tensor> example, const Dy
     }
   };
 
+  // A layer that initialises itself from its first batch must get the user's own.
+  record_at(example[std::ranges::find(is_batched, true) - is_batched.begin()].size(0));
   const std::int64_t base = std::min(std::max<std::int64_t>(batch.min, 2), batch.max - 1);
   const Entry first = record_at(base);
   Declaration declared{extrapolate(base, *first.planned()->recording, *record_at(base + 1).planned()->recording),

@@ -106,6 +106,21 @@ TEST_F(InAProcess, ThreadsCallWithMixedShapesWhileAnotherSaves) {
   EXPECT_TRUE(ran_compiled(bare, std::int64_t{kThreads} * 50));
 }
 
+TEST_F(InAProcess, CallsAreRightAgainOnceAReloadBesideThemHasEnded) {
+  torch::nn::Linear net = in_eval_mode(torch::nn::Linear(768, 768));
+  Compiled fast = compile(net);
+  const Tensor x = torch::randn({4, 768});
+  const std::jthread caller([&](const std::stop_token& stop) {
+    const torch::NoGradGuard no_grad;
+    while (!stop.stop_requested()) fast(x);
+  });
+  for (int reload = 0; reload < 50; ++reload) {
+    net->weight.copy_(torch::randn({768, 768}) / 28);
+    ASSERT_TRUE(agree(fast(x), net(x))) << "after reload " << reload;
+  }
+  EXPECT_GE(explain(fast).compiled_calls, 50);
+}
+
 TEST_F(InAProcess, APlanMayBeDroppedWhileAnotherThreadRunsIt) {
   const Mlp net = in_eval_mode(Mlp());
   const Compiled fast = compile(net, {.strict = true, .max_plans = 1});
