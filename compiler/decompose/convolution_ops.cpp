@@ -86,9 +86,7 @@ std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, 
   Windows whole_tiles = windows;
   whole_tiles.positions = {ir::round_up(height, tile), ir::round_up(width, tile)};
   const Value padded = padded_image(call, image, whole_tiles);
-  const Value spoils =
-      winograd_would_spoil(padded, weight, tile, {padding_before(call, windows, 0), padding_before(call, windows, 1)},
-                           {image.size(1), image.size(2)});
+  const Value spoils = winograd_would_spoil(padded, weight, tile, windows.positions);
   // From the filters as they lie, so that no second copy of them is kept.
   const Value direct =
       scale_and_shift(dense(windows_of(padded, 1, whole_tiles), call.tensor("weight"), 1), factor, std::nullopt);

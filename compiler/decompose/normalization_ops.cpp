@@ -55,8 +55,8 @@ Value with_running_statistics(const OpCall& call, Value x) {
 Value with_own_statistics(const OpCall& call, Value x, const Dims& dims) {
   support_only(!call.has("running_mean") && !call.has("running_var"));
   const double epsilon = call.real("eps");
-  if (epsilon != 0) return affine_by_channel(call, normalize(x, dims, epsilon).output);
-  const Normalized result = normalize(x, dims, 0);
+  if (static_cast<float>(epsilon) != 0) return affine_by_channel(call, normalize(x, dims, epsilon).output);
+  const Normalized result = normalize(x, dims, epsilon);
   return affine_by_channel(call, where(is_inf(result.inverse_deviation), 0, result.output));
 }
 

@@ -152,7 +152,7 @@ Value winograd_convolution(Value image, Value weight, std::int64_t tile, const i
 
 // An output's rounding error goes with the largest value in its tile, and should go with those in its 3 x 3 window. A
 // tile is made of 2 x 2 blocks, and each window holds a whole one, so it is enough that a tile's blocks are alike.
-Value winograd_would_spoil(Value image, Value weight, std::int64_t tile, const Sizes& corner, const Sizes& extent) {
+Value winograd_would_spoil(Value image, Value weight, std::int64_t tile, const Sizes& positions) {
   // In a trained ResNet, the blocks of a tile seldom differ by a factor of 10.
   constexpr double kLargestRatio = 16;
   const Sizes tiles{(image.size(1) - 2) / tile, (image.size(2) - 2) / tile};
@@ -166,14 +166,13 @@ Value winograd_would_spoil(Value image, Value weight, std::int64_t tile, const S
   const Value power = reshape(reduce(ScalarOp::Add, reduce(ScalarOp::Add, pixels * pixels, {4, 5}) * gain, {3}),
                               {image.size(0), blocks[0], blocks[1]});
 
-  // Zeros have no scale, so a tile with a block of them is held to the error of outputs of size 1. Padding is held to
-  // nothing. Both are negative here, so that they count as a tile's weakest block and never as its strongest.
-  const auto meets_picture = [&](std::int64_t d) {
-    const Value first = iota(image.graph(), {blocks[d]}) * 2;
-    return less_equal(corner[d] - 1, first) & less(first, corner[d] + extent[d]);
+  // Zeros have no scale, so a tile with a block of them is held to the error of outputs of size 1; or to nothing, where
+  // they only fill the last tiles up. Both are negative here, so that they never count as a tile's strongest block.
+  const auto is_in_a_window = [&](std::int64_t d) {
+    return less_equal(iota(image.graph(), {blocks[d]}) * 2, positions[d]);
   };
-  const Value of_zeros =
-      where(unsqueeze(meets_picture(0), 1) & meets_picture(1), -1, constant(image.graph(), -kInfinity, image.dtype()));
+  const Value of_zeros = where(unsqueeze(is_in_a_window(0), 1) & is_in_a_window(1), -1,
+                               constant(image.graph(), -kInfinity, image.dtype()));
   const Value marked = stored(where(equal(power, 0), of_zeros, where(is_nan(power), kInfinity, power)));
 
   const Value by_tile = windows_of(marked, 1, {Sizes(2, tile / 2 + 1), Sizes(2, tile / 2), {1, 1}, tiles});

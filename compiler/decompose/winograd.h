@@ -16,9 +16,8 @@ std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels,
 ir::Value winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Target& target);
 
 /// Whether the method would let a value spoil outputs that do not depend on it: a NaN, an infinity, or one so far above
-/// its neighbours that its rounding error would swamp them. Within `image`'s padding, the picture begins at `corner`
-/// and has `extent` as its height and width.
-ir::Value winograd_would_spoil(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Sizes& corner,
-                               const ir::Sizes& extent);
+/// its neighbours that its rounding error would swamp them. `positions` is the height and width of the outputs that
+/// count.
+ir::Value winograd_would_spoil(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Sizes& positions);
 
 }  // namespace kiln::decompose

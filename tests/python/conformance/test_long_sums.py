@@ -21,6 +21,12 @@ CONTRACTIONS = {
     "mv": (torch.mv, [(16, None), (None,)]),
     "vector by matrix": (torch.matmul, [(None,), (None, 16)]),
     "convolution": (F.conv1d, [(1, 2, None), (16, 2, None)]),
+    "grouped convolution": (lambda x, w: F.conv1d(x, w, groups=2), [(1, 4, None), (32, 2, None)]),
+    "depthwise convolution": (lambda x, w: F.conv1d(x, w, groups=16), [(2, 16, None), (16, 1, None)]),
+    "addmm": (torch.addmm, [(8, 16), (8, None), (None, 16)]),
+    "tensordot": (torch.tensordot, [(8, 3, None), (3, None, 16)]),
+    "attention by hand": (lambda q, k, v: (q @ k.mT).softmax(-1) @ v, [(2, 8, 8), (2, None, 8), (2, None, 8)]),
+    "attention of one query": (F.scaled_dot_product_attention, [(1, 8, 1, 8), (1, 8, None, 8), (1, 8, None, 8)]),
     "attention": (F.scaled_dot_product_attention, [(1, 1, 8, 8), (1, 1, None, 8), (1, 1, None, 8)]),
 }
 
@@ -42,6 +48,12 @@ def test_a_long_contraction_is_about_as_exact_as_eagers(name, cpu):
     for length in (1031, 2**16):
         fast = kiln.compile(function, example_inputs=operands(shapes, length))
         assert_about_as_exact_as_eager(fast, function, operands(shapes, length))
+
+
+def test_the_gram_matrix_of_a_million_samples_is_about_as_exact_as_eagers():
+    function, shapes = CONTRACTIONS["gram"]
+    fast = kiln.compile(function, example_inputs=operands(shapes, 2**20))
+    assert_about_as_exact_as_eager(fast, function, operands(shapes, 2**20))
 
 
 @pytest.mark.parametrize("name", ["gram", "bmm", "einsum", "attention"])
@@ -70,6 +82,16 @@ def test_a_long_dot_product_of_doubles_does_not_drift():
     x = torch.full((2**20 + 1,), 0.1, dtype=torch.float64)
     fast = kiln.compile(torch.dot, example_inputs=(x, x.clone()))
     assert fast(x, torch.ones_like(x)).item() == pytest.approx(math.fsum(x.tolist()), rel=2e-14, abs=0)
+    assert_only_generated_code_ran(fast)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_long_sum_does_not_drift_along_either_dimension(dim, dtype):
+    x = torch.full((2**18, 16), 0.1, dtype=dtype).movedim(0, dim).contiguous()
+    fast = kiln.compile(lambda x: x.sum(dim), example_inputs=(torch.ones_like(x),))
+    exact = torch.full((16,), 0.1, dtype=dtype) * 2**18
+    torch.testing.assert_close(fast(x), exact, rtol=64 * torch.finfo(dtype).eps, atol=0)
     assert_only_generated_code_ran(fast)
 
 

@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from agreement import assert_only_generated_code_ran
 from torch import nn
 from torch.export import Dim
@@ -79,8 +80,10 @@ def assert_spreads_as_in_eager(fast, model, x, where, value):
         (lambda: nn.Conv2d(256, 256, 3, padding="same"), (1, 256, 7, 7)),
         (lambda: nn.Sequential(nn.Conv2d(35, 47, 3), nn.Conv2d(47, 32, 3), nn.MaxPool2d(2)), (2, 35, 21, 30)),
         (lambda: Residual(32), (2, 32, 16, 24)),
+        (lambda: nn.Conv2d(32, 48, 3, padding=(1, 2), padding_mode="reflect"), (1, 32, 25, 27)),
+        (lambda: nn.Conv2d(32, 32, 3, padding=3), (3, 32, 18, 21)),
     ],
-    ids=["whole tiles", "small tiles", "unpadded", "residual"],
+    ids=["whole tiles", "small tiles", "unpadded", "residual", "reflected", "wide padding"],
 )
 def test_a_no_data_value_spoils_only_the_outputs_that_depend_on_it(make, shape, cpu):
     model, x = make(), torch.randn(shape)
@@ -90,6 +93,42 @@ def test_a_no_data_value_spoils_only_the_outputs_that_depend_on_it(make, shape, 
         for where in [(0, 5, 3, 4), (-1, ..., -1, -1), (0, ..., 0, 0), (0, ..., slice(0, shape[2] // 2), slice(None))]:
             assert_spreads_as_in_eager(fast, model, x, where, value)
     assert torch.equal(fast(x), ordinary)
+
+
+@pytest.mark.parametrize(
+    "options", [{"groups": 2}, {"groups": 32}, {"stride": 2}, {"dilation": 2}, {"kernel_size": 5}], ids=str
+)
+def test_other_convolutions_keep_a_no_data_value_apart_too(options):
+    layer, x = nn.Conv2d(32, 32, **{"kernel_size": 3, "padding": 1} | options), torch.randn(2, 32, 19, 22)
+    fast = kiln.compile(layer, example_inputs=(x,))
+    for value in NO_DATA:
+        assert_spreads_as_in_eager(fast, layer, x, (1, 17, 8, 9), value)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, z: y.mean(1),
+        lambda y, z: y * z.sigmoid(),
+        lambda y, z: torch.cat([y.relu(), z], 1),
+        lambda y, z: F.layer_norm(y.permute(0, 2, 3, 1), (32,)),
+        lambda y, z: F.interpolate(y, scale_factor=2)[..., 3:, :],
+        lambda y, z: z[:, 1:5].add_(y[:, 9:13]),
+    ],
+    ids=["mean", "gate", "cat", "layer norm", "resize", "write"],
+)
+def test_whatever_is_fused_with_the_convolution_sees_the_direct_result(use):
+    first, second, x = nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1), torch.randn(2, 32, 24, 24)
+
+    def model(x):
+        return use(first(x), second(x))
+
+    assert_spreads_as_in_eager(kiln.compile(model, example_inputs=(x,)), model, x, (1, 7, 9, 10), math.nan)
+
+
+def test_outputs_that_see_only_padding_are_spared_too():
+    layer, x = nn.Conv2d(32, 32, 3, padding=3), torch.randn(1, 32, 28, 28)
+    assert_spreads_as_in_eager(kiln.compile(layer, example_inputs=(x,)), layer, x, ..., 1e10)
 
 
 @pytest.mark.parametrize(("scale", "value"), [(0, -9999), (0, 1e10), (1e-6, -1), (1e4, 1e10)])
