@@ -21,14 +21,6 @@ Value wide_sum(Value x, const Dims& dims) {
   return reduce(ScalarOp::Add, widens ? cast(x, DType::Float64) : x, dims);
 }
 
-/// A mean that is exact where all elements are equal. Any error there would be scaled up to the size of the result.
-Value centre_of(Value x, const Dims& dims) {
-  if (x.dtype() == DType::Float32) return cast(mean(cast(x, DType::Float64), dims), x.dtype());
-  Value first = floating(x);
-  for (const std::int64_t d : dims) first = slice(first, d, 0, 1);
-  return mean(x - first, dims) + first;
-}
-
 }  // namespace
 
 Value gelu(Value x) {
@@ -55,6 +47,13 @@ Dims dims_from(std::int64_t first, std::int64_t end) {
 Value sum(Value x, const Dims& dims) { return cast(wide_sum(x, dims), x.dtype()); }
 
 Value mean(Value x, const Dims& dims) { return cast(wide_sum(floating(x), dims) / extent_of(x, dims), x.dtype()); }
+
+Value centre_of(Value x, const Dims& dims) {
+  if (x.dtype() == DType::Float32) return cast(mean(cast(x, DType::Float64), dims), x.dtype());
+  Value first = floating(x);
+  for (const std::int64_t d : dims) first = slice(first, d, 0, 1);
+  return mean(x - first, dims) + first;
+}
 
 Value vector_norm(Value x, const Dims& dims, double order) {
   if (order == 0) return sum(cast(not_equal(x, 0), x.dtype()), dims);

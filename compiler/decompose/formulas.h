@@ -45,6 +45,8 @@ Dims dims_from(std::int64_t first, std::int64_t end);
 // These keep the reduced dimensions, with size 1.
 Value sum(Value x, const Dims& dims);
 Value mean(Value x, const Dims& dims);
+/// A mean that is exact where all elements are equal. Any error there would be taken for their spread.
+Value centre_of(Value x, const Dims& dims);
 Value vector_norm(Value x, const Dims& dims, double order);
 /// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
 Value finite_peak(Value x, const Dims& dims);

@@ -63,7 +63,7 @@ Decomposition spread(bool take_root, bool with_mean) {
     // In float64, as eager does: the spread can be far below the rounding error of the mean.
     const Value x = cast(floating(c.self()), DType::Float64);
     const Dims dims = reduced_dims(c);
-    const Value centre = mean(x, dims);
+    const Value centre = c.self().dtype() == DType::Float64 ? centre_of(x, dims) : mean(x, dims);
     const double correction = c.has("unbiased") ? c.real("unbiased") : c.has("correction") ? c.real("correction") : 1;
     const Size samples = x.count() / centre.count();
     // Eager warns otherwise.

@@ -233,7 +233,8 @@ void block_long_sums(Kernel& kernel) {
     for (const LoopId id : std::views::reverse(instr.over)) {
       Loop& loop = kernel.loops[id];
       const Size longer = run * ceil_div(loop.extent, loop.lanes * loop.chains);
-      if (!generally_at_most(longer, kLongestRun)) {
+      // Unless it is short at every size in the ranges: to assume so would cost the longest calls another plan.
+      if (min(longer, kLongestRun) != longer) {
         loop.block = std::max<std::int64_t>(kLongestRun / run.typical(), 1) * loop.chains;
         break;
       }

@@ -76,6 +76,15 @@ def test_a_constant_is_normalised_without_an_epsilon_as_in_eager(name, length, d
     assert_generated_as_eager(NORMS_WITHOUT_EPSILON[name], x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("length", [7, 100])
+def test_a_constant_has_no_spread(length, dtype):
+    x = torch.tensor([0.1, 1e30, -3e38], dtype=dtype).outer(torch.ones(length, dtype=dtype))
+    spread, centre = generated_result(lambda x: torch.std_mean(x, 1), x)
+    assert not spread.any()
+    assert torch.equal(centre, x[:, 0])
+
+
 def test_an_epsilon_that_float32_cannot_hold_leaves_zeros_alone():
     assert_generated_as_eager(lambda x: F.instance_norm(x, eps=1e-50), torch.zeros(1, 2, 9))
 

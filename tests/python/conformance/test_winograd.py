@@ -145,7 +145,7 @@ def test_a_no_data_value_is_seen_beside_a_channel_in_larger_units():
 
 
 def test_a_loaded_file_with_ranges_keeps_no_data_values_apart_at_every_size():
-    model, file = Residual(32), io.BytesIO()
+    model, file = Residual(32).eval(), io.BytesIO()
     ranges = (dict.fromkeys((0, 2, 3), Dim.AUTO),)
     kiln.save(kiln.compile(model, example_inputs=(torch.randn(2, 32, 24, 28),), dynamic_shapes=ranges), file)
     file.seek(0)
