@@ -11,6 +11,7 @@
 
 #include "python/binding/python_call.h"
 #include "python/binding/state_binding.h"
+#include "runtime/plan/thread_limit.h"
 #include "runtime/record/recorder.h"
 #include "runtime/support/fork_safety.h"
 
@@ -151,6 +152,7 @@ py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason
   if (record::Recorder::is_recording()) return site.host.attr("run_original")(site.args, site.kwargs);
   if (const std::string warning = engine_.note_fallback(reason); warn && !warning.empty())
     site.host.attr("warn")(warning);
+  const runtime::ThreadLimit limit(engine_.options().threads);
   // Some steps of a model that is given no tensor, but a PIL image or an array, may be given one.
   return site.host.attr(site.flattened.tensors.empty() ? "run_with_children" : "run_original")(site.args, site.kwargs);
 }

@@ -29,7 +29,7 @@ PythonCall::PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::
       site_(&site),
       compile_children_(compile_children),
       bindings_made_(dispatcher.bindings_made()),
-      facts_{inputs(), static_cast<std::size_t>(PyTuple_GET_SIZE(site.args.ptr())), site.flattened.tensor_attributes},
+      facts_{inputs(), site.args, site.kwargs, site.flattened.tensor_attributes},
       scope_(&facts_) {}
 
 void PythonCall::run_original() {
@@ -39,7 +39,7 @@ void PythonCall::run_original() {
   try {
     result_ = run(site_->args, site_->kwargs);
   } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) throw PythonInterrupt(error);
+    pass_on_interrupt(error);
     throw;
   }
 }
@@ -142,6 +142,12 @@ void PythonCall::check_for_interrupt() {
     if (PyErr_CheckSignals() != 0) throw PythonInterrupt(py::error_already_set());
   }
   signals_checked_at_ = coarse_milliseconds();
+}
+
+void PythonCall::pass_on_interrupt(const std::exception& error) {
+  const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+  const py::gil_scoped_acquire gil;
+  if (raised != nullptr && !raised->matches(PyExc_Exception)) throw PythonInterrupt(*raised);
 }
 
 void PythonCall::warn(const std::string& message) { site_->host.attr("warn")(message); }

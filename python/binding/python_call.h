@@ -39,6 +39,7 @@ class PythonCall final : public runtime::Call {
   void unlocked(c10::function_ref<void()> work) override;
   bool run_plan(const runtime::HostGuard* guard, c10::function_ref<void()> work) override;
   void check_for_interrupt() override;
+  void pass_on_interrupt(const std::exception& error) override;
   void warn(const std::string& message) override;
 
   [[nodiscard]] bool was_recorded() const { return guard_ != nullptr; }

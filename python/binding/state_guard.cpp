@@ -153,6 +153,12 @@ bool passes(const check::InputProbe& probe) {
          probe_gave(PyObject_CallOneArg(probe.read, wrap_all(current_facts->inputs).ptr()), probe.expected);
 }
 
+bool passes(const check::CallProbe& probe) {
+  if (current_facts == nullptr) return true;
+  const std::array call{current_facts->args.ptr(), current_facts->kwargs.ptr()};
+  return probe_gave(PyObject_Vectorcall(probe.read, call.data(), call.size(), nullptr), probe.expected);
+}
+
 std::array<bool, 4> autograd_flags(const at::Tensor& tensor) {
   const bool is_leaf = !tensor.requires_grad() || tensor.is_leaf();
   const bool keeps_gradient = is_leaf || tensor.retains_grad();
@@ -185,7 +191,7 @@ bool passes(const check::InputsLack& lack) {
 }
 
 bool passes(const check::PositionalCount& positional) {
-  return current_facts == nullptr || current_facts->positional_count == positional.count;
+  return current_facts == nullptr || std::cmp_equal(PyTuple_GET_SIZE(current_facts->args.ptr()), positional.count);
 }
 
 bool passes_any(const check::Any& any) {
@@ -216,6 +222,7 @@ check::Any parse_check(py::handle source) {
   if (kind == "Probe") return check::Probe{field(0), field(1), flag(2)};
   if (kind == "InputIs") return check::InputIs{fields[0].cast<std::size_t>(), &tensor_of(field(1))};
   if (kind == "InputProbe") return check::InputProbe{field(0), field(1)};
+  if (kind == "CallProbe") return check::CallProbe{field(0), field(1)};
   if (kind == "InputsLack") return check::InputsLack{optional(0)};
   if (kind == "InputsAreNot") {
     check::InputsAreNot held;
@@ -235,7 +242,7 @@ check::Any parse_check(py::handle source) {
     return inputs;
   }
   if (kind == "PositionalCount" && current_facts != nullptr)
-    return check::PositionalCount{current_facts->positional_count};
+    return check::PositionalCount{py::len(current_facts->args)};
   throw py::type_error("not a check that can be made here: " + std::string(kind));
 }
 

@@ -18,7 +18,8 @@ namespace kiln::python {
 /// What a guard may know of the call that asks it.
 struct CallFacts {
   std::span<const at::Tensor> inputs;
-  std::size_t positional_count = 0;
+  py::handle args;
+  py::handle kwargs;
   std::span<const py::dict> input_attributes;
 };
 
@@ -102,12 +103,16 @@ struct InputProbe {
   PyObject* read;
   PyObject* expected;
 };
+struct CallProbe {
+  PyObject* read;
+  PyObject* expected;
+};
 struct PositionalCount {
   std::size_t count;
 };
 
 using Any = std::variant<Entries, Instance, Items, Cell, Function, Metadata, Probe, InputFlags, InputIs, InputsAreNot,
-                         InputsLack, InputProbe, PositionalCount>;
+                         InputsLack, InputProbe, CallProbe, PositionalCount>;
 
 }  // namespace check
 

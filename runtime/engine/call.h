@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <span>
@@ -117,6 +118,8 @@ class Call {
   }
   /// Asked within `run_plan`, between the steps of the plan. It throws an `Interrupted` to end the call.
   virtual void check_for_interrupt() {}
+  /// Asked within `run_plan`, of an error from an op. It throws an `Interrupted` where the error stands for one.
+  virtual void pass_on_interrupt(const std::exception& /*error*/) {}
   /// Called once for each cause. It may throw.
   virtual void warn(const std::string& message) = 0;
 

@@ -51,20 +51,36 @@ struct RevocableRun {
   std::int64_t draws = 0;
 };
 
-/// Whether a value guard depends on an input, so that other inputs may lead the model to change its state again.
-bool is_steered_by_inputs(const ir::Trace& trace) {
-  std::vector<bool> from_inputs(trace.value_count);
-  for (const ir::ValueId input : trace.inputs) from_inputs[input] = true;
-  return std::ranges::any_of(trace.nodes, [&](const ir::TraceNode& node) {
-    bool reads_inputs = false;
+/// For each node, whether it is a value guard that depends on one of `sources`.
+std::vector<bool> guards_on(const ir::Trace& trace, std::span<const ir::ValueId> sources) {
+  std::vector<bool> depends(trace.value_count);
+  for (const ir::ValueId source : sources) depends[source] = true;
+  std::vector<bool> guards;
+  for (const ir::TraceNode& node : trace.nodes) {
+    bool reads_source = false;
     for (const ir::NamedArgument& argument : node.arguments) {
-      ir::for_each_value(argument.value, [&](ir::ValueId id) { reads_inputs |= from_inputs[id]; });
+      ir::for_each_value(argument.value, [&](ir::ValueId id) { reads_source |= depends[id]; });
     }
     for (const ir::Argument& result : node.results) {
-      ir::for_each_value(result, [&](ir::ValueId id) { from_inputs[id] = reads_inputs; });
+      ir::for_each_value(result, [&](ir::ValueId id) { depends[id] = reads_source; });
     }
-    return reads_inputs && ir::is_value_guard(node);
-  });
+    guards.push_back(reads_source && ir::is_value_guard(node));
+  }
+  return guards;
+}
+
+/// Whether other inputs may lead the model to change again what `first` changed, as they may a running maximum. Where
+/// it only filled a cache, that takes a branch on both the inputs and the cache.
+bool may_change_again(const RevocableRun& first, const BoundTrace& next) {
+  const ir::Trace& trace = next.guarded->trace;
+  std::vector<ir::ValueId> cached;
+  for (std::size_t i = 0; i < next.captures.size(); ++i) {
+    if (first.undo.has_allocated(next.captures[i])) cached.push_back(trace.captures[i].value);
+  }
+  const bool only_filled = first.undo.written().empty() && first.changes.kind == HostChanges::Kind::Fill;
+  const std::vector<bool> on_inputs = guards_on(trace, trace.inputs);
+  const std::vector<bool> on_state = only_filled ? guards_on(trace, cached) : on_inputs;
+  return !std::ranges::equal(on_inputs, on_state, [](bool a, bool b) { return !(a && b); });
 }
 
 bool have_equal_outputs(const RecordedCall& first, const RecordedCall& next) {
@@ -83,7 +99,7 @@ bool was_initialisation(const RevocableRun& first, const RecordedCall& next, Exa
   const HostChanges::Kind kind = first.changes.kind;
   const bool wrote = !first.undo.written().empty();
   if (kind == Advance || (example == Example::MadeUp && (wrote || kind == Fill))) return false;
-  if ((wrote || kind == Rebuild) && is_steered_by_inputs(next.entry.trace.guarded->trace)) return false;
+  if (may_change_again(first, next.entry.trace)) return false;
   return next.is_random || have_equal_outputs(first.recorded, next);
 }
 
@@ -98,6 +114,8 @@ std::optional<DryRun> settled_run(RevocableRun& first, Call& call, const Store& 
     const std::vector<at::Tensor> written = next.undo.written();
     next.take_back();
     if (next.recorded.entry.is_refused()) break;
+    // State that the first run made and each run updates holds the example, and has no earlier values to go back to.
+    if (std::ranges::any_of(written, [&](const at::Tensor& one) { return first.undo.has_allocated(one); })) break;
     if (std::ranges::any_of(first.undo.written(),
                             [&](const auto& one) { return record::shares_storage(one, written); })) {
       first.undo.undo_writes_to(written);
@@ -110,15 +128,13 @@ std::optional<DryRun> settled_run(RevocableRun& first, Call& call, const Store& 
   return std::nullopt;
 }
 
-}  // namespace
-
-DryRun dry_run(Call& call, const Store& store, Example example) {
+DryRun dry_run(Call& call, const Store& store, Example example, bool may_start_again) {
   const Store::VersionPtr version = store.current();
   RevocableRun first(call, *version->weights);
   first.restore_arguments(call);
-  if (!first.changes.initialised.empty()) {
+  if (may_start_again && !first.changes.initialised.empty()) {
     first.take_back();
-    return dry_run(call, store, example);
+    return dry_run(call, store, example, false);
   }
   try {
     if (auto settled = settled_run(first, call, store, example)) return std::move(*settled);
@@ -131,6 +147,10 @@ DryRun dry_run(Call& call, const Store& store, Example example) {
   first.recorded.may_settle = false;
   return {std::move(first.recorded), version};
 }
+
+}  // namespace
+
+DryRun dry_run(Call& call, const Store& store, Example example) { return dry_run(call, store, example, true); }
 
 RecordedCall dry_replay(Call& call, const Weights& weights) {
   RevocableRun run(call, weights);

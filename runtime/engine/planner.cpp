@@ -29,8 +29,9 @@ std::string first_line_of(const std::exception& error) {
 const Entry* twin_stored_since(const Entry& entry, const Call& call, const Store::Version& seen,
                                const Store::Version& now) {
   const auto twin = std::ranges::find_if(now.entries, [&](const EntryPtr& other) {
-    return std::ranges::find(seen.entries, other) == seen.entries.end() && other->is_twin_of(entry) &&
-           (other->plan() || !entry.planned()) && other->plan_serves(call.inputs());
+    // New weights give every entry a copy, which keeps its `usage`.
+    return std::ranges::find(seen.entries, other->usage, &Entry::usage) == seen.entries.end() &&
+           other->is_twin_of(entry) && (other->plan() || !entry.planned()) && other->plan_serves(call.inputs());
   });
   return twin == now.entries.end() ? nullptr : twin->get();
 }
@@ -113,7 +114,8 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
           entry.plan()->run(call.inputs(), entry.trace.captures, threads, symbols, [&] { call.check_for_interrupt(); });
     } catch (const Interrupted&) {
       throw;
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
+      call.pass_on_interrupt(error);
       result.status = PlanResult::Status::Faulted;
     }
   });

@@ -13,7 +13,7 @@
 namespace kiln::runtime {
 
 void ReplayCall::run_original() {
-  auto outputs = interpret(trace_->guarded->trace, traced_inputs(), trace_->captures);
+  auto outputs = interpret(trace_->guarded->trace, traced_inputs(), trace_->captures, [&] { check_for_interrupt(); });
   if (!outputs) throw GuardMissed();
   outputs_ = std::move(*outputs);
 }

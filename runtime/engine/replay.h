@@ -27,6 +27,7 @@ class ReplayCall final : public Call {
     return host_->run_plan(guard, work);
   }
   void check_for_interrupt() override { host_->check_for_interrupt(); }
+  void pass_on_interrupt(const std::exception& error) override { host_->pass_on_interrupt(error); }
   void warn(const std::string& message) override { host_->warn(message); }
   [[nodiscard]] bool is_replay() const override { return true; }
 

@@ -50,7 +50,8 @@ std::vector<AtenCall> resolve_calls(const ir::Trace& trace, std::span<const at::
 }  // namespace
 
 std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::span<const at::Tensor> inputs,
-                                                 std::span<const at::Tensor> captures) {
+                                                 std::span<const at::Tensor> captures,
+                                                 c10::function_ref<void()> between_ops) {
   // Resolving every op first means that one which this process lacks leaves nothing half done.
   const std::vector<AtenCall> calls = resolve_calls(trace, inputs);
   const auto dying = last_uses(trace);
@@ -67,6 +68,7 @@ std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::sp
   const bool gradients = c10::GradMode::is_enabled();
   for (std::size_t n = 0; n < calls.size(); ++n) {
     const c10::AutoGradMode mode(gradients && trace.nodes[n].grad_enabled);
+    if (between_ops) between_ops();
     if (n == revocable) undo.reset();
     if (!calls[n](read, define, undo ? &*undo : nullptr)) {
       if (undo) undo->roll_back();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/TensorBody.h>
+#include <c10/util/FunctionRef.h>
 
 #include <optional>
 #include <span>
@@ -14,6 +15,7 @@ namespace kiln::runtime {
 /// the trace's, and give any symbols their values. Returns nothing where a value guard misses, having taken back its
 /// writes and random draws.
 std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::span<const at::Tensor> inputs,
-                                                 std::span<const at::Tensor> captures);
+                                                 std::span<const at::Tensor> captures,
+                                                 c10::function_ref<void()> between_ops = {});
 
 }  // namespace kiln::runtime

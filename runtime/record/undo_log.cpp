@@ -65,8 +65,12 @@ void UndoLog::after_op(const OpTraits& traits, c10::ArrayRef<c10::IValue> result
   });
 }
 
+bool UndoLog::has_allocated(const at::Tensor& tensor) const {
+  return allocated_.contains(tensor.storage().unsafeGetStorageImpl());
+}
+
 void UndoLog::keep(const at::Tensor& tensor, bool with_values) {
-  if (allocated_.contains(tensor.storage().unsafeGetStorageImpl())) return;
+  if (has_allocated(tensor)) return;
   const at::Tensor place = tensor.variable_data();
   const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
   changes_.push_back({decltype(Change::tensor)(tensor.getIntrusivePtr()), place,
@@ -93,8 +97,9 @@ void UndoLog::undo_writes_to(std::span<const at::Tensor> tensors) {
 }
 
 void UndoLog::spare(const at::Tensor& tensor) {
-  std::erase_if(changes_,
-                [&](const Change& one) { return one.tensor._unsafe_get_target() == tensor.unsafeGetTensorImpl(); });
+  std::erase_if(changes_, [&](const Change& one) {
+    return one.tensor._unsafe_get_target() == tensor.unsafeGetTensorImpl() || shares_storage(one.place, {&tensor, 1});
+  });
 }
 
 void UndoLog::rewind_generators() {

@@ -30,6 +30,8 @@ class UndoLog {
 
   /// A tensor over the memory of each change that is still to be undone.
   [[nodiscard]] std::vector<at::Tensor> written() const;
+  /// Whether the run allocated the tensor's memory, so that no write to it is undone.
+  [[nodiscard]] bool has_allocated(const at::Tensor& tensor) const;
   /// Undoes the changes to memory that one of `tensors` shares.
   void undo_writes_to(std::span<const at::Tensor> tensors);
   /// Lets the changes to this very tensor stand for good.

@@ -12,14 +12,11 @@ from typing import Any
 
 import torch
 
+from .._guards.monitor import Abandoned
 from . import tensor_ops
 
 # Every integer up to this is a float too.
 _LARGEST_EXACT = 2**53
-
-
-class Abandoned(BaseException):
-    """Ends the run from within. The model's own `except Exception` lets it pass."""
 
 
 class Uses:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._guards import bytecode, monitor
+from .._guards.locks import HAND_OVERS
 from .._guards.watch import LastRun, Watch
-from .stand_in import Abandoned, StandIn, Uses, is_live
+from .stand_in import StandIn, Uses, is_live, read
 
 
 class NeedsValues(Exception):
@@ -46,13 +47,13 @@ class FloatWatch(Watch):
         """A run that needs a value, or keeps a stand-in, is taken back and made again with real floats."""
         try:
             result = super().run(*self._with_stand_ins(args, kwargs))
-        except Abandoned:
-            raise NeedsValues(*self._uses.needed or self._names) from None
         except Exception:
             # The stand-ins may be the cause. If not, the error comes again.
             raise NeedsValues(*self._names) from None
         finally:
             self._uses.thread = self._uses.excused = None
+        if self._abandoned:
+            raise NeedsValues(*self._uses.needed or self._names)
         if needed := self._uses.needed.union(*(stand_in._kiln_sources for stand_in in self._kept())):
             raise NeedsValues(*needed)
         return result
@@ -72,28 +73,26 @@ class FloatWatch(Watch):
 
     def on_start(self, frame: FrameType) -> None:
         super().on_start(frame)
-        # What could not be taken back has not happened yet.
-        if self._surroundings.logged_at or self._unseen_state():
-            self._abandon(self._names)
+        # The line is yet to be written, and the run with real floats will write it.
+        if self._surroundings.logged_at or frame.f_code in HAND_OVERS:
+            self._abandon()
+
+    def on_raise(self, error: BaseException) -> None:
+        """Compiled code that insists on a real float raises an error, which the model might catch."""
+        if type(error) is TypeError and StandIn.__name__ in str(error):
+            self._uses.needed |= self._names
+            self._abandon()
 
     def on_call(self, frame: FrameType, offset: int, function: Any, first_argument: Any) -> None:
         # `type` tells a stand-in from a float, which only PyTorch's search for `__torch_function__` should.
         if frame.f_globals is not vars(torch.overrides):
             if function is type and is_live(first_argument):
-                self._abandon(first_argument._kiln_sources)
+                read(first_argument)
             elif function is map and first_argument is type:
-                self._abandon(self._names)
+                self._abandon()
         if function is float and is_live(first_argument):
             self._keep_through_conversion(frame, offset, first_argument)
         super().on_call(frame, offset, function, first_argument)
-
-    def _refuse(self, reason: str) -> None:
-        # What is refused, such as printing, has not happened yet.
-        self._abandon(self._names)
-
-    def _abandon(self, needed: frozenset[str]) -> None:
-        self._uses.needed |= needed
-        raise Abandoned
 
     def _keep_through_conversion(self, frame: FrameType, offset: int, stand_in: StandIn) -> None:
         """`ratio = float(ratio)`, as torchvision has it, leaves a float as it is. But `float()` must return a real one,

@@ -1,7 +1,9 @@
 """What a run learns of its tensor arguments beyond the dtypes, sizes and strides that a signature holds."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from .namespace import instance_dict
 from .reads import Reads, version_of
 
 _Property = Callable[[torch.Tensor], object]
+# An argument's position or keyword, then positions within it.
+_Path = tuple[int | str, ...]
 
 # Each becomes a guard where the code names it.
 _PROPERTIES: dict[str, _Property] = {
@@ -40,6 +44,10 @@ class Arguments:
         # By position, those that it may have compared with one another, and those that it used as keys.
         self._compared: set[int] = set()
         self._hashed: set[int] = set()
+        self._containers: dict[_Path, Any] = {}
+
+    def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._containers = dict(_containers_among(args, kwargs))
 
     def __contains__(self, value: object) -> bool:
         return any(value is tensor for tensor in self._tensors)
@@ -87,7 +95,23 @@ class Arguments:
         found = self._attribute_checks() + self._property_checks()
         if self.asked_for_identity and self._reads.tensors and not self.held():
             found.append(checks.InputsAreNot(tuple(self._reads.tensors)))
+        if self.asked_for_identity:
+            found += self._container_checks()
+            if "_base" in self._reads.tensor_names and any(tensor._is_view() for tensor in self._tensors):
+                self._reads.obstacle = ("it uses the `_base` of an argument", "_base")
         return found
+
+    def _container_checks(self) -> list[checks.Check]:
+        """A signature does not tell a container that the model holds from an equal one."""
+        kinds = {(type(one), len(_items_of(one))) for one in self._containers.values()}
+        reached = self._reads.reached_of_types({cls for cls, _ in kinds}) if kinds else ()
+        held = {id(one): one for one in reached if (type(one), len(_items_of(one))) in kinds}
+
+        def held_among(containers: Iterable[tuple[_Path, object]]) -> tuple[object, ...]:
+            return tuple((path, id(one)) for path, one in containers if id(one) in held)
+
+        expected = held_among(self._containers.items())
+        return [checks.CallProbe(lambda *call: held_among(_containers_among(*call)), expected)] if held else []
 
     def _positions_within(self, value: object, depth: int = _DEEPEST_CONTAINER) -> set[int]:
         """A tensor that was passed twice has its first position."""
@@ -130,7 +154,15 @@ class Arguments:
         ]
 
 
-def _items_of(value: Any) -> Iterable[object]:
+def _containers_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[_Path, object]]:
+    pending: list[tuple[_Path, object]] = [((key,), value) for key, value in (*enumerate(args), *kwargs.items())]
+    for path, value in pending:
+        if issubclass(type(value), list | tuple | dict | SimpleNamespace) or dataclasses.is_dataclass(value):
+            yield path, value
+            pending += (((*path, position), item) for position, item in enumerate(_items_of(value)))
+
+
+def _items_of(value: Any) -> tuple[object, ...]:
     if issubclass(type(value), list | tuple):
         return tuple(value)
     return tuple(dict.values(value if issubclass(type(value), dict) else instance_dict(value) or {}))

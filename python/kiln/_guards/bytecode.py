@@ -75,7 +75,7 @@ def names_in(code: CodeType) -> Names:
         if instructions[index].opname in _COMPARISONS and not _follows_constant(instructions, index)
     ]
     tests = [index for index in comparisons if instructions[index].opname == "IS_OP"]
-    formats = any(instruction.opname.startswith("FORMAT_") for instruction in instructions)
+    formats = any(one.opname.startswith("FORMAT_") or one.argrepr == "%" for one in instructions)
     return Names(
         frozenset(attributes | of_self),
         frozenset(of_self - attributes),

@@ -94,12 +94,19 @@ class InputProbe(NamedTuple):
     expected: object
 
 
+class CallProbe(NamedTuple):
+    """`read(args, kwargs)` gives `expected` for the call's arguments."""
+
+    read: Callable[[tuple[Any, ...], dict[str, Any]], object]
+    expected: object
+
+
 class PositionalCount(NamedTuple):
     """The call gives as many arguments by position as the recorded call did."""
 
 
 _OfState = Entries | Instance | Items | Cell | Function | Metadata | Probe
-_OfCall = InputFlags | InputIs | InputsAreNot | InputsLack | InputProbe | PositionalCount
+_OfCall = InputFlags | InputIs | InputsAreNot | InputsLack | InputProbe | CallProbe | PositionalCount
 Check = _OfState | _OfCall
 
 NEVER = Probe(bool, expected=True)

@@ -16,13 +16,19 @@ _EVENTS = sys.monitoring.events
 _TOOL_IDS = (4, 3, 5, 2, 1, 0)
 
 
+class Abandoned(BaseException):
+    """Ends the watched run from within. The model's own `except Exception` lets it pass."""
+
+
 class Listener(Protocol):
     # While this frame runs, only the starts of functions are delivered.
     quiet_frame: FrameType | None
+    # What to do when each of these frames is left.
+    exits: dict[FrameType, Callable[[], None]]
 
     def on_start(self, frame: FrameType) -> None: ...
     def on_call(self, frame: FrameType, offset: int, function: object, first_argument: object) -> None: ...
-    def on_quiet_end(self) -> None: ...
+    def on_raise(self, error: BaseException) -> None: ...
     def on_error(self, error: Exception) -> None:
         """Takes what the listener itself raised, which would otherwise be raised inside the watched code."""
 
@@ -57,9 +63,13 @@ def _on_call(code: CodeType, offset: int, function: object, first_argument: obje
 
 
 def _on_leave(code: CodeType, offset: int, result: object) -> None:
-    if (listener := _listeners.get(get_ident())) and listener.quiet_frame is sys._getframe(1):
-        listener.quiet_frame = None
-        listener.on_quiet_end()
+    if (listener := _listeners.get(get_ident())) and (action := listener.exits.pop(sys._getframe(1), None)):
+        action()
+
+
+def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
+    if listener := _listeners.get(get_ident()):
+        listener.on_raise(error)
 
 
 def _on_instruction(code: CodeType, offset: int) -> None:
@@ -75,6 +85,7 @@ _CALLBACKS = {
     _EVENTS.PY_RETURN: _on_leave,
     _EVENTS.PY_YIELD: _on_leave,
     _EVENTS.PY_UNWIND: _on_leave,
+    _EVENTS.RAISE: _on_raise,
 }
 
 

@@ -61,14 +61,13 @@ def read_memory(value: Any) -> object:
 
 
 def write_memory(value: Any, contents: Any) -> None:
-    """Takes what `read_memory` gave. The memory of an array of objects holds references, which cannot be written so."""
+    """Takes what `read_memory` gave. A field of objects holds references, which cannot be written so."""
     if isinstance(contents, str) or "O" in contents[0]:
         return
-    _, shape, data = contents
+    data = contents[-1]
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray):
-        value.shape = shape
-        value[...] = numpy.frombuffer(data, value.dtype).reshape(shape)
+        value.flat = numpy.frombuffer(data, value.dtype)
     elif isinstance(value, bytearray | array.array):
         value[:] = data if isinstance(value, bytearray) else array.array(value.typecode, data)  # type: ignore[call-overload]
     else:

@@ -17,7 +17,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -198,6 +198,14 @@ class Reads:
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor, _, _ in self._tensors]
 
+    @property
+    def versions(self) -> list[tuple[torch.Tensor, int | None]]:
+        """Each tensor with its version when it was reached."""
+        return [(tensor, version) for tensor, _, version in self._tensors]
+
+    def reached_of_types(self, types: Collection[type]) -> list[Any]:
+        return [value for value in self._seen.values() if type(value) in types]
+
     def has_reached(self, value: object) -> bool:
         return id(value) in self._seen
 
@@ -211,6 +219,7 @@ class Reads:
         found = list(self._checks)
         for key, namespace in self._namespaces.items():
             found += [(check, namespace.via) for check in namespace.checks(*(moded if key in self._moded else plain))]
+        found += [(checks.Entries(vars(one), {}, names, False), via) for one, via in self._bare or () if vars(one)]
         for namespace, named in self._globals.values():
             found += [(check, "") for check in namespace.checks(frozenset(named), _IGNORED)]
         for tensor, via, _ in self._tensors:
@@ -382,6 +391,8 @@ class Reads:
         elif cls is functools._lru_cache_wrapper:
             self._caches.append((value, via))
             self._follow_cache(value, via)
+        elif cls.__module__ == "numpy" and cls.__name__ == "ndarray" and value.dtype == object:
+            self.probe(lambda: tuple(value.flat), via, write=functools.partial(_refill_array, value))
         elif hasattr(cls, "__buffer__") and (cls.__module__ != "numpy" or hasattr(cls, "__setitem__")):
             self.probe(functools.partial(read_memory, value), via, write=functools.partial(write_memory, value))
         elif isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
@@ -440,6 +451,11 @@ def _delegate_of(value: Any) -> Any:
 def _refill(container: Any, items: tuple[Any, ...]) -> None:
     container.clear()
     (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _refill_array(array: Any, items: tuple[Any, ...]) -> None:
+    for position, item in enumerate(items):
+        array.flat[position] = item
 
 
 def _reorder(mapping: collections.OrderedDict[Any, Any], keys: tuple[Any, ...]) -> None:

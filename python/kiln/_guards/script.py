@@ -16,10 +16,12 @@ _OBJECTIONS = {
     "prim::Print": "it prints from TorchScript",
     "prim::fork": "it forks a task in TorchScript",
     "prim::tolist": "it calls tolist() in TorchScript",
+    "aten::storage_offset": "it asks in TorchScript where a tensor lies in its storage",
     "aten::save": "it writes a file from TorchScript",
     "aten::manual_seed": "it seeds the generator from TorchScript",
 }
 _HOLDERS = (torch.ScriptObject, torch._C.ParameterDict, torch._C.BufferDict)
+_IDENTITY_TESTS = ("aten::__is__", "aten::__isnot__")
 _ACCESSES = ("prim::GetAttr", "prim::SetAttr")
 # What a graph asks of autograd, as the attribute that Python code would name.
 _ATTRIBUTES = {"prim::requires_grad": "requires_grad", "prim::grad": "grad", "aten::is_grad_enabled": "requires_grad"}
@@ -74,6 +76,8 @@ class ScriptState:
         for node in block.nodes():
             kind = node.kind()
             self.objection = self.objection or _OBJECTIONS.get(kind, "")
+            if kind in _IDENTITY_TESTS and all("Tensor" in str(side.type()) for side in node.inputs()):
+                self.objection = self.objection or "it compares two tensors with `is` in TorchScript"
             if kind in _ATTRIBUTES:
                 self.names.add(_ATTRIBUTES[kind])
             if kind in _ACCESSES:

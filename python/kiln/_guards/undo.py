@@ -2,37 +2,43 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
-import pickle
-import random
-import sys
-import threading
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._C import ChangeKind
+from .._C import ChangeKind, same_value
 from . import checks
 from .changes import Change, is_unset, separate_changes
 from .checks import MISSING, Check
-from .reads import Reads
+from .reads import Reads, version_of
+
+# Each costs two comparisons of all the state in reach.
+_MOST_UNREPEATED_CALLS = 64
 
 
 class Undo:
     """A guard's checks hold the state from before the run. This adds the state that no guard needs."""
 
-    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+    def __init__(self, modules: Collection[torch.nn.Module]) -> None:
         self.kind = ChangeKind.NONE
-        # The weights that lazy layers have made, which stay, with all else that those layers changed in themselves.
+        # The tensors that keep their values: those that lazy layers made, and those that unrepeated code wrote.
         self.initialised: list[torch.Tensor] = []
+        # The `id` of the code of each function behind an `lru_cache`.
+        self.memoised: set[int] = set()
         self._found: list[tuple[Check, str]] = [
             (checks.named_entries(vars(module), frozenset({"training"})), "training") for module in modules
         ]
-        self._modules: list[torch.nn.Module] = []
+        self._modules = list(modules)
         self._lazy: list[torch.Tensor] = []
         self._changes: list[Change] = []
+        self._spared: set[tuple[int, object]] = set()
+        self._unrepeated_calls = 0
+        self._is_in_unrepeated = False
 
     def note(self, value: Any) -> None:
         """Takes each object that the run reaches, before the run can change it."""
@@ -44,15 +50,38 @@ class Undo:
         elif cls is torch.nn.Parameter:
             for name in ("requires_grad", "grad"):
                 self._keep(functools.partial(getattr, value, name), functools.partial(setattr, value, name))
-        elif accessors := _generator_state(value):
-            read, write = accessors
-            self._keep(lambda: pickle.dumps(read()), lambda state: write(pickle.loads(state)))
+        elif cls is functools._lru_cache_wrapper and value.cache_info().maxsize != 0:
+            self.memoised.add(id(getattr(inspect.unwrap(value), "__code__", None)))
+
+    def awaits_lazy_layers(self) -> bool:
+        return any(map(is_lazy, self._lazy)) or any("_initialize_hook" in vars(module) for module in self._modules)
+
+    def begin_unrepeated(self, reads: Reads) -> Callable[[], None] | None:
+        """An import or a memoised function will not run again, so what it changes stays. Returns what ends it."""
+        if self._is_in_unrepeated or self._unrepeated_calls == _MOST_UNREPEATED_CALLS:
+            return None
+        self._is_in_unrepeated = True
+        self._unrepeated_calls += 1
+        before, versions = self._changed_values(reads), {id(tensor): version_of(tensor) for tensor in reads.tensors}
+
+        def end() -> None:
+            self._is_in_unrepeated = False
+            after = self._changed_values(reads)
+            self._spared.update(key for key in after if key not in before or not same_value(before[key], after[key]))
+            self.initialised += (one for one, old in reads.versions if version_of(one) != versions.get(id(one), old))
+
+        return end
 
     def find_changes(self, reads: Reads) -> None:
-        self.initialised = [weight for weight in self._lazy if not is_lazy(weight)]
-        spared = {id(part) for module in self._modules if self._was_lazy(module) for part in _parts_of(module)}
-        _, changes = separate_changes(reads.finish() + self._found)
-        self._changes = [change for change in changes if id(change.check[0]) not in spared]
+        made = [weight for weight in self._lazy if not is_lazy(weight)]
+        self.initialised += made
+        # All that a lazy layer changed in itself goes with its weights.
+        layers = {id(part) for module in self._modules if made and _owns(module, made) for part in _parts_of(module)}
+        for change in separate_changes(reads.finish() + self._found)[1]:
+            holder = id(change.check[0])
+            values = {key: pair for key, pair in change.values.items() if (holder, key) not in self._spared}
+            if holder not in layers and (values or not change.values):
+                self._changes.append(dataclasses.replace(change, values=values))
         self.kind = _kind_of(self._changes)
 
     def put_back(self) -> None:
@@ -62,9 +91,9 @@ class Undo:
     def _keep(self, read: Any, write: Any) -> None:
         self._found.append((checks.Probe(read, read(), write=write), ""))
 
-    def _was_lazy(self, module: torch.nn.Module) -> bool:
-        own = (*module.parameters(recurse=False), *module.buffers(recurse=False)) if self.initialised else ()
-        return any(weight is made for weight in own for made in self.initialised)
+    def _changed_values(self, reads: Reads) -> dict[tuple[int, object], object]:
+        _, changes = separate_changes(reads.finish() + self._found)
+        return {(id(change.check[0]), key): new for change in changes for key, (_, new) in change.values.items()}
 
 
 @contextlib.contextmanager
@@ -85,20 +114,9 @@ def _parts_of(module: torch.nn.Module) -> list[object]:
     return [module, vars(module), *(table for table in vars(module).values() if isinstance(table, dict))]
 
 
-def _generator_state(value: Any) -> tuple[Any, Any] | None:
-    """How to read and write the state of one of Python's or NumPy's generators."""
-    numpy = sys.modules.get("numpy.random")
-    # Another thread may draw from a global generator meanwhile, and would get the same numbers again.
-    if threading.active_count() > 1 and (value is random._inst or (numpy and value is numpy.mtrand._rand)):
-        return None
-    cls = type(value)
-    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
-        return value.getstate, value.setstate
-    if numpy and issubclass(cls, numpy.RandomState):
-        return functools.partial(value.get_state, legacy=False), value.set_state
-    if numpy and issubclass(cls, numpy.Generator):
-        return lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state")
-    return None
+def _owns(module: torch.nn.Module, weights: list[torch.Tensor]) -> bool:
+    own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return any(one is weight for one in own for weight in weights)
 
 
 def _kind_of(changes: list[Change]) -> ChangeKind:
@@ -108,7 +126,9 @@ def _kind_of(changes: list[Change]) -> ChangeKind:
     if any(change.variable == "training" for change in changes):
         return ChangeKind.ADVANCE
     replaced = [(old, new) for old, new in pairs if not _is_fill(old, new)]
-    if any(type(old) in (int, float) for old, _ in replaced) and not any(_holds_tensor(new) for _, new in pairs):
+    if any(type(old) in (int, float, str, tuple) for old, _ in replaced) and not any(
+        _holds_tensor(new) for _, new in pairs
+    ):
         return ChangeKind.ADVANCE
     return ChangeKind.REBUILD if replaced else ChangeKind.FILL
 
@@ -157,6 +177,5 @@ def _put_back_entries(check: checks.Entries, values: dict[Any, tuple[Any, Any]])
         elif dict.__contains__(mapping, key):
             base.__delitem__(mapping, key)
     if check.inverted and list(map(id, dict.keys(mapping))) != list(map(id, check.expected)):
-        for key, value in check.expected.items():
-            base.__delitem__(mapping, key)
-            base.__setitem__(mapping, key, value)
+        for key in [key for key in check.expected if dict.__contains__(mapping, key)]:
+            base.__setitem__(mapping, key, base.pop(mapping, key))

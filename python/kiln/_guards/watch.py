@@ -103,6 +103,7 @@ class Watch:
         self._last = last
         self._forward = forward
         self.quiet_frame: FrameType | None = None
+        self.exits: dict[FrameType, Callable[[], None]] = {}
         self._modules = modules
         self._undo = Undo(modules) if revocable else None
         self._reads = Reads(modules, self._undo.note if self._undo else None)
@@ -122,17 +123,23 @@ class Watch:
         self._uses_grad_mode = False
         self._heard = False
         self._refusal = ""
+        self._abandoned = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result is None where a revocable run was abandoned."""
+        self._arguments.note_call(args, kwargs)
         # TorchScript's executor would rewrite its graphs into kernels that the recorder cannot see.
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             monitor.listen(self)
             try:
                 _announce()
                 return self._forward(*args, **kwargs)
+            except monitor.Abandoned:
+                self._abandoned = True
             finally:
                 monitor.stop()
                 self.quiet_frame = None
+                self.exits.clear()
 
     def reach(self, value: object) -> None:
         """Notes something that the run is given and the call's signature does not describe, such as a class."""
@@ -157,6 +164,9 @@ class Watch:
             self._refusal = (
                 f"it returns {unlisted_result}, which a trace cannot stand for ({_definition(self._forward)})"
             )
+        self._refusal = self._refusal or self._locks.objection()
+        if self._locks.saw_other_state and not changes and not self._refusal:
+            kept.append(checks.NEVER)
         held = self._arguments.held()
         kept += held + self._arguments.finish(outputs) + self._second_look(changes)
         ignores_grad_mode = not self._uses_grad_mode and not self._reads.asks_about_gradients
@@ -170,7 +180,7 @@ class Watch:
             ignores_grad_mode,
             self._arguments.distinct_positions(),
             self._arguments.bases(),
-            self._locks.taken,
+            next(iter(self._locks.shared()), None),
         )
 
     def _second_look(self, changes: list[Change]) -> list[checks.Check]:
@@ -226,6 +236,15 @@ class Watch:
         if not self._undo:
             monitor.stop()
 
+    def _abandon(self) -> None:
+        """Ends a revocable run before it does what could not be taken back. Its clean-up then runs undisturbed."""
+        if self._undo and not self._abandoned and not self._undo.awaits_lazy_layers():
+            self._abandoned = True
+            raise monitor.Abandoned
+
+    def on_raise(self, error: BaseException) -> None:
+        pass
+
     def on_error(self, error: Exception) -> None:
         self._refuse(f"its run cannot be followed: {error!r}")
 
@@ -234,6 +253,8 @@ class Watch:
         if self.quiet_frame:
             if self.quiet_frame.f_globals["__name__"] == "logging":
                 self._surroundings.on_logging(frame)
+            elif code.co_name == "<module>":
+                self._enter_unrepeated(frame)
             return
         self._heard = True
         if (id(code), id(frame.f_globals)) not in self._started:
@@ -245,6 +266,10 @@ class Watch:
                 return
             self._started[id(code), id(frame.f_globals)] = code
             self._scan(frame)
+            if self._undo and self._unseen_state():
+                self._abandon()
+        if self._undo and id(code) in self._undo.memoised:
+            self._enter_unrepeated(frame)
         if code is _IMPORT_MODULE:
             self._note_import(frame.f_locals["name"], frame.f_locals["package"])
         if id(code) in self._reads_dict:
@@ -258,11 +283,21 @@ class Watch:
         elif _reads_encodings(frame):
             self._refuse("it reads a tokenizer's encodings")
 
+    def _enter_unrepeated(self, frame: FrameType) -> None:
+        if self._undo and (end := self._undo.begin_unrepeated(self._reads)):
+            self.exits[frame] = end
+
+    def _leave_quiet(self) -> None:
+        self.quiet_frame = None
+        self._reach_imports()
+
     def _enter_quiet(self, frame: FrameType) -> None:
         self.quiet_frame = frame
+        self.exits[frame] = self._leave_quiet
         self._surroundings.on_logging(frame)
         if not self._surroundings.on_environment(frame):
             self._refuse("it sets an environment variable")
+            self._abandon()
 
     def _scan(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -271,7 +306,8 @@ class Watch:
         own = names.of_self & COMMON_NAMES
         is_tensors = bool(own) and isinstance(frame.f_locals.get("self"), torch.Tensor)
         self._reads.name_attributes(names.attributes | {code.co_name}, frozenset() if is_tensors else own)
-        self._reads.name_globals(frame.f_globals, names.globals)
+        by_key = names.attributes if "globals" in names.globals else frozenset()
+        self._reads.name_globals(frame.f_globals, names.globals | by_key)
         self._reads.name_globals(frame.f_builtins, names.globals.difference(frame.f_globals))
         for name in names.imports:
             self._note_import(name, frame.f_globals.get("__package__"))
@@ -302,9 +338,9 @@ class Watch:
         self._imports.add(name.partition(".")[0])
         with contextlib.suppress(ImportError):
             self._imports.add(importlib.util.resolve_name(name, package))
-        self.on_quiet_end()
+        self._reach_imports()
 
-    def on_quiet_end(self) -> None:
+    def _reach_imports(self) -> None:
         for name in self._imports & sys.modules.keys():
             self._imports.remove(name)
             self._reads.reach(sys.modules[name], "")
@@ -323,13 +359,13 @@ class Watch:
             self._arguments.note_hash(first_argument)
             if is_users(frame.f_code) or (frame.f_back and is_users(frame.f_back.f_code)):
                 self._reads.read_identity_of(first_argument)
-        elif function is operator.is_ or function is operator.is_not:
-            self._arguments.asked_for_identity = True
-            self._arguments.note_comparison(frame.f_locals.values())
         elif any(function is cls for cls in _GETTER_CLASSES):
             self._reads.name_paths([first_argument])
         elif type(function) in _GETTER_CLASSES:
-            self._reads.name_paths(gc.get_referents(function))
+            self._reads.name_paths(held := gc.get_referents(function))
+            if type(function) is operator.methodcaller:
+                for name in (one for one in held if type(one) is str):
+                    self._on_indirect_call(frame, getattr(type(first_argument), name, None), first_argument)
         elif script.is_script(function):
             self._on_script_call(function)
         elif script.is_read(function := purity.bound_again(function, first_argument)):
@@ -340,11 +376,9 @@ class Watch:
                 self._differentiable = False
             if name.endswith(".__getattribute__") and is_users(frame.f_code):
                 self._on_getattribute(frame, offset, function, first_argument)
-            if name.startswith("_thread.") and (
-                objection := self._locks.on_call(frame, offset, function, first_argument)
-            ):
-                self._refuse(objection)
-            self._on_native_call(name, function, first_argument)
+            if name.startswith("_thread."):
+                self._locks.on_call(frame, offset, function, first_argument)
+            self._on_native_call(frame, name, function, first_argument)
 
     def _is_asked_of_argument(self, question: object, function: object, first_argument: object) -> bool:
         if function is map:
@@ -381,9 +415,23 @@ class Watch:
             if not script.is_mode(read.__self__, name, self._modules):
                 self._reads.probe(script.frozen_read(read, name), name)
 
-    def _on_native_call(self, name: str, function: Any, first_argument: Any) -> None:
-        if objection := purity.objection_to(name):
+    def _on_indirect_call(self, frame: FrameType, function: Any, first_argument: object) -> None:
+        """Compiled code is about to call `function`, which gives no event unless it is Python code."""
+        if callable(function) and (name := purity.native_name(function)):
+            self._on_native_call(frame, name, function, first_argument)
+
+    def _on_native_call(self, frame: FrameType, name: str, function: Any, first_argument: Any) -> None:
+        if type(function) is functools.partial:
+            given = (*function.args, *function.keywords.values(), first_argument)
+            self._on_indirect_call(frame, function.func, given[0])
+        elif objection := purity.objection_to(name):
             self._refuse(objection)
+            # What was entered must be left.
+            if not name.endswith(".__exit__"):
+                self._abandon()
+        elif function is operator.is_ or function is operator.is_not:
+            self._arguments.asked_for_identity = True
+            self._arguments.note_comparison(frame.f_locals.values())
         elif name.endswith(".set_eval_frame") and first_argument is not None:
             self._refuse("it calls code that torch.compile has compiled")
         elif name == "builtins.__import__" and isinstance(first_argument, str):
@@ -394,7 +442,14 @@ class Watch:
             self._reads.reads_tensors_whole = True
         elif name in ("builtins.str.format", "builtins.str.format_map"):
             template = getattr(function, "__self__", first_argument)
-            self._reads.name_attributes(re.findall(r"\.(\w+)", template) if isinstance(template, str) else ())
+            if isinstance(template, str):
+                self._reads.name_attributes(re.findall(r"\.(\w+)", template))
+            else:
+                self._reads.read_every_object()
+        elif name.endswith("TensorBase.numpy") and self._undo:
+            # The recorder would refuse this too, but could not take back a write to the array.
+            self._refuse("it takes a pointer to a tensor's memory, as numpy() does")
+            self._abandon()
         elif name.endswith("TensorBase.storage_offset"):
             if self._arguments.shares_memory_with(getattr(function, "__self__", first_argument)):
                 self._refuse("it asks where an argument lies in its storage")
@@ -411,12 +466,10 @@ class Watch:
             self._reads.read_whole(first_argument)
             self._reads.read_whole(getattr(function, "__self__", None))
         elif first_argument is monitor.NO_ARGUMENT:
-            if purity.reads_setting(name) and not isinstance(function, functools.partial):
+            if purity.reads_setting(name):
                 self._surroundings.note_setting(function)
-        elif (
-            name in _CALL_THEIR_ARGUMENT and callable(first_argument) and (inner := purity.native_name(first_argument))
-        ):
-            self._on_native_call(inner, first_argument, None)
+        elif name in _CALL_THEIR_ARGUMENT:
+            self._on_indirect_call(frame, first_argument, None)
 
 
 def _announce() -> None:

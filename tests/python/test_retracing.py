@@ -1,0 +1,151 @@
+"""kiln stops tracing where a trace gains nothing, and keeps nothing that the model has let go of."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import kiln
+import models
+from support import assert_as_eager, compiled_calls, ignoring
+
+
+def assign_checkpoint(model):
+    model.load_state_dict(models.mlp().state_dict(), assign=True)
+
+
+def assign_parameter(model):
+    model[0].weight = nn.Parameter(torch.randn_like(model[0].weight))
+
+
+def replace_child(model):
+    model[0] = models.mlp()[0].eval()
+
+
+@pytest.mark.usefixtures("no_grad")
+@pytest.mark.parametrize("replace", [assign_checkpoint, assign_parameter])
+def test_new_weight_objects_keep_the_trace_and_free_the_old_ones(replace):
+    model = models.mlp().eval()
+    fast, old = kiln.compile(model), []
+    assert_as_eager(fast, torch.randn(2, 4))
+    for _ in range(40):
+        old.append(weakref.ref(model[0].weight.untyped_storage()))
+        replace(model)
+        x = torch.randn(2, 4)
+        with compiled_calls(fast):
+            assert_close(fast(x), model(x))
+    gc.collect()
+    assert [storage for storage in old if storage() is not None] == []
+    assert (kiln.explain(fast).traces, kiln.explain(fast).compilations) == (1, 1)
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_weights_that_were_replaced_are_freed_by_traces_that_no_call_uses():
+    model = models.mlp().eval()
+    fast = kiln.compile(model)
+    for rows in (1, 2, 3):
+        assert_as_eager(fast, torch.randn(rows, 4))
+    old = weakref.ref(model[0].weight.untyped_storage())
+    assign_checkpoint(model)
+    assert_as_eager(fast, torch.randn(1, 4))
+    gc.collect()
+    assert old() is None
+    assert_as_eager(fast, torch.randn(3, 4))
+    assert kiln.explain(fast).traces == 3
+
+
+@pytest.mark.usefixtures("no_grad")
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize("replace", [assign_checkpoint, replace_child])
+def test_old_weights_do_not_pile_up_where_each_change_needs_a_trace(replace, as_function):
+    model = models.mlp().eval()
+    fast, old = kiln.compile((lambda x: model(x)) if as_function else model), []
+    for _ in range(20):
+        assert_as_eager(fast, torch.randn(2, 4))
+        old.append(weakref.ref(model[0].weight.untyped_storage()))
+        replace(model)
+    gc.collect()
+    assert sum(storage() is not None for storage in old) <= 3
+
+
+def train_step(model, make_optimizer):
+    optimizer = make_optimizer(model.parameters(), lr=0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+class Rebinding(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+        self.register_buffer("average", torch.zeros(3))
+
+    def forward(self, x):
+        y = self.layers(x).detach()
+        self.average = 0.9 * self.average + 0.1 * y.mean(0)
+        return y - self.average
+
+
+def with_history(model):
+    history = []
+    return lambda x: (history.append(x), model(x).detach() * len(history))[1]
+
+
+NEVER_COMPILED = {
+    "sgd": lambda model: train_step(model, torch.optim.SGD),
+    "adam": lambda model: train_step(model, torch.optim.Adam),
+    "rebound_buffer": lambda model: Rebinding(model).eval(),
+    "rebound_buffer_in_training": Rebinding,
+    "history": with_history,
+}
+
+
+@pytest.mark.parametrize("kind", NEVER_COMPILED)
+def test_what_keeps_falling_back_is_soon_traced_no_more(kind):
+    model = models.mlp()
+    twin, fast = NEVER_COMPILED[kind](copy.deepcopy(model)), kiln.compile(NEVER_COMPILED[kind](model))
+
+    def traces_after(calls):
+        for _ in range(calls):
+            x = torch.randn(2, 4)
+            assert_close(fast(x), twin(x))
+        return kiln.explain(fast).traces
+
+    with ignoring(kiln.FallbackWarning):
+        early = traces_after(30)
+        assert early <= 12
+        assert traces_after(200) == early
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_a_buffer_that_each_call_rebinds_does_not_have_the_model_described_each_time(monkeypatch):
+    fast = kiln.compile(Rebinding(models.mlp()).eval())
+    described, modules = [], nn.Module.modules
+    with ignoring(kiln.FallbackWarning):
+        for _ in range(30):
+            fast(torch.randn(2, 4))
+        monkeypatch.setattr(nn.Module, "modules", lambda self: (described.append(self), modules(self))[1])
+        for _ in range(100):
+            fast(torch.randn(2, 4))
+    assert sum(isinstance(module, Rebinding) for module in described) == 0
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_a_model_whose_state_settles_is_compiled_again():
+    scale = [0]
+    fast = kiln.compile(lambda x: x * scale[0])
+    with ignoring(kiln.FallbackWarning):
+        for scale[0] in [*range(30), *[7.5] * 300]:
+            fast(torch.ones(1))
+    assert_as_eager(fast, torch.randn(1))
