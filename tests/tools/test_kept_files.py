@@ -5,6 +5,7 @@ NAME.npz holds the inputs ("in.NAME") and eager's outputs ("out.NAME") for the f
 
 import io
 import pathlib
+import pickle
 import sys
 
 import numpy as np
@@ -30,6 +31,11 @@ FILES = [
     ("dynamic", "kiln_save"),
     ("cpp_batch", "kiln_save"),
     ("by_value", "kiln_save"),
+    ("sequential", "kiln_save"),
+    ("sequential", "torch_save"),
+    ("nested", "kiln_save"),
+    ("nested", "torch_save"),
+    ("closure", "kiln_save"),
 ]
 
 
@@ -97,3 +103,53 @@ def test_a_kept_original_that_was_saved_by_value_opens_under_the_python_that_sav
         with pytest.warns(kiln.SaveWarning, match="code that Python 3.12 compiled"):
             model = kiln.load(path, weights_only=False)
     torch.testing.assert_close(model(torch.from_numpy(inputs["x"])), torch.from_numpy(outputs["0"]))
+
+
+OPENERS = {
+    "kiln_save": lambda path: kiln.load(path, weights_only=False),
+    "torch_save": lambda path: torch.load(path, weights_only=False),
+    "pickle": lambda path: pickle.loads(path.read_bytes()),
+}
+needs_the_python_that_saved = pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="the file holds bytecode")
+
+
+def assert_gives_its_example(call, model, rows=slice(None)):
+    (x,), (y,) = (side.values() for side in example(model))
+    with torch.no_grad():
+        torch.testing.assert_close(call(torch.from_numpy(x[rows])), torch.from_numpy(y[rows]))
+
+
+@needs_the_python_that_saved
+@pytest.mark.parametrize(("model", "writer"), [("closure", "kiln_save"), *(("nested", writer) for writer in OPENERS)])
+def test_a_kept_original_runs_and_is_traced_again_for_another_size(model, writer):
+    fast = OPENERS[writer](KEPT / f"{model}_{writer}.pt")
+    assert_gives_its_example(kiln.original(fast), model)
+    assert_gives_its_example(fast, model)
+    assert_gives_its_example(fast, model, rows=slice(2))
+    assert (kiln.explain(fast).compiled_calls, kiln.explain(fast).fallback_calls) == (2, 0)
+
+
+@needs_the_python_that_saved
+@pytest.mark.parametrize("writer", OPENERS)
+def test_a_kept_original_has_its_compiled_child_and_its_attributes_after_another_save(writer):
+    file = io.BytesIO()
+    with pytest.warns(kiln.SaveWarning, match="lock"):
+        kiln.save(OPENERS[writer](KEPT / f"nested_{writer}.pt"), file)
+    fast = kiln.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert type(kiln.original(fast.first)) is torch.nn.Linear
+    assert fast.names == {"a", "b"}
+    assert "requests: a Queue that was left out" in repr(fast.requests)
+    assert_gives_its_example(fast, "nested")
+
+
+def test_a_kept_module_opens_with_the_wrappers_that_it_holds():
+    """When it was saved, its second child had been loaded without opening the original."""
+    holder = torch.load(KEPT / "holder_torch_save.pt", weights_only=False)
+    assert [type(kiln.original(child)) for child in holder] == [torch.nn.Linear] * 2
+    assert_gives_its_example(holder, "holder")
+    assert [kiln.explain(child).compiled_calls for child in holder] == [1, 1]
+
+
+@needs_the_python_that_saved
+def test_a_kept_wrapper_still_runs_the_forward_that_was_assigned_to_it():
+    assert_gives_its_example(kiln.load(KEPT / "patched_kiln_save.pt", weights_only=False), "patched")
