@@ -115,6 +115,7 @@ void PythonCall::unlocked(c10::function_ref<void()> work) {
 }
 
 bool PythonCall::run_plan(const runtime::HostGuard* guard, c10::function_ref<void()> work) {
+  if (dispatcher_->has_put_off_refresh() && !was_recorded()) throw OutdatedTable();
   signals_checked_at_ = coarse_milliseconds();
   const auto* state_guard = static_cast<const StateGuard*>(guard);
   const py::object lock = state_guard != nullptr ? state_guard->lock() : py::object();

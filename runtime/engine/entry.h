@@ -42,6 +42,8 @@ struct Planned {
 struct Pause {
   Fallback fallback;
   std::int64_t calls = 0;
+  /// The traces that it replaced led to no plan.
+  bool follows_refusals = false;
 };
 
 /// The entry had a plan, and its host guard will never hold again. It remains so that the wasted trace is counted.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "runtime/engine/declared.h"
+#include "runtime/engine/like_refusals.h"
 #include "runtime/engine/random_reads.h"
 #include "runtime/engine/shape_advice.h"
 #include "runtime/engine/source.h"
@@ -101,9 +102,11 @@ class OriginalSource final : public Source {
     if (recorded.entry.is_refused()) recorded.replacement = recorded.entry.hollow();
   }
 
-  std::optional<Fallback> over_budget(Call& call, const Candidates& candidates, const Store::Version& version) {
+  std::optional<Fallback> over_budget(Call& call, Candidates candidates, const Store::Version& version) {
     if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
     if (const Entry* refused = refused_for_random_reads(call, version)) return *refused->fallback();
+    if (auto refusal = learn_from_like_refusals(call, version, candidates); refusal && !context_->options.strict)
+      return refusal;
     if (auto pause = TraceBudget::pause_after(candidates.outdated, candidates.past_pause)) {
       auto replaced = candidates.outdated;
       for (const Entry* entry : replaced) context_->budget.repay(*entry);

@@ -31,15 +31,20 @@ void TraceBudget::forgive() {
   entries_made_ = 0;
 }
 
-bool TraceBudget::is_thrashing() const {
+std::uint64_t TraceBudget::excess_entries() const {
   constexpr std::uint64_t kRefills = 4;
   constexpr std::uint64_t kLeastMemory = 64;
-  return entries_made_ > kRefills * std::max<std::uint64_t>(memory_, kLeastMemory);
+  const std::uint64_t most = kRefills * std::max<std::uint64_t>(memory_, kLeastMemory);
+  return std::max<std::uint64_t>(entries_made_, most) - most;
 }
 
 bool TraceBudget::admits(Call& call) {
-  if (debt_ < kCredit && !is_thrashing()) return true;
-  return recall_or_note(turned_away_, signature_of(call)) && (!is_thrashing() || is_time_to_retry());
+  const std::uint64_t excess = excess_entries();
+  if (debt_ < kCredit && excess == 0) return true;
+  // The wait doubles with every few entries, so that a wrapper which keeps evicting plans comes to cost what eager
+  // does.
+  const auto doublings = static_cast<int>(std::min<std::uint64_t>(excess / 4, 6));
+  return recall_or_note(turned_away_, signature_of(call)) && (excess == 0 || is_time_to_retry(doublings));
 }
 
 bool TraceBudget::had_second_chance(const ir::Signature& signature) {
@@ -69,19 +74,20 @@ std::optional<Entry> TraceBudget::pause_after(std::span<const Entry* const> outd
   // A trace that leads to no plan gains nothing even where it lasts, so fewer are tried.
   const bool had_plan = entry.fallback() == nullptr;
   if (past_pause == nullptr && outdated.size() < (had_plan ? kMostPlans : kMostFallbacks)) return std::nullopt;
-  const std::int64_t first_pause = had_plan ? 64 : 256;
+  const std::int64_t first_pause = had_plan ? 64 : 1024;
   entry.service = Pause{
       had_plan ? Fallback::untraceable("its attributes or the shapes of its weights change between calls")
                : *entry.fallback(),
-      past_pause != nullptr ? std::min(4 * std::get<Pause>(past_pause->service).calls, kLongestPause) : first_pause};
+      past_pause != nullptr ? std::min(4 * std::get<Pause>(past_pause->service).calls, kLongestPause) : first_pause,
+      !had_plan};
   entry.guards.host.reset();
   entry.usage = std::make_shared<Entry::Usage>();
   return entry;
 }
 
-bool TraceBudget::is_time_to_retry() {
+bool TraceBudget::is_time_to_retry(int doublings) {
   constexpr std::uint64_t kPeriod = 64;
-  return ++retries_asked_ % kPeriod == 0;
+  return ++retries_asked_ % (kPeriod << doublings) == 0;
 }
 
 // An update that two threads lose between them does no harm.

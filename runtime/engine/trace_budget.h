@@ -38,7 +38,7 @@ class TraceBudget {
   static std::optional<Entry> pause_after(std::span<const Entry* const> outdated, const Entry* past_pause);
 
   /// True once in a while, so that what was given up on is tried again.
-  bool is_time_to_retry();
+  bool is_time_to_retry(int doublings = 0);
 
   /// Follows whether the calls that miss every side of their value guards outnumber those that find one.
   void note_guards_held();
@@ -46,7 +46,8 @@ class TraceBudget {
   [[nodiscard]] bool guards_keep_missing() const;
 
  private:
-  [[nodiscard]] bool is_thrashing() const;
+  /// How many entries were made after the store had been refilled several times over.
+  [[nodiscard]] std::uint64_t excess_entries() const;
   bool recall_or_note(std::deque<std::size_t>& recent, const ir::Signature& signature);
 
   std::size_t memory_;

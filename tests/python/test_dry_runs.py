@@ -209,7 +209,8 @@ def test_a_lazy_layer_keeps_its_weights_where_the_rest_is_put_back(start):
     model = nn.Sequential(nn.LazyLinear(3), Stateful(counting, count=0)).eval()
     with ignoring(kiln.FallbackWarning):
         fast = start(model, example)
-        assert model[1].count == 0 and model[0].weight.abs().max() < 1
+        assert model[1].count == 0
+        assert model[0].weight.abs().max() < 1
         assert_close(fast(x), model[0](x))
 
 

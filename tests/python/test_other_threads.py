@@ -198,7 +198,25 @@ def test_the_threads_option_limits_openmp_and_mkl_for_the_call_alone(given, besi
         for _ in range(2):
             fast(torch.ones(1), given)
     assert kiln.explain(fast).compiled_calls == (0 if given else 2)
-    assert set(seen) == {1} and thread_counts() == before
+    assert set(seen) == {1}
+    assert thread_counts() == before
+
+
+@contextlib.contextmanager
+def interrupted_by(error):
+    """Asserts that the block ends with `error`, which a signal handler raises once the block has done some work."""
+
+    def stop(*_):
+        raise error
+
+    previous = signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+    try:
+        with pytest.raises(error):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
@@ -211,18 +229,10 @@ def test_a_signal_stops_a_long_call_before_it_has_any_effect(error):
         finished.add_(1)
         return x
 
-    def stop(*_):
-        raise error
-
     fast, x = kiln.compile(long, threads=1), torch.randn(1024, 512)
     kiln.warm_up(fast, x)
-    previous = signal.signal(signal.SIGVTALRM, stop)
-    try:
-        with pytest.raises(error), compiled_calls(fast, 0):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
-            fast(x)
-    finally:
-        signal.signal(signal.SIGVTALRM, previous)
+    with compiled_calls(fast, 0), interrupted_by(error):
+        fast(x)
     assert finished == 0
     with compiled_calls(fast):
         assert_close(fast(x), x)
@@ -233,13 +243,8 @@ def test_a_signal_stops_the_replay_that_is_a_files_first_call():
         nn.Sequential(*[nn.Linear(512, 512)] * 150).eval(), example_inputs=(x := torch.randn(256, 512),)
     )
     bare = kiln.load(saved(fast))
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
-            bare(x)
-    finally:
-        signal.signal(signal.SIGVTALRM, previous)
+    with interrupted_by(KeyboardInterrupt):
+        bare(x)
     assert kiln.explain(bare).compilations == 0
     assert_as_eager(bare, x, eager=kiln.original(fast))
 

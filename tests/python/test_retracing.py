@@ -102,7 +102,27 @@ def with_history(model):
     return lambda x: (history.append(x), model(x).detach() * len(history))[1]
 
 
+class ReplacingChild(Rebinding):
+    def forward(self, x):
+        self.activation = nn.Tanh()
+        return self.activation(self.layers(x).detach())
+
+
+def with_schedule(model):
+    """The rate changes between the calls, so no refusal stays current."""
+    rate = [0.0]
+
+    def step(x):
+        (model(x).sum() * rate[0]).backward()
+        return model[0].weight.grad.clone()
+
+    step.between_calls = lambda: rate.__setitem__(0, rate[0] + 0.01)
+    return step
+
+
 NEVER_COMPILED = {
+    "replaced_child": lambda model: ReplacingChild(model).eval(),
+    "schedule": with_schedule,
     "sgd": lambda model: train_step(model, torch.optim.SGD),
     "adam": lambda model: train_step(model, torch.optim.Adam),
     "rebound_buffer": lambda model: Rebinding(model).eval(),
@@ -111,26 +131,30 @@ NEVER_COMPILED = {
 }
 
 
+@pytest.mark.parametrize("sizes", [1, 20])
 @pytest.mark.parametrize("kind", NEVER_COMPILED)
-def test_what_keeps_falling_back_is_soon_traced_no_more(kind):
+def test_what_keeps_falling_back_is_soon_traced_no_more(kind, sizes):
     model = models.mlp()
     twin, fast = NEVER_COMPILED[kind](copy.deepcopy(model)), kiln.compile(NEVER_COMPILED[kind](model))
 
     def traces_after(calls):
-        for _ in range(calls):
-            x = torch.randn(2, 4)
+        for call in range(calls):
+            x = torch.randn(2 + call % sizes, 4)
+            for step in (fast, twin):
+                getattr(step, "between_calls", int)()
             assert_close(fast(x), twin(x))
         return kiln.explain(fast).traces
 
     with ignoring(kiln.FallbackWarning):
         early = traces_after(30)
-        assert early <= 12
-        assert traces_after(200) == early
+        assert early <= (6 if sizes == 1 else 18)
+        assert traces_after(100) == early
 
 
 @pytest.mark.usefixtures("no_grad")
-def test_a_buffer_that_each_call_rebinds_does_not_have_the_model_described_each_time(monkeypatch):
-    fast = kiln.compile(Rebinding(models.mlp()).eval())
+@pytest.mark.parametrize("cls", [Rebinding, ReplacingChild])
+def test_what_each_call_replaces_does_not_have_the_model_described_each_time(cls, monkeypatch):
+    fast = kiln.compile(cls(models.mlp()).eval())
     described, modules = [], nn.Module.modules
     with ignoring(kiln.FallbackWarning):
         for _ in range(30):
@@ -139,6 +163,27 @@ def test_a_buffer_that_each_call_rebinds_does_not_have_the_model_described_each_
         for _ in range(100):
             fast(torch.randn(2, 4))
     assert sum(isinstance(module, Rebinding) for module in described) == 0
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_a_model_that_was_refused_at_many_sizes_is_compiled_once_the_cause_is_gone():
+    model, seen = models.mlp().eval(), []
+    fast, hook = kiln.compile(model), model[0].register_forward_hook(lambda *call: seen.append(call))
+    with ignoring(kiln.FallbackWarning):
+        for rows in range(1, 30):
+            fast(torch.randn(rows, 4))
+    hook.remove()
+    assert_as_eager(fast, torch.randn(40, 4))
+
+
+def test_a_step_that_is_refused_while_it_trains_is_compiled_where_it_does_not():
+    model = models.mlp()
+    train = train_step(model, torch.optim.SGD)
+    fast = kiln.compile(lambda x, trains: train(x) if trains else model(x).detach())
+    with ignoring(kiln.FallbackWarning):
+        for rows in range(1, 10):
+            fast(torch.randn(rows, 4), True)
+    assert_as_eager(fast, torch.randn(3, 4), False)
 
 
 @pytest.mark.usefixtures("no_grad")

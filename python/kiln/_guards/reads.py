@@ -239,17 +239,16 @@ class Reads:
             ]
         if "level" in names:
             found += [(checks.named_entries(vars(logger), frozenset({"level"})), "level") for logger in self._loggers]
-        if "grad" in names:
-            leaves = [
-                (functools.partial(getattr, tensor, "grad"), via) for tensor, via, _ in self._tensors if tensor.is_leaf
-            ]
-            found += [(checks.Probe(read, read()), via) for read, via in leaves]
         if self.asks_about_gradients:
             found += [
                 (checks.InputFlags(), ""),
                 (checks.Probe(torch.is_grad_enabled, torch.is_grad_enabled(), True), ""),
             ]
         return found
+
+    def gradient_checks(self) -> list[Check]:
+        leaves = (tensor for tensor in self.tensors if "grad" in self.names and tensor.is_leaf)
+        return [checks.Probe(functools.partial(getattr, tensor, "grad"), tensor.grad) for tensor in leaves]
 
     def _drain(self) -> None:
         while self._queue:

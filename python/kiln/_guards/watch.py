@@ -171,6 +171,8 @@ class Watch:
         kept += held + self._arguments.finish(outputs) + self._second_look(changes)
         ignores_grad_mode = not self._uses_grad_mode and not self._reads.asks_about_gradients
         refusal, may_settle = self._verdict(changes, bool(held))
+        if not refusal:  # A training step would outdate its own refusal with each new gradient.
+            kept += self._reads.gradient_checks()
         self._last.depended_on_mode = bool(refusal) or "training" in self._reads.names
         return Verdict(
             kept,

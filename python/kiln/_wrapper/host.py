@@ -72,7 +72,7 @@ class Host(_C.Dispatcher):
                 found.append(checks.Probe(functools.partial(is_training, module), is_training(module)))
             for name in _TREE_TABLES:
                 if type(attributes.get(name)) in (dict, OrderedDict):
-                    (found if name == "_modules" else tables).append(checks.all_entries(attributes[name]))
+                    tables.append(checks.all_entries(attributes[name]))
         if self.module is not None:
             hooks += [getattr(self.module, name) for name in _HOOK_TABLES]
             hooks += [getattr(torch.nn.modules.module, "_global" + name) for name in _HOOK_TABLES]
