@@ -26,24 +26,38 @@ std::unordered_map<PyObject*, Py_ssize_t> count_contained_tensors(const pybind11
   return counts;
 }
 
+std::vector<const c10::TensorImpl*> find_script_weights(const pybind11::list& objects) {
+  const pybind11::object script_module = pybind11::module_::import("torch.jit._script").attr("RecursiveScriptModule");
+  std::vector<const c10::TensorImpl*> weights;
+  for (const pybind11::handle object : objects) {
+    if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(script_module.ptr()))) continue;
+    for (const char* table : {"_parameters", "_buffers"}) {
+      for (const pybind11::handle weight : pybind11::getattr(object, table, pybind11::dict()).attr("values")()) {
+        if (THPVariable_Check(weight.ptr())) weights.push_back(THPVariable_Unpack(weight.ptr()).unsafeGetTensorImpl());
+      }
+    }
+  }
+  return weights;
+}
+
 /// `numpy()` gives each array a tensor of its own as its base, so one that a container holds is not an array's. Where a
 /// program has put an array's base in a container, the array's reference is one more than these explain.
-void find_plain_tensors(c10::function_ref<void(std::span<const c10::TensorImpl* const>)> use) {
+void take_census(c10::function_ref<void(const runtime::Census&)> use) {
   const pybind11::gil_scoped_acquire gil;
   const pybind11::list objects = pybind11::module_::import("gc").attr("get_objects")();
-  std::vector<const c10::TensorImpl*> plain;
+  runtime::Census census{.in_native_modules = find_script_weights(objects)};
   for (const auto& [object, references] : count_contained_tensors(objects)) {
     const at::Tensor& tensor = THPVariable_Unpack(object);
     if (!tensor.defined()) continue;
     // One more is from `objects`, and one from the tensor itself while C++ refers to it.
     if (Py_REFCNT(object) <= references + 1 + (tensor.use_count() > 1 ? 1 : 0)) {
-      plain.push_back(tensor.unsafeGetTensorImpl());
+      census.plain.push_back(tensor.unsafeGetTensorImpl());
     }
   }
-  use(plain);
+  use(census);
 }
 
-[[maybe_unused]] const runtime::TensorCensus registered_census = runtime::host_census() = find_plain_tensors;
+[[maybe_unused]] const runtime::TensorCensus registered_census = runtime::host_census() = take_census;
 
 }  // namespace
 }  // namespace kiln::python

@@ -6,7 +6,9 @@
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
+#include <optional>
 
+#include "runtime/plan/holders.h"
 #include "runtime/plan/interpreter.h"
 #include "runtime/sizes/specs.h"
 
@@ -44,6 +46,7 @@ class LazyBackward final : public Node {
     sources_.reserve(inputs.size() + captures.size());
     sources_.assign(inputs.begin(), inputs.end());
     sources_.insert(sources_.end(), captures.begin(), captures.end());
+    references_.emplace(captures);
     set_next_edges(torch::autograd::collect_next_edges(sources_));
     // After `x += model(x)` this node is part of the input's history, which it must not keep alive in turn.
     for (std::size_t i = 0; i < input_count_; ++i) {
@@ -59,6 +62,7 @@ class LazyBackward final : public Node {
 
   void release_variables() override {
     const std::lock_guard lock(mutex_);
+    references_.reset();
     sources_.clear();
   }
 
@@ -125,6 +129,8 @@ class LazyBackward final : public Node {
   std::size_t input_count_;
   /// The inputs, then the captures.
   variable_list sources_;
+  /// Without it, an output that is kept would make the weights look lent, and so have them read on every call.
+  std::optional<OwnReferences> references_;
   std::vector<std::int64_t> versions_;
   std::vector<std::size_t> output_positions_;
 };

@@ -58,13 +58,19 @@ EntryPtr rebound(const Entry& entry, const Weights& weights, const std::vector<s
 }
 
 /// Lets weight watching tell a version's references to a weight from a DLPack view's.
+/// What it shares with the version that it was copied from keeps its listing, and so is counted once.
 void list_references(Store::Version& version) {
-  std::vector<const at::Tensor*> references;
-  for (const Weight& row : *version.weights) references.push_back(&row.tensor);
-  for (const EntryPtr& entry : version.entries) {
-    for (const at::Tensor& capture : entry->trace.captures) references.push_back(&capture);
+  auto earlier = std::exchange(version.references, {});
+  const auto is_listed = [&](const void* owner) { return version.references.insert(earlier.extract(owner)).inserted; };
+  if (!is_listed(version.weights.get())) {
+    std::vector<at::Tensor> tensors;
+    for (const Weight& row : *version.weights) tensors.push_back(row.tensor);
+    version.references[version.weights.get()] = std::make_shared<const OwnReferences>(tensors);
   }
-  version.references = std::make_shared<const OwnReferences>(std::move(references));
+  for (const EntryPtr& entry : version.entries) {
+    if (is_listed(entry.get())) continue;
+    version.references[entry.get()] = std::make_shared<const OwnReferences>(entry->trace.captures);
+  }
 }
 
 /// Whether `fresh` answers the calls that `loaded` did.

@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -20,8 +21,8 @@ class Store {
     /// Entries made against one list of weights are added under no other. A reset makes a new list too.
     std::shared_ptr<const Weights> weights;
     std::vector<EntryPtr> entries;
-    /// It comes last, so that it ends before the tensors that it lists.
-    std::shared_ptr<const OwnReferences> references;
+    /// By the address of the weights and of each entry. They come last, so that they end before the tensors do.
+    std::map<const void*, std::shared_ptr<const OwnReferences>> references;
 
     /// Each once, and none that is stale.
     [[nodiscard]] std::vector<BoundTrace> traces_to_save() const;

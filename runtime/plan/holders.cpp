@@ -2,7 +2,8 @@
 
 #include <torch/csrc/autograd/variable.h>
 
-#include <map>
+#include <algorithm>
+#include <mutex>
 
 #include "runtime/support/fork_safety.h"
 
@@ -23,45 +24,54 @@ const c10::TensorImpl* viewed_by(const c10::TensorImpl& tensor) {
   return view.has_bw_view() ? view.get_backward_view().base_.unsafeGetTensorImpl() : nullptr;
 }
 
-/// For each tensor, how often each of kiln's references to it is listed. Guarded by `support::brief_lock` on itself.
+/// How many references kiln has to each tensor. Guarded by `support::brief_lock` on itself.
 auto& own_references() {
   // Never destroyed: a wrapper with static lifetime may outlive it otherwise.
-  static auto* const listed = new std::unordered_map<const c10::TensorImpl*, std::map<const at::Tensor*, int>>;
-  return *listed;
+  static auto* const counts = new std::unordered_map<const c10::TensorImpl*, std::int64_t>;
+  return *counts;
+}
+
+/// However many graphs lead to a weight, they share one node that refers to it.
+bool has_gradient_accumulator(const at::Tensor& tensor) {
+  const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  if (meta == nullptr) return false;
+  const std::scoped_lock lock(meta->mutex_);
+  return !meta->grad_accumulator_.expired();
 }
 
 /// How many references to a capture are known to be no DLPack view's.
 std::int64_t explained_references(const at::Tensor& capture) {
-  // Autograd and C++ modules refer to a tensor any number of times. Python's modules refer only to its Python object,
-  // and Python lends no tensor that requires gradients.
+  // A C++ program copies a tensor's handle any number of times. Python's modules refer only to its Python object.
   const c10::TensorImpl* tensor = capture.unsafeGetTensorImpl();
-  if (capture.requires_grad() || tensor->pyobj_slot()->load_pyobj() == nullptr) return INT32_MAX;
+  if (tensor->pyobj_slot()->load_pyobj() == nullptr) return INT32_MAX;
+  const std::int64_t from_autograd = has_gradient_accumulator(capture) ? 1 : 0;
   const auto lock = support::brief_lock(&own_references());
-  const auto listed = own_references().find(tensor);
-  return listed == own_references().end() ? 0 : std::ssize(listed->second);
+  const auto own = own_references().find(tensor);
+  return from_autograd + (own == own_references().end() ? 0 : own->second);
 }
 
 }  // namespace
 
-OwnReferences::OwnReferences(std::vector<const at::Tensor*> references) : references_(std::move(references)) {
+OwnReferences::OwnReferences(std::span<const at::Tensor> tensors) : tensors_(tensors.size()) {
+  std::ranges::transform(tensors, tensors_.begin(), &at::Tensor::unsafeGetTensorImpl);
   const auto lock = support::brief_lock(&own_references());
-  for (const at::Tensor* reference : references_) ++own_references()[reference->unsafeGetTensorImpl()][reference];
+  for (const c10::TensorImpl* tensor : tensors_) ++own_references()[tensor];
 }
 
 OwnReferences::~OwnReferences() {
   const auto lock = support::brief_lock(&own_references());
-  for (const at::Tensor* reference : references_) {
-    const auto listed = own_references().find(reference->unsafeGetTensorImpl());
-    if (--listed->second[reference] == 0) listed->second.erase(reference);
-    if (listed->second.empty()) own_references().erase(listed);
+  for (const c10::TensorImpl* tensor : tensors_) {
+    const auto own = own_references().find(tensor);
+    if (--own->second == 0) own_references().erase(own);
   }
 }
 
-Holders::Holders(std::span<const at::Tensor> captures, std::span<const c10::TensorImpl* const> plain) {
+Holders::Holders(std::span<const at::Tensor> captures, const Census& census) {
   // A DLPack view refers to the very tensor that it was taken from, so each one's references must be explained too.
   std::unordered_map<const c10::TensorImpl*, std::int64_t> explained;
-  for (const c10::TensorImpl* tensor : plain) explained.try_emplace(tensor);
+  for (const c10::TensorImpl* tensor : census.plain) explained.try_emplace(tensor);
   for (const at::Tensor& capture : captures) explained[capture.unsafeGetTensorImpl()] = explained_references(capture);
+  for (const c10::TensorImpl* tensor : census.in_native_modules) ++explained[tensor];
   std::vector<const c10::TensorImpl*> bases;
   for (const auto& entry : explained) {
     if (const c10::TensorImpl* base = viewed_by(*entry.first)) bases.push_back(base);

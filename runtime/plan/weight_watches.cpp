@@ -117,8 +117,8 @@ std::vector<const WeightWatch*> WeightWatches::find_reclaimed(std::span<const at
   }
   if (lent.empty()) return reclaimed;
 
-  const auto reclaim = [&](std::span<const c10::TensorImpl* const> plain) {
-    const Holders holders(captures, plain);
+  const auto reclaim = [&](const Census& census) {
+    const Holders holders(captures, census);
     std::erase_if(lent, [&](const WeightWatch* watch) {
       if (!holders.are_all_known(*watch->allocation_)) return false;
       reclaimed.push_back(watch);

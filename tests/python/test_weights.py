@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kiln
+import torchscript
 from support import compiled_calls
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -51,6 +52,12 @@ def load_ordinary(path):
     return kiln.compile(model), model.state_dict()
 
 
+def lend_while_frozen(weight):
+    view = np.from_dlpack(weight.requires_grad_(False))
+    weight.requires_grad_(True)
+    return view
+
+
 # How to save a model, and how to load it as a wrapper, with a dict that shares its memory.
 MAPPED = {
     "mmap": (save_state, lambda path: assigned(torch.load(path, mmap=True))),
@@ -69,6 +76,8 @@ LOANS = {
     "numpy of a slice": lambda weight: weight.detach()[100:].numpy(),
     "numpy of the weight": lambda weight: weight.requires_grad_(False).numpy(),
     "DLPack of the weight": lambda weight: np.from_dlpack(weight.requires_grad_(False)),
+    "DLPack capsule of the parameter": lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight)),
+    "DLPack of the weight while it was frozen": lend_while_frozen,
     "DLPack of detach": lambda weight: np.from_dlpack(weight.detach()),
     "DLPack of data": lambda weight: torch.from_dlpack(weight.data),
     "DLPack of a slice": lambda weight: torch.from_dlpack(weight.data[100:]),
@@ -159,6 +168,31 @@ def test_other_wrappers_and_other_shapes_are_not_taken_for_views_of_a_weight():
     call_often(wrappers[0], 1000)
     view[300, 7] += 5
     assert_current(wrappers[0])
+
+
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_outputs_that_can_still_be_differentiated_are_not_taken_for_views_of_a_weight(requires_grad):
+    fast = kiln.compile(make_model())
+    weight = next(fast.parameters()).requires_grad_(requires_grad)
+    with torch.enable_grad():
+        outputs = [fast(torch.randn(8, WIDTH)) for _ in range(3)]
+    assert_becomes_cheap(fast, elements_at(weight))
+    view = torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight))
+    call_often(fast, 1000)
+    view[300, 7] += 5
+    assert_current(fast)
+    assert all(output.requires_grad for output in outputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module_is_not_taken_for_a_view_of_its_weight():
+    fast = kiln.compile(torchscript.script(make_model()))
+    weight = next(fast.parameters())
+    assert_becomes_cheap(fast, elements_at(weight))
+    view = torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight))
+    call_often(fast, 1000)
+    view[300, 7] += 5
+    assert_current(fast)
 
 
 def test_a_weight_becomes_cheap_again_when_its_view_goes_and_the_last_write_is_kept():
