@@ -11,13 +11,6 @@ namespace {
 /// An image with no more channels than this is read where it lies: a copy would cost more than its strides do.
 constexpr std::int64_t kFewChannels = 4;
 
-Value move_dim(Value x, std::int64_t from, std::int64_t to) {
-  Dims order = dims_from(0, x.rank());
-  order.erase(order.begin() + x.dim(from));
-  order.insert(order.begin() + x.dim(to), x.dim(from));
-  return permute(x, order);
-}
-
 Value split_dim(Value x, std::int64_t dim, Size outer) {
   Sizes shape = x.shape();
   shape[dim] /= outer;
@@ -86,11 +79,11 @@ std::optional<Value> by_winograd(const OpCall& call, Value image, Value weight, 
   Windows whole_tiles = windows;
   whole_tiles.positions = {ir::round_up(height, tile), ir::round_up(width, tile)};
   const Value padded = padded_image(call, image, whole_tiles);
-  const Value spoils = winograd_would_spoil(padded, weight, tile, windows.positions);
+  const Winograd fast = winograd_convolution(padded, weight, tile, windows.positions, call.target());
   // From the filters as they lie, so that no second copy of them is kept.
   const Value direct =
       scale_and_shift(dense(windows_of(padded, 1, whole_tiles), call.tensor("weight"), 1), factor, std::nullopt);
-  const Value whole = repair(winograd_convolution(padded, weight, tile, call.target()), direct, spoils);
+  const Value whole = repair(fast.output, direct, fast.is_spoiled);
   if (windows.positions == Sizes{whole.size(1), whole.size(2)}) return whole;
   return slice(slice(stored(whole), 1, 0, height), 2, 0, width);
 }

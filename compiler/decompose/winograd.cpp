@@ -100,6 +100,43 @@ std::optional<Size> rows_in_a_task(Size down, Size across, std::int64_t filter_b
   return rows * across.typical() >= kEnoughTiles / 2 ? std::optional<Size>(rows) : std::nullopt;
 }
 
+/// Whether a value in each band of `rows` rows of tiles would spoil its neighbours.
+/// `gain` is [channels, 1, 1]: the weight of each channel's squares in a block's power.
+///
+/// An output's rounding error goes with the largest value in its tile, and should go with those in its 3 x 3 window. A
+/// tile is made of 2 x 2 blocks, and each window holds a whole one, so it is enough that a tile's blocks are alike.
+Value spoiled_bands(Value image, Value gain, std::int64_t tile, Size rows, Size bands, const Sizes& positions) {
+  // In a trained ResNet, the blocks of a tile seldom differ by a factor of 10.
+  constexpr double kLargestRatio = 16;
+  const std::int64_t half = tile / 2;
+  const Size across = (image.size(2) - 2) / tile;
+  const Sizes blocks{bands * rows * half + 1, across * half + 1};
+  const auto in_bands = [&](Value x) {
+    return move_dim(windows_of(x, 1, {{rows * half + 1}, {rows * half}, {1}, {bands}}), -1, 2);
+  };
+
+  // A block's power is the mean square of the outputs that pixels like its own would give. Weights that are not finite
+  // leave no power finite, and neither do values that could overflow in a transform.
+  const Value pixels = in_bands(windows_of(image, 1, {{2, 2}, {2, 2}, {1, 1}, blocks}));
+  const Value power = reshape(reduce(ScalarOp::Add, reduce(ScalarOp::Add, pixels * pixels, {5, 6}) * gain, {4}),
+                              {image.size(0), bands, rows * half + 1, blocks[1]});
+
+  // Zeros have no scale, so a tile with a block of them is held to the error of outputs of size 1; or to nothing, where
+  // they only fill the last tiles up. Both are negative here, so that they never count as a tile's strongest block.
+  const auto is_in_a_window = [&](std::int64_t d) {
+    const Value place = in_bands(index_along(image.graph(), {1, blocks[0], blocks[1]}, d + 1));
+    return less_equal(cast(broadcast_to(place, power.shape()), DType::Int32), positions[d] / 2);
+  };
+  const Value of_zeros =
+      where(is_in_a_window(0) & is_in_a_window(1), -1, constant(image.graph(), -kInfinity, image.dtype()));
+  const Value marked = stored(where(equal(power, 0), of_zeros, where(is_nan(power), kInfinity, power)));
+
+  const Value by_tile = windows_of(marked, 2, {Sizes(2, half + 1), Sizes(2, half), {1, 1}, {rows, across}});
+  const Value strongest = reduce(ScalarOp::Larger, by_tile, {4, 5});
+  const Value weakest = -reduce(ScalarOp::Larger, -abs(by_tile), {4, 5});
+  return reduce(ScalarOp::Or, less_equal(weakest * (kLargestRatio * kLargestRatio), strongest), {2, 3});
+}
+
 }  // namespace
 
 std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels, const ir::Target& target) {
@@ -124,7 +161,8 @@ std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels,
   return cost(best) < 0.85 * cost(1) ? best : 0;
 }
 
-Value winograd_convolution(Value image, Value weight, std::int64_t tile, const ir::Target& target) {
+Winograd winograd_convolution(Value image, Value weight, std::int64_t tile, const Sizes& positions,
+                              const ir::Target& target) {
   const std::int64_t side = tile + 2;
   const Size batch = image.size(0);
   const Size down = (image.size(1) - 2) / tile;
@@ -135,50 +173,25 @@ Value winograd_convolution(Value image, Value weight, std::int64_t tile, const i
   // With the output channels innermost, the transform loads whole vectors, and is several times as quick to compile.
   const Value by_tap = permute(stored(permute(weight, {2, 3, 1, 0})), {3, 2, 0, 1});
   const Value filters = transform_squares(by_tap, [&](const Line& g) { return transform_filter(g, tile); });
+  const Value gain =
+      reshape(reduce(ScalarOp::Add, weight * weight, {0, 2, 3}), {weight.size(1), 1, 1}) / (4 * channels);
   const Value transformed = transform_squares(squares, transform_input);
 
   const std::optional<Size> rows = rows_in_a_task(down, across, filters.node().bytes().typical(), target);
   const Size tasks = rows ? batch * (down / *rows) : 1;
   const Size tiles = rows ? *rows * across : batch * down * across;
   const ir::StripScope strip(image.graph(), rows ? std::optional(tasks) : std::nullopt);
+  // Within the strip, so that the image comes from memory once for both the check and the transform.
+  const Value spoiled = spoiled_bands(image, gain, tile, rows.value_or(down), rows ? down / *rows : 1, positions);
   const Value inputs = stored_apart(transpose(reshape(transformed, {side * side, tasks, tiles, image.size(3)}), 0, 1));
   const Value products = stored_apart(matmul(inputs, transpose(filters, 1, 2)));
 
   const Value by_tile = permute(reshape(products, {tasks, side, side, tiles, channels}), {0, 3, 4, 1, 2});
   const Value outputs =
       reshape(transform_squares(by_tile, transform_output), {tile, tile, batch, down, across, channels});
-  return reshape(permute(outputs, {2, 3, 0, 4, 1, 5}), {batch, down * tile, across * tile, channels});
-}
-
-// An output's rounding error goes with the largest value in its tile, and should go with those in its 3 x 3 window. A
-// tile is made of 2 x 2 blocks, and each window holds a whole one, so it is enough that a tile's blocks are alike.
-Value winograd_would_spoil(Value image, Value weight, std::int64_t tile, const Sizes& positions) {
-  // In a trained ResNet, the blocks of a tile seldom differ by a factor of 10.
-  constexpr double kLargestRatio = 16;
-  const Sizes tiles{(image.size(1) - 2) / tile, (image.size(2) - 2) / tile};
-  const Sizes blocks{tiles[0] * (tile / 2) + 1, tiles[1] * (tile / 2) + 1};
-
-  // A block's power is the mean square of the outputs that pixels like its own would give. Weights that are not finite
-  // leave no power finite, and neither do values that could overflow in a transform.
-  const Value gain =
-      reshape(reduce(ScalarOp::Add, weight * weight, {0, 2, 3}), {weight.size(1), 1, 1}) / (4 * weight.size(0));
-  const Value pixels = windows_of(image, 1, {{2, 2}, {2, 2}, {1, 1}, blocks});
-  const Value power = reshape(reduce(ScalarOp::Add, reduce(ScalarOp::Add, pixels * pixels, {4, 5}) * gain, {3}),
-                              {image.size(0), blocks[0], blocks[1]});
-
-  // Zeros have no scale, so a tile with a block of them is held to the error of outputs of size 1; or to nothing, where
-  // they only fill the last tiles up. Both are negative here, so that they never count as a tile's strongest block.
-  const auto is_in_a_window = [&](std::int64_t d) {
-    return less_equal(iota(image.graph(), {blocks[d]}) * 2, positions[d]);
-  };
-  const Value of_zeros = where(unsqueeze(is_in_a_window(0), 1) & is_in_a_window(1), -1,
-                               constant(image.graph(), -kInfinity, image.dtype()));
-  const Value marked = stored(where(equal(power, 0), of_zeros, where(is_nan(power), kInfinity, power)));
-
-  const Value by_tile = windows_of(marked, 1, {Sizes(2, tile / 2 + 1), Sizes(2, tile / 2), {1, 1}, tiles});
-  const Value strongest = reduce(ScalarOp::Larger, by_tile, {3, 4});
-  const Value weakest = -reduce(ScalarOp::Larger, -abs(by_tile), {3, 4});
-  return storable(reduce(ScalarOp::Or, less_equal(weakest * (kLargestRatio * kLargestRatio), strongest), {0, 1, 2}));
+  image.graph().strip = {};
+  return {reshape(permute(outputs, {2, 3, 0, 4, 1, 5}), {batch, down * tile, across * tile, channels}),
+          storable(reduce(ScalarOp::Or, spoiled, {0, 1}))};
 }
 
 }  // namespace kiln::decompose

@@ -11,13 +11,17 @@ namespace kiln::decompose {
 /// `output` is [batch, height, width, channels].
 std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels, const ir::Target& target);
 
-/// `image` is [batch, height, width, channels], padded to whole tiles and 2 more, and `weight` is [out, in, 3, 3]. The
-/// result is channels-last, in whole tiles.
-ir::Value winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Target& target);
+struct Winograd {
+  /// Channels-last, in whole tiles.
+  ir::Value output;
+  /// Whether a value has spoiled outputs that do not depend on it: a NaN, an infinity, or one so far above its
+  /// neighbours that its rounding error swamps them.
+  ir::Value is_spoiled;
+};
 
-/// Whether the method would let a value spoil outputs that do not depend on it: a NaN, an infinity, or one so far above
-/// its neighbours that its rounding error would swamp them. `positions` is the height and width of the outputs that
-/// count.
-ir::Value winograd_would_spoil(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Sizes& positions);
+/// `image` is [batch, height, width, channels], padded to whole tiles and 2 more, and `weight` is [out, in, 3, 3].
+/// `positions` is the height and width of the outputs that count.
+Winograd winograd_convolution(ir::Value image, ir::Value weight, std::int64_t tile, const ir::Sizes& positions,
+                              const ir::Target& target);
 
 }  // namespace kiln::decompose

@@ -158,6 +158,13 @@ Value transpose(Value x, std::int64_t a, std::int64_t b) {
   return permute(x, order);
 }
 
+Value move_dim(Value x, std::int64_t from, std::int64_t to) {
+  Dims order = identity_order(x.shape().size());
+  order.erase(order.begin() + x.dim(from));
+  order.insert(order.begin() + x.dim(to), x.dim(from));
+  return permute(x, order);
+}
+
 Value slice(Value x, std::int64_t dim, Size start, Size length, Size step) {
   dim = x.dim(dim);
   Placement layout = Placement::row_major(x.shape());

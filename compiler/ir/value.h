@@ -48,6 +48,7 @@ Value view(Value x, const Placement& layout);
 Value reshape(Value x, const Sizes& shape);
 Value permute(Value x, const Dims& order);
 Value transpose(Value x, std::int64_t a, std::int64_t b);
+Value move_dim(Value x, std::int64_t from, std::int64_t to);
 Value slice(Value x, std::int64_t dim, Size start, Size length, Size step = 1);
 Value select(Value x, std::int64_t dim, Size index);
 Value unsqueeze(Value x, std::int64_t dim);

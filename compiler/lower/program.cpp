@@ -34,6 +34,7 @@ class ProgramBuilder {
     for (ir::NodeId id = 0; id < graph.size(); ++id) {
       for (const Draft& draft : fusion_.kernels[id]) {
         for (const ir::NodeId input : draft.inputs) ++readers_[input];
+        if (draft.condition >= 0) ++readers_[draft.condition];
       }
       if (!takes_buffers(graph[id])) continue;
       for (const ir::NodeId operand : graph[id].operands) ++readers_[graph.under_views(operand)];
@@ -118,13 +119,16 @@ class ProgramBuilder {
         step.cycles += cycles_to_copy(piece.bytes());
       }
     }
+    // A repair's condition, and what it guards, serve only a kernel that comes after the strip. So they wait for it.
+    const bool waits = conditions_[id] >= 0 || std::ranges::count(conditions_, id) > 0;
+    const auto is_in_strip = [&](ir::NodeId input) { return writer_in_strip(input) != nullptr; };
     for (Draft& draft : fusion_.kernels[id]) {
       if (draft.strip.number != 0 || draft.condition >= 0) continue;
-      if (std::ranges::any_of(draft.inputs, [&](ir::NodeId input) { return writer_in_strip(input) != nullptr; }))
-        close_strip();
+      if (!waits && std::ranges::any_of(draft.inputs, is_in_strip)) close_strip();
       append(step, step_of(id, draft));
     }
-    if (!step.parts.empty()) add_step(std::move(step), conditions_[id]);
+    if (!step.parts.empty())
+      (waits ? after_strip_ : program_.steps).push_back(only_if(conditions_[id], std::move(step)));
     for (Draft& draft : fusion_.kernels[id]) {
       if (draft.strip.number == 0) continue;
       if (!continues_strip(draft)) close_strip();
@@ -133,16 +137,17 @@ class ProgramBuilder {
     for (Draft& draft : fusion_.kernels[id]) {
       if (draft.condition < 0) continue;
       close_strip();
-      add_step(step_of(id, draft), draft.condition);
+      std::ranges::move(std::exchange(after_strip_, {}), std::back_inserter(program_.steps));
+      program_.steps.push_back(only_if(draft.condition, step_of(id, draft)));
     }
   }
 
-  void add_step(ComputeStep step, ir::NodeId condition) {
+  [[nodiscard]] Step only_if(ir::NodeId condition, ComputeStep step) const {
     if (condition >= 0) {
       step.condition = buffer(condition);
       step.flops = 0;
     }
-    program_.steps.emplace_back(std::move(step));
+    return step;
   }
 
   struct StripKernel {
@@ -261,6 +266,7 @@ class ProgramBuilder {
   std::vector<int> readers_;
   /// The kernels of the strip whose step is still to be added.
   std::vector<StripKernel> strip_;
+  std::vector<Step> after_strip_;
   std::map<ir::NodeId, std::size_t> aten_step_of_;
   Program program_;
 };

@@ -82,8 +82,9 @@ def assert_spreads_as_in_eager(fast, model, x, where, value):
         (lambda: Residual(32), (2, 32, 16, 24)),
         (lambda: nn.Conv2d(32, 48, 3, padding=(1, 2), padding_mode="reflect"), (1, 32, 25, 27)),
         (lambda: nn.Conv2d(32, 32, 3, padding=3), (3, 32, 18, 21)),
+        (lambda: Residual(32), (1, 32, 8, 24)),
     ],
-    ids=["whole tiles", "small tiles", "unpadded", "residual", "reflected", "wide padding"],
+    ids=["whole tiles", "small tiles", "unpadded", "residual", "reflected", "wide padding", "one task"],
 )
 def test_a_no_data_value_spoils_only_the_outputs_that_depend_on_it(make, shape, cpu):
     model, x = make(), torch.randn(shape)
