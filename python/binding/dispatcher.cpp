@@ -27,6 +27,8 @@ bool differentiates_an_argument(const Flattener& arguments) {
   return c10::GradMode::is_enabled() && std::ranges::any_of(arguments.tensors, &at::Tensor::requires_grad);
 }
 
+py::int_ id_of(const at::Tensor& tensor) { return reinterpret_cast<std::uintptr_t>(wrap(tensor).ptr()); }
+
 /// From the `id` of each weight that has made way for another under its name, to that other.
 py::dict replacements_between(const runtime::Weights& before, const runtime::Weights& after) {
   std::unordered_map<std::string_view, const at::Tensor*> earlier;
@@ -35,7 +37,7 @@ py::dict replacements_between(const runtime::Weights& before, const runtime::Wei
   for (const runtime::Weight& row : after) {
     const auto old = earlier.find(row.name);
     if (old == earlier.end() || old->second->is_same(row.tensor)) continue;
-    replacements[py::int_(reinterpret_cast<std::uintptr_t>(wrap(*old->second).ptr()))] = wrap(row.tensor);
+    replacements[id_of(*old->second)] = wrap(row.tensor);
   }
   return replacements;
 }
@@ -213,6 +215,27 @@ std::vector<std::shared_ptr<StateGuard>> Dispatcher::trace_guards() const {
     if (guard && !guard->is_retired()) guards.push_back(std::move(guard));
   }
   return guards;
+}
+
+bool Dispatcher::follow_replaced_constants() {
+  const py::module_ replacing = py::module_::import("kiln._guards.replacing");
+  bool followed = false;
+  for (const auto& guard : trace_guards()) {
+    const py::dict replacements = replacing.attr("replaced_weights")(guard->checks());
+    if (replacements.empty()) continue;
+    const py::object checks = replacing.attr("with_new_weights")(guard->checks(), replacements);
+    if (checks.is_none()) continue;
+    // The old checks keep the old weights alive, so that no Python code runs between the next two steps.
+    const py::tuple old_checks = guard->checks();
+    guard->follow_new_weights(checks);
+    engine_.replace_constants(*guard, [&](const at::Tensor& old) {
+      const py::int_ id = id_of(old);
+      return replacements.contains(id) ? tensor_of(replacements[id]) : old;
+    });
+    ++bindings_made_;
+    followed = true;
+  }
+  return followed;
 }
 
 void Dispatcher::retire_replaced_guards() {

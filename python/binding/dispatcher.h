@@ -27,7 +27,7 @@ class Dispatcher {
                     c10::function_ref<void(runtime::Call&)> use);
   serialize::State snapshot(py::handle host);
 
-  /// Takes the host's account of the original's tensors, modes and parameters. Its tensors stand while
+  /// Takes the host's account of the original's tensors, modes and parameters. Its tensors and children stand while
   /// `table_checks` hold, and the rest while `checks` do.
   void bind(const py::list& rows, std::vector<bool> training, std::string parameters, bool hooked,
             const py::list& checks, const py::list& table_checks);
@@ -36,6 +36,8 @@ class Dispatcher {
   /// Whether a call has gone on with an outdated table, as it may where it is likely to fall back.
   [[nodiscard]] bool has_put_off_refresh() const { return put_off_refresh_; }
   [[nodiscard]] std::uint64_t bindings_made() const { return bindings_made_; }
+  /// Has the traces follow weights that were replaced and are no rows. Returns whether one did.
+  bool follow_replaced_constants();
   /// Call it before each trace. It retires the guards that have kept replaced weights alive since the one before.
   void retire_replaced_guards();
 

@@ -46,6 +46,7 @@ void PythonCall::run_original() {
 
 void PythonCall::begin_trace(bool revocable) {
   if (dispatcher_->has_put_off_refresh()) throw OutdatedTable();
+  if (!revocable && dispatcher_->follow_replaced_constants()) throw OutdatedTable();
   dispatcher_->retire_replaced_guards();
   py::list floats;
   for (const auto [child, leaf] : site_->flattened.varied) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "compiler/ir/identical.h"
 #include "runtime/record/generator_watch.h"
@@ -93,21 +94,23 @@ bool have_equal_outputs(const RecordedCall& first, const RecordedCall& next) {
 }
 
 /// Whether what `first` changed was done once and for all, given a later run that changed none of it.
-bool was_initialisation(const RevocableRun& first, const RecordedCall& next, Example example) {
+bool was_initialisation(const RevocableRun& first, const RecordedCall& next, Example example, bool has_same_draws) {
   using enum HostChanges::Kind;
   if (!first.has_changes()) return true;
   const HostChanges::Kind kind = first.changes.kind;
   const bool wrote = !first.undo.written().empty();
   if (kind == Advance || (example == Example::MadeUp && (wrote || kind == Fill))) return false;
   if (may_change_again(first, next.entry.trace)) return false;
-  return next.is_random || have_equal_outputs(first.recorded, next);
+  // Weights that were drawn at random leave the two runs with different draws, and so nothing to compare.
+  return (next.is_random && !has_same_draws) || have_equal_outputs(first.recorded, next);
 }
 
 /// The run after `first`, where that shows that the changes of `first` may stay.
 std::optional<DryRun> settled_run(RevocableRun& first, Call& call, const Store& store, Example example) {
   // What a second run writes too, such as a count or running statistics, is no initialisation. That much is taken back
-  // at once, and a third run shows whether the rest stays done without it.
-  for (int run = 2; run <= 3 && (first.has_changes() || first.recorded.may_settle); ++run) {
+  // at once, and another run shows whether the rest stays done without it.
+  bool has_same_draws = false;
+  for (int run = 2; run <= 4 && (first.has_changes() || first.recorded.may_settle); ++run) {
     const Store::VersionPtr version = store.current();
     RevocableRun next(call, *version->weights);
     next.restore_arguments(call);
@@ -121,8 +124,11 @@ std::optional<DryRun> settled_run(RevocableRun& first, Call& call, const Store& 
       first.undo.undo_writes_to(written);
       continue;
     }
-    if (!was_initialisation(first, next.recorded, example)) break;
-    if (first.draws <= next.draws) first.undo.rewind_generators();
+    if (first.draws <= next.draws && !std::exchange(has_same_draws, true)) {
+      first.undo.rewind_generators();
+      if (next.recorded.is_random && first.has_changes()) continue;
+    }
+    if (!was_initialisation(first, next.recorded, example, has_same_draws)) break;
     return DryRun{std::move(next.recorded), version};
   }
   return std::nullopt;

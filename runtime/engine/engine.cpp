@@ -215,8 +215,10 @@ void Engine::touch(const Entry& entry) {
 
 void Engine::note_reuse(const Entry& entry) {
   touch(entry);
-  if (!entry.usage->reused.load(std::memory_order_relaxed) && !entry.usage->reused.exchange(true))
-    context_.budget.repay(entry);
+  if (entry.usage->reused.load(std::memory_order_relaxed) || entry.usage->reused.exchange(true)) return;
+  context_.budget.repay(entry);
+  // A model that changes itself once after each reload must not add up to one that never settles.
+  if (entry.planned()) context_.store.drop_unused_refusals(entry.trace.guarded->signature);
 }
 
 void Engine::record_example(Call& call) { prepare(call, /*with_plan=*/false, Example::Given); }

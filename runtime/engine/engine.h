@@ -61,6 +61,12 @@ class Engine {
   /// unless names or ties differ. It may also be called from `Call::end_trace`, which then refuses that run.
   void bind(Weights weights);
 
+  /// The same for the tensors that are no rows, such as the weights of a model in a function's closure. In the traces
+  /// under `guard`, each makes way for its `successor`, which may be itself.
+  void replace_constants(const HostGuard& guard, c10::function_ref<at::Tensor(const at::Tensor&)> successor) {
+    context_.store.replace_constants(guard, successor);
+  }
+
   /// What `bind` was last given.
   [[nodiscard]] std::shared_ptr<const Weights> weights() const { return context_.store.current()->weights; }
 

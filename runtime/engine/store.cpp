@@ -165,6 +165,27 @@ void Store::bind(Weights weights) {
   });
 }
 
+void Store::replace_constants(const HostGuard& guard, c10::function_ref<at::Tensor(const at::Tensor&)> successor) {
+  update([&](Version& version) {
+    for (EntryPtr& entry : version.entries) {
+      if (entry->guards.host.get() != &guard) continue;
+      auto copy = std::make_shared<Entry>(*entry);
+      for (std::size_t i = 0; i < copy->trace.rows.size(); ++i) {
+        if (copy->trace.rows[i] == BoundTrace::kConstant) copy->trace.captures[i] = successor(copy->trace.captures[i]);
+      }
+      entry = std::move(copy);
+    }
+  });
+}
+
+void Store::drop_unused_refusals(const ir::Signature& signature) {
+  const auto is_unused = [&](const EntryPtr& entry) {
+    return entry->is_refused() && !entry->usage->reused && ir::identical(entry->trace.guarded->signature, signature);
+  };
+  if (std::ranges::none_of(current()->entries, is_unused)) return;
+  update([&](Version& version) { std::erase_if(version.entries, is_unused); });
+}
+
 void Store::reset() {
   update([&](Version& version) {
     version.weights = std::make_shared<const Weights>(*version.weights);

@@ -41,8 +41,12 @@ class Store {
   /// Adds an entry that holds no tensor in place of `replaced`.
   void replace(std::span<const Entry* const> replaced, const EntryPtr& entry);
 
-  /// As `Engine::bind` and `Engine::reset`.
+  /// Drops the refusals of calls with this signature that never served one, now that a plan has.
+  void drop_unused_refusals(const ir::Signature& signature);
+
+  /// As the engine's functions of these names.
   void bind(Weights weights);
+  void replace_constants(const HostGuard& guard, c10::function_ref<at::Tensor(const at::Tensor&)> successor);
   void reset();
 
  private:

@@ -242,6 +242,21 @@ def keeping_the_peak(self, x):
     return x / self.peak
 
 
+def remembering_the_longest(self, x):
+    self.longest = max(self.longest or 0, len(x))
+    return x * self.longest
+
+
+def doubling_the_first(self, x):
+    x, is_first, self.is_first = x + 0 * torch.rand(()), self.is_first, False
+    return x * 2 if is_first else x
+
+
+def counting_in_memo():
+    calls = functools.cache(lambda: [])
+    return Stateful(lambda self, x: (calls().append(1), x * len(calls()))[1])
+
+
 def registering(self, x):
     self.register_buffer(f"step_{len(self._buffers)}", x.sum())
     return x * len(self._buffers)
@@ -318,6 +333,9 @@ STREAMS = {
     "rebound_buffer": lambda: Stateful(rebinding, ["total"], total=torch.zeros(())),
     "made_then_written": lambda: Stateful(accumulating, total=None),
     "running_maximum": lambda: Stateful(keeping_the_peak, peak=None),
+    "longest": lambda: Stateful(remembering_the_longest, longest=None),
+    "first_call_with_draws": lambda: Stateful(doubling_the_first, is_first=True),
+    "memoised_list": counting_in_memo,
     "late_buffers": lambda: Stateful(registering),
     "late_children": lambda: Stateful(growing, layers=nn.ModuleList()),
     "submodule": lambda: nn.Sequential(nn.Linear(3, 3), nn.Sequential(Stateful(counting, count=0))),
@@ -412,6 +430,45 @@ def test_an_example_whose_ranges_are_refused_has_no_effect(kind):
     assert described(model) == described(twin)
     x = batch()
     assert_close(model(x), twin(x))
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+        self.register_buffer("past", torch.zeros(3))
+
+    def forward(self, x):
+        self.count += 1
+        y = x * self.count + self.past
+        self.past = x[-1]
+        return y
+
+
+@each_static_start
+def test_an_example_does_not_reach_the_attributes_of_a_torchscript_module(start):
+    x = batch()
+    with ignoring(kiln.FallbackWarning):
+        assert_close(start(torch.jit.script(Scripted().eval()), batch())(x), x)
+
+
+@each_static_start
+def test_a_size_that_each_call_stores_before_it_reads_it_leaves_the_example_compiled(start):
+    def step(self, x):
+        self.rows = len(x)
+        return x * self.rows
+
+    fast, x = start(Stateful(step, rows=None).eval(), batch()), batch()
+    with compiled_calls(fast):
+        assert_close(fast(x), x * 4)
+
+
+@pytest.mark.parametrize("make", [lambda: torch.zeros(1), lambda: [0]], ids=["tensor", "list"])
+def test_state_that_a_memoised_function_makes_in_the_first_call_goes_on_counting(make):
+    state = functools.cache(make)
+    fast = kiln.compile(lambda x: (increment_first(state(), x), x * state()[0])[1])
+    with ignoring(kiln.FallbackWarning):
+        assert [fast(torch.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
 
 
 @each_static_start

@@ -2,7 +2,10 @@
 
 import concurrent.futures
 import dataclasses
+import decimal
 import functools
+import hashlib
+import io
 import operator
 import queue
 import sys
@@ -24,6 +27,8 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 class Config:
+    __match_args__ = ("scale",)
+
     def __init__(self):
         self.scale = 2.0
 
@@ -64,6 +69,8 @@ IDENTITY_TESTS = {
     "partial": lambda held: functools.partial(operator.is_, held),
     "set": lambda held: (lambda known: lambda x: x in known)({held}),
     "weak_reference": lambda held: (lambda reference: lambda x: reference() is x)(weakref.ref(held)),
+    "address": lambda held: lambda x: x._cdata == held._cdata,
+    "alias": lambda held: lambda x: torch._C._is_alias_of(x, held),
     "id": lambda held: (lambda known: lambda x: id(x) == known)(id(held)),
 }
 
@@ -100,6 +107,12 @@ def test_comparing_a_container_with_a_sentinel_is_compiled():
     assert_as_eager(kiln.compile(lambda x, sizes: x if sizes is unset else x * sizes[0]), torch.randn(3), [2])
 
 
+def by_pattern(config):
+    match config:
+        case Config(value):
+            return value
+
+
 TEMPLATE = "{0.scale}"
 FORMATS = {
     "format": (Config, lambda config: float("{0.scale}".format(config))),  # noqa: UP030, UP032
@@ -109,6 +122,7 @@ FORMATS = {
     "unbound": (Config, lambda config: float(str.format(TEMPLATE, config))),
     "map": (Config, lambda config: float(*map(TEMPLATE.format, [config]))),
     "partial": (Config, lambda config: float(functools.partial(TEMPLATE.format, config)())),
+    "pattern": (Config, by_pattern),
     "equality": (types.SimpleNamespace, lambda config: 1 + (config == REFERENCE)),
     "f_string": (types.SimpleNamespace, lambda config: len(f"{config}")),
     "percent": (types.SimpleNamespace, lambda config: len("%s" % config)),  # noqa: UP031
@@ -134,6 +148,36 @@ def test_the_state_of_an_extension_type_takes_effect(read):
         for node.text in ("2", "3", "4"):
             node.append(ET.Element("child"))
             assert_close(fast(x), x * read(node))
+
+
+LIBRARY_STATE = {
+    "hash": (hashlib.md5, lambda one: one.update(b"a"), lambda one: one.digest()[0]),
+    "file": (io.StringIO, lambda one: one.close(), lambda one: 1 + one.closed),
+    "error": (lambda: ValueError(2), lambda one: setattr(one, "args", (3,)), lambda one: one.args[0]),
+    "context": (decimal.Context, lambda one: setattr(one, "prec", 3), lambda one: one.prec),
+}
+
+
+@pytest.mark.parametrize("kind", LIBRARY_STATE)
+def test_the_state_of_an_extension_type_of_the_standard_library_takes_effect(kind):
+    make, change, read = LIBRARY_STATE[kind]
+    state, x = make(), torch.randn(3)
+    fast = kiln.compile(lambda x: x * read(state))
+    with ignoring(kiln.FallbackWarning):
+        fast(x)
+        change(state)
+        assert_close(fast(x), x * read(state))
+
+
+def test_a_model_that_reads_a_tokenizers_encodings_runs_the_original():
+    transformers = pytest.importorskip("transformers")
+
+    def batch(word):
+        encoded = transformers.BatchEncoding({"input_ids": torch.ones(1, 2)})
+        encoded._encodings = [types.SimpleNamespace(word_ids=[word])]
+        return (encoded,)
+
+    assert_follows(lambda encoded: encoded["input_ids"] * encoded.word_ids()[0], batch(2), batch(3))
 
 
 @pytest.mark.parametrize(
@@ -243,6 +287,8 @@ class Attending(nn.Module):
 
 class Adding(nn.Module):
     def forward(self, query, key, mask=None):
+        if query.dtype is not key.dtype or type(query) is not type(key):
+            raise TypeError
         return query + 3 * key if mask is None else query * mask
 
 

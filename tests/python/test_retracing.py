@@ -27,10 +27,11 @@ def replace_child(model):
 
 
 @pytest.mark.usefixtures("no_grad")
+@pytest.mark.parametrize("as_function", [False, True])
 @pytest.mark.parametrize("replace", [assign_checkpoint, assign_parameter])
-def test_new_weight_objects_keep_the_trace_and_free_the_old_ones(replace):
+def test_new_weight_objects_keep_the_trace_and_free_the_old_ones(replace, as_function):
     model = models.mlp().eval()
-    fast, old = kiln.compile(model), []
+    fast, old = kiln.compile((lambda x: model(x)) if as_function else model), []
     assert_as_eager(fast, torch.randn(2, 4))
     for _ in range(40):
         old.append(weakref.ref(model[0].weight.untyped_storage()))
@@ -60,16 +61,41 @@ def test_weights_that_were_replaced_are_freed_by_traces_that_no_call_uses():
 
 @pytest.mark.usefixtures("no_grad")
 @pytest.mark.parametrize("as_function", [False, True])
-@pytest.mark.parametrize("replace", [assign_checkpoint, replace_child])
-def test_old_weights_do_not_pile_up_where_each_change_needs_a_trace(replace, as_function):
+def test_old_weights_do_not_pile_up_where_each_change_needs_a_trace(as_function):
     model = models.mlp().eval()
     fast, old = kiln.compile((lambda x: model(x)) if as_function else model), []
     for _ in range(20):
         assert_as_eager(fast, torch.randn(2, 4))
         old.append(weakref.ref(model[0].weight.untyped_storage()))
-        replace(model)
+        replace_child(model)
     gc.collect()
     assert sum(storage() is not None for storage in old) <= 3
+
+
+@pytest.mark.usefixtures("no_grad")
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_recurrent_layer_stays_compiled_through_many_checkpoints(as_function):
+    model = nn.GRU(4, 4).eval()
+    fast = kiln.compile((lambda x: model(x)) if as_function else model)
+    with ignoring(kiln.FallbackWarning):
+        for _ in range(15):
+            model.load_state_dict(nn.GRU(4, 4).state_dict(), assign=True)
+            fast(torch.randn(2, 4))
+            assert_as_eager(fast, torch.randn(2, 4))
+    assert as_function or kiln.explain(fast).fallback_calls == 0
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_a_function_follows_weights_that_change_places_or_become_one():
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    fast = kiln.compile(lambda x: second(first(x)))
+    assert_as_eager(fast, torch.randn(2, 4))
+    first.weight, second.weight = second.weight, first.weight
+    assert_as_eager(fast, torch.randn(2, 4))
+    first.weight = second.weight = nn.Parameter(torch.randn(4, 4))
+    assert_as_eager(fast, torch.randn(2, 4))
+    first.weight = nn.Parameter(torch.randn(4, 4).T)
+    assert_as_eager(fast, torch.randn(2, 4))
 
 
 def train_step(model, make_optimizer):

@@ -21,6 +21,7 @@ _PROPERTIES: dict[str, _Property] = {
     "_version": version_of,
     "_is_view": torch.Tensor._is_view,
     "_base": lambda tensor: _layout_of(tensor._base),
+    "_cdata": lambda tensor: tensor._cdata,
     "is_shared": torch.Tensor.is_shared,
     "retains_grad": lambda tensor: tensor.retains_grad,
     "grad_fn": lambda tensor: type(tensor.grad_fn),
@@ -29,6 +30,7 @@ _PROPERTIES: dict[str, _Property] = {
 # Models have attributes of their own by these names.
 COMMON_NAMES = frozenset({"_version", "_base"})
 _DEEPEST_CONTAINER = 3
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Arguments:
@@ -59,7 +61,7 @@ class Arguments:
 
     def shares_memory_with(self, value: object) -> bool:
         """Anything but a tensor may stand for one that cannot be seen."""
-        return not isinstance(value, torch.Tensor) or any(torch._C._is_alias_of(value, one) for one in self._tensors)
+        return not isinstance(value, torch.Tensor) or any(_is_alias(value, one) for one in self._tensors)
 
     def note_comparison(self, values: Iterable[object]) -> None:
         """The run may use `is` on any two of those within `values`."""

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -9,6 +10,7 @@ _GLOBAL_OPS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_N
 _SINGLE_LOADS = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"})
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")
 _COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+_NO_TENSORS = ("dtype", "device", "layout", "__class__")
 _INSPECTORS = frozenset("eq ne __eq__ __ne__ contains index count str repr ascii format format_map".split())
 # The plain instructions that the compiler's short forms stand for.
 _PLAIN_FORMS = {
@@ -39,6 +41,10 @@ class Names:
     compared_pairs: frozenset[tuple[str, str] | None]
     # It may compare or format an object whole.
     inspects_objects: bool
+    # It has a class pattern with positions, which stand for attributes that it does not name.
+    matches_by_position: bool
+    # The attributes that it assigns after reading them for more than a test for None, as with a running maximum.
+    updated: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,7 +92,19 @@ def names_in(code: CodeType) -> Names:
             _compared_parameters(code, index) for index in tests if not _compares_with_state(instructions, index)
         ),
         len(comparisons) > len(tests) or formats or not _INSPECTORS.isdisjoint(attributes | global_names),
+        any(one.opname == "MATCH_CLASS" and one.arg for one in instructions),
+        _updated_attributes(instructions),
     )
+
+
+def _updated_attributes(instructions: tuple[dis.Instruction, ...]) -> frozenset[str]:
+    read, updated = set(), set()
+    for one, following in itertools.pairwise(instructions):
+        if one.opname == "LOAD_ATTR" and not following.opname.endswith("_NONE"):
+            read.add(one.argval)
+        elif one.opname == "STORE_ATTR" and one.argval in read:
+            updated.add(one.argval)
+    return frozenset(updated)
 
 
 def _follows_constant(instructions: tuple[dis.Instruction, ...], index: int) -> bool:
@@ -94,9 +112,13 @@ def _follows_constant(instructions: tuple[dis.Instruction, ...], index: int) -> 
 
 
 def _compares_with_state(instructions: tuple[dis.Instruction, ...], index: int) -> bool:
-    """Whether a side of the comparison at `index` is a global, or an attribute of one or of `self`."""
+    """Whether a side of the comparison at `index` is a global, an attribute of one or of `self`, or no tensor."""
 
     def is_state(last: int) -> bool:
+        if instructions[last].opname == "CALL":
+            return instructions[last - 2].argval == "type" and instructions[last - 1].opname in _LOCAL_LOADS
+        if instructions[last].opname == "LOAD_ATTR" and instructions[last].argval in _NO_TENSORS:
+            return True
         while instructions[last].opname == "LOAD_ATTR":
             last -= 1
         return instructions[last].opname == "LOAD_GLOBAL" or instructions[last].argval == "self"

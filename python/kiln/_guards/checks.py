@@ -105,9 +105,9 @@ class PositionalCount(NamedTuple):
     """The call gives as many arguments by position as the recorded call did."""
 
 
-_OfState = Entries | Instance | Items | Cell | Function | Metadata | Probe
+OfState = Entries | Instance | Items | Cell | Function | Metadata | Probe
 _OfCall = InputFlags | InputIs | InputsAreNot | InputsLack | InputProbe | CallProbe | PositionalCount
-Check = _OfState | _OfCall
+Check = OfState | _OfCall
 
 NEVER = Probe(bool, expected=True)
 

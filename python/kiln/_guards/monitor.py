@@ -23,8 +23,8 @@ class Abandoned(BaseException):
 class Listener(Protocol):
     # While this frame runs, only the starts of functions are delivered.
     quiet_frame: FrameType | None
-    # What to do when each of these frames is left.
-    exits: dict[FrameType, Callable[[], None]]
+    # What to do when each of these frames is left, given its result.
+    exits: dict[FrameType, Callable[[object], None]]
 
     def on_start(self, frame: FrameType) -> None: ...
     def on_call(self, frame: FrameType, offset: int, function: object, first_argument: object) -> None: ...
@@ -64,7 +64,10 @@ def _on_call(code: CodeType, offset: int, function: object, first_argument: obje
 
 def _on_leave(code: CodeType, offset: int, result: object) -> None:
     if (listener := _listeners.get(get_ident())) and (action := listener.exits.pop(sys._getframe(1), None)):
-        action()
+        try:
+            action(result)
+        except Exception as error:
+            listener.on_error(error)
 
 
 def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:

@@ -32,7 +32,11 @@ def native_state_of(cls: type) -> NativeState:
         for name, member in vars(base).items()
     }
     attributes = frozenset(name for name, member in members.items() if _is_getter(member) and name[:2] != "__")
-    return NativeState(attributes, any(purity.is_native_method(members[name]) for name in members.keys() & _OPERATORS))
+    is_running_hash = "hexdigest" in members
+    return NativeState(
+        attributes,
+        is_running_hash or any(purity.is_native_method(members[name]) for name in members.keys() & _OPERATORS),
+    )
 
 
 def _is_getter(member: object) -> bool:

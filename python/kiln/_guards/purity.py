@@ -23,7 +23,7 @@ _IMPURE = re.compile(
     r"builtins\.(print|input|breakpoint|globals)$"
     r"|numpy\.(fromfile|ndarray\.tofile)"
     r"|torch\.(_C\.)?(_distributed|distributed|Generator|ScriptMethod|ScriptModule|_EngineBase|Future|wait$)"
-    r"|torch\._C\.TensorBase\.const_data_ptr"
+    r"|torch\._C\.(TensorBase\.const_data_ptr|_is_alias_of)"
     r"|torch\.(_C\.)?(ScriptObject|ParameterDict|BufferDict|ModuleDict)\.setattr|torch\._C\._(get|set|unset)env"
     # Settings outlive the call, except those that only the context managers for gradients and precision change.
     r"|torch(\._C)?\._?set_(?!grad_enabled|fwd_grad|autocast|sdp_|multithreading)"
@@ -44,7 +44,8 @@ def _class_name(cls: type) -> str:
 
 def is_known_class(cls: type) -> bool:
     """Whether it belongs to PyTorch, NumPy or a part of the standard library whose state is guarded in other ways."""
-    return _class_name(cls).partition(".")[0].lstrip("_") in _PURE_PACKAGES | {"thread", "random"}
+    package = _class_name(cls).partition(".")[0].lstrip("_")
+    return cls is not BaseException and package in (_PURE_PACKAGES | {"thread", "random"}) - {"decimal", "hashlib"}
 
 
 def is_native_method(member: object) -> bool:

@@ -9,6 +9,7 @@ import collections
 import contextvars
 import functools
 import gc
+import inspect
 import io
 import logging
 import operator
@@ -95,11 +96,20 @@ class Reads:
         # The tensors and functions that have no attributes, until their absence is guarded.
         self._bare: list[tuple[object, str]] | None = []
         self._caches: list[tuple[object, str]] = []
+        # The `id` of the code of each function behind an `lru_cache`.
+        self.memoised: set[int] = set()
         self._checks: list[tuple[Check, str]] = []
 
     def reach(self, value: object, via: str) -> None:
         self._queue.append((value, via))
         self._drain()
+
+    def reach_memoised(self, result: object, via: str) -> None:
+        """The trace makes its tensors anew on each call, which is right only while nothing writes to the kept ones."""
+        known = len(self._tensors)
+        self.reach(result, via)
+        for tensor, _, version in self._tensors[known:]:
+            self.add(checks.Probe(functools.partial(version_of, tensor), version), via)
 
     def add(self, check: Check, via: str) -> None:
         self._checks.append((check, via))
@@ -291,6 +301,8 @@ class Reads:
         cls = type(value)
         if issubclass(cls, logging.Logger):
             self._loggers.append(value)
+        elif issubclass(cls, io.IOBase):
+            self._note_native(value, frozenset({"closed"}))
         if issubclass(cls, _OPAQUE + _OP_NAMESPACES):
             return
         if issubclass(cls, type):
@@ -389,6 +401,8 @@ class Reads:
             self.name_paths(gc.get_referents(value))
         elif cls is functools._lru_cache_wrapper:
             self._caches.append((value, via))
+            if value.cache_info().maxsize != 0:
+                self.memoised.add(id(getattr(inspect.unwrap(value), "__code__", None)))
             self._follow_cache(value, via)
         elif cls.__module__ == "numpy" and cls.__name__ == "ndarray" and value.dtype == object:
             self.probe(lambda: tuple(value.flat), via, write=functools.partial(_refill_array, value))
@@ -399,8 +413,11 @@ class Reads:
         elif (native := native_state_of(cls)).has_operators:
             self.obstacle = (f"`{via}` is a {cls.__name__}, whose state cannot be seen", via)
         elif native.attributes:
-            self._native.append((value, native.attributes))
-            self._probe_native(value, native.attributes & self.names)
+            self._note_native(value, native.attributes)
+
+    def _note_native(self, value: object, attributes: frozenset[str]) -> None:
+        self._native.append((value, attributes))
+        self._probe_native(value, attributes & self.names)
 
     def _probe_native(self, value: object, names: frozenset[str]) -> None:
         for name in names:

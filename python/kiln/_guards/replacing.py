@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .. import _C
 from . import checks
 from .changes import differences
 from .checks import Check
@@ -24,6 +25,20 @@ def with_new_weights(guard: Sequence[Check], new_by_id: dict[int, torch.Tensor])
         if type(new) is not type(old) and not any(_is_class_check(check, old) for check in guard):
             classes.append(checks.Probe(functools.partial(type, new), type(old)))
     return [_swapped(check, swaps) for check in guard] + classes if swaps else list(guard)
+
+
+def replaced_weights(guard: Sequence[Check]) -> dict[int, torch.Tensor]:
+    """From the `id` of each old weight to the new one, where nothing else keeps the guard from holding."""
+    of_state = [check for check in guard if isinstance(check, checks.OfState)]
+    pairs = [pair for index in _C.failing_checks(of_state) for pair in differences(of_state[index]).values()]
+    new_by_id = {id(old): new for old, new in pairs}
+    reached = {id(check.tensor) for check in guard if isinstance(check, checks.Metadata)}
+    are_weights = all(id(old) in reached and isinstance(new, torch.Tensor) for old, new in pairs)
+    # A tensor that the run met already, or that takes two places, would tie weights that it saw apart.
+    if not pairs or not are_weights or len(set(map(id, new_by_id.values())) - reached) != len(new_by_id):
+        return {}
+    followed = with_new_weights(of_state, new_by_id)
+    return {} if followed is None or _C.failing_checks(followed) else new_by_id
 
 
 def keeps_replaced_weights(guard: Sequence[Check]) -> bool:

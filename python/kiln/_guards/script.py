@@ -65,12 +65,17 @@ class ScriptState:
             if any(map(graph.findNode, _CALLS)):
                 torch._C._jit_pass_inline(graph)
         self._visit(graph, {next(graph.inputs()).unique(): 0} if self._owner is not None else {})
+        self._before = {(holder, name): self._objects[holder].getattr(name) for holder, name in self._reads}
 
     def __call__(self) -> tuple[object, ...]:
         values = [self._owner]
         for holder, name in self._reads:
             values.append(values[holder].getattr(name))
         return tuple(frozen(value) for number, value in enumerate(values) if number not in self._objects)
+
+    def put_back(self, _: object) -> None:
+        for (holder, name), value in self._before.items():
+            self._objects[holder].setattr(name, value)
 
     def _visit(self, block: Any, numbers: dict[int, int]) -> None:
         for node in block.nodes():

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -19,6 +18,7 @@ from .reads import Reads, version_of
 
 # Each costs two comparisons of all the state in reach.
 _MOST_UNREPEATED_CALLS = 64
+_PLAIN_VALUES = (int, float, str, tuple, torch.Size)
 
 
 class Undo:
@@ -28,8 +28,6 @@ class Undo:
         self.kind = ChangeKind.NONE
         # The tensors that keep their values: those that lazy layers made, and those that unrepeated code wrote.
         self.initialised: list[torch.Tensor] = []
-        # The `id` of the code of each function behind an `lru_cache`.
-        self.memoised: set[int] = set()
         self._found: list[tuple[Check, str]] = [
             (checks.named_entries(vars(module), frozenset({"training"})), "training") for module in modules
         ]
@@ -50,8 +48,6 @@ class Undo:
         elif cls is torch.nn.Parameter:
             for name in ("requires_grad", "grad"):
                 self._keep(functools.partial(getattr, value, name), functools.partial(setattr, value, name))
-        elif cls is functools._lru_cache_wrapper and value.cache_info().maxsize != 0:
-            self.memoised.add(id(getattr(inspect.unwrap(value), "__code__", None)))
 
     def awaits_lazy_layers(self) -> bool:
         return any(map(is_lazy, self._lazy)) or any("_initialize_hook" in vars(module) for module in self._modules)
@@ -72,7 +68,8 @@ class Undo:
 
         return end
 
-    def find_changes(self, reads: Reads) -> None:
+    def find_changes(self, reads: Reads, updated: Collection[str] = ()) -> None:
+        """The `updated` attributes are those whose old values may decide their new ones."""
         made = [weight for weight in self._lazy if not is_lazy(weight)]
         self.initialised += made
         # All that a lazy layer changed in itself goes with its weights.
@@ -82,10 +79,10 @@ class Undo:
             values = {key: pair for key, pair in change.values.items() if (holder, key) not in self._spared}
             if holder not in layers and (values or not change.values):
                 self._changes.append(dataclasses.replace(change, values=values))
-        self.kind = _kind_of(self._changes)
+        self.kind = _kind_of(self._changes, updated)
 
     def put_back(self) -> None:
-        for change in self._changes:
+        for change in reversed(self._changes):
             _put_back(change)
 
     def _keep(self, read: Any, write: Any) -> None:
@@ -119,16 +116,16 @@ def _owns(module: torch.nn.Module, weights: list[torch.Tensor]) -> bool:
     return any(one is weight for one in own for weight in weights)
 
 
-def _kind_of(changes: list[Change]) -> ChangeKind:
+def _kind_of(changes: list[Change], updated: Collection[str]) -> ChangeKind:
     pairs = [pair for change in changes for pair in change.values.values()]
     if not pairs:
         return ChangeKind.NONE
     if any(change.variable == "training" for change in changes):
         return ChangeKind.ADVANCE
     replaced = [(old, new) for old, new in pairs if not _is_fill(old, new)]
-    if any(type(old) in (int, float, str, tuple) for old, _ in replaced) and not any(
-        _holds_tensor(new) for _, new in pairs
-    ):
+    started = [new for one in changes if one.variable in updated for _, new in one.values.values()]
+    moved = [value for value in started + [old for old, _ in replaced] if type(value) in _PLAIN_VALUES]
+    if moved and not any(_holds_tensor(new) for _, new in pairs):
         return ChangeKind.ADVANCE
     return ChangeKind.REBUILD if replaced else ChangeKind.FILL
 

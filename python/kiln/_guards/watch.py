@@ -103,7 +103,7 @@ class Watch:
         self._last = last
         self._forward = forward
         self.quiet_frame: FrameType | None = None
-        self.exits: dict[FrameType, Callable[[], None]] = {}
+        self.exits: dict[FrameType, Callable[[object], None]] = {}
         self._modules = modules
         self._undo = Undo(modules) if revocable else None
         self._reads = Reads(modules, self._undo.note if self._undo else None)
@@ -151,7 +151,8 @@ class Watch:
     def undo(self) -> Undo:
         """What a revocable run has changed, and how to put it back."""
         assert self._undo
-        self._undo.find_changes(self._reads)
+        updated = {name for code in self._started.values() for name in bytecode.names_in(code).updated}
+        self._undo.find_changes(self._reads, updated)
         return self._undo
 
     def finish(self, outputs: list[torch.Tensor], unlisted_result: str, modules_changed: bool) -> Verdict:
@@ -270,7 +271,7 @@ class Watch:
             self._scan(frame)
             if self._undo and self._unseen_state():
                 self._abandon()
-        if self._undo and id(code) in self._undo.memoised:
+        if id(code) in self._reads.memoised:
             self._enter_unrepeated(frame)
         if code is _IMPORT_MODULE:
             self._note_import(frame.f_locals["name"], frame.f_locals["package"])
@@ -286,10 +287,17 @@ class Watch:
             self._refuse("it reads a tokenizer's encodings")
 
     def _enter_unrepeated(self, frame: FrameType) -> None:
-        if self._undo and (end := self._undo.begin_unrepeated(self._reads)):
-            self.exits[frame] = end
+        """Takes the start of an import or of a memoised function."""
+        end = self._undo.begin_unrepeated(self._reads) if self._undo else None
 
-    def _leave_quiet(self) -> None:
+        def leave(result: object) -> None:
+            if end:
+                end()
+            self._reads.reach_memoised(result, frame.f_code.co_name)
+
+        self.exits[frame] = leave
+
+    def _leave_quiet(self, result: object) -> None:
         self.quiet_frame = None
         self._reach_imports()
 
@@ -330,6 +338,8 @@ class Watch:
                 self._note_import(name, None)
         self._arguments.asked_for_class |= "__class__" in names.attributes
         self._arguments.asked_for_identity |= names.tests_identity
+        if names.matches_by_position:
+            self._reads.read_every_object()
         if names.inspects_objects:
             self._reads.read_simple_namespaces()
         if frame.f_code.co_exceptiontable or "__dict__" in names.attributes:
@@ -405,7 +415,7 @@ class Watch:
         if state.objection:
             self._refuse(state.objection)
         self._reads.name_attributes(state.names)
-        self._reads.probe(state, f"an attribute of {function.name}'s TorchScript module")
+        self._reads.probe(state, f"an attribute of {function.name}'s TorchScript module", write=state.put_back)
 
     def _on_script_read(self, read: Any, name: str | None) -> None:
         if read.__name__ == "items":

@@ -70,6 +70,8 @@ class Host(_C.Dispatcher):
             found.append(checks.named_entries(attributes, _ROOT_NAMES if module is self.module else _TREE_NAMES))
             if "training" not in attributes:  # TorchScript keeps it elsewhere.
                 found.append(checks.Probe(functools.partial(is_training, module), is_training(module)))
+            if isinstance(module, torch.nn.RNNBase) and "_flat_weight_refs" in attributes:
+                module._update_flat_weights()  # Or its next call would, and would count as changing the model.
             for name in _TREE_TABLES:
                 if type(attributes.get(name)) in (dict, OrderedDict):
                     tables.append(checks.all_entries(attributes[name]))
