@@ -74,8 +74,8 @@ class BodyEmitter {
 
   void reduce(lower::InstrId id);
   void reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums, llvm::Value* totals);
-  void emit_blocks(const lower::Loop& loop, llvm::Value* rounds, Carried& sums, llvm::Value* totals,
-                   llvm::function_ref<void(llvm::Value*)> round);
+  void emit_blocks(const lower::Instr& instr, const lower::Loop& loop, llvm::Value* rounds, Carried& sums,
+                   llvm::Value* totals, llvm::function_ref<void(llvm::Value*)> round);
   void accumulate(const lower::Instr& instr, std::span<llvm::Value*> sums);
   llvm::Value* combine(const lower::Instr& instr, llvm::Value* left, llvm::Value* right);
   void prefetch_weights(const lower::Instr& reduce);

@@ -36,8 +36,9 @@ llvm::Value* start_totals(Builder& b, const Carried& sums) {
   return totals;
 }
 
-/// Each sum keeps what rounding left out of its total, as in Kahan's summation, so any number of blocks is as exact.
-void move_into_totals(Builder& b, Carried& sums, llvm::Value* totals) {
+/// With `keeps_rest`, each sum keeps what rounding left out of its total, as in Kahan's summation, so that any number
+/// of blocks is as exact.
+void move_into_totals(Builder& b, Carried& sums, llvm::Value* totals, bool keeps_rest) {
   for (std::size_t i = 0; i < sums.size(); ++i) {
     llvm::Type* type = sums[i]->getType();
     llvm::Value* before = b.CreateLoad(type, total_at(b, totals, sums, i));
@@ -46,7 +47,7 @@ void move_into_totals(Builder& b, Carried& sums, llvm::Value* totals) {
     llvm::Value* rest = b.CreateFSub(sums[i], b.CreateFSub(total, before));
     llvm::Value* is_finite =
         b.CreateFCmpOLT(b.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, rest), llvm::ConstantFP::getInfinity(type));
-    sums[i] = b.CreateSelect(is_finite, rest, llvm::Constant::getNullValue(type));
+    sums[i] = b.CreateSelect(keeps_rest ? is_finite : b.getFalse(), rest, llvm::Constant::getNullValue(type));
   }
 }
 
@@ -105,7 +106,7 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
     const std::int64_t extent = loop.extent.fixed();
     const std::int64_t rounds = extent / step > 1 ? extent / step : 0;
     if (loop.block > 0) {
-      emit_blocks(loop, b_.getInt64(rounds), sums, totals, round);
+      emit_blocks(instr, loop, b_.getInt64(rounds), sums, totals, round);
     } else if (rounds > 0) {
       emit_loop(b_, b_.getInt64(0), b_.getInt64(rounds), sums, round);
     }
@@ -117,7 +118,7 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
   if (step == 1 && loop.block == 0) return emit_loop(b_, b_.getInt64(0), extent, sums, round);
   llvm::Value* rounds = b_.CreateUDiv(extent, b_.getInt64(step));
   if (loop.block > 0) {
-    emit_blocks(loop, rounds, sums, totals, round);
+    emit_blocks(instr, loop, rounds, sums, totals, round);
   } else {
     emit_loop_or_skip(b_, b_.getInt64(0), rounds, sums, round);
   }
@@ -128,8 +129,11 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
   });
 }
 
-void BodyEmitter::emit_blocks(const lower::Loop& loop, llvm::Value* rounds, Carried& sums, llvm::Value* totals,
-                              llvm::function_ref<void(llvm::Value*)> round) {
+void BodyEmitter::emit_blocks(const lower::Instr& instr, const lower::Loop& loop, llvm::Value* rounds, Carried& sums,
+                              llvm::Value* totals, llvm::function_ref<void(llvm::Value*)> round) {
+  // A few blocks add up exactly enough as they are.
+  constexpr double kFewTerms = 4096;
+  const bool is_long = parameters_.sizes_vary() || kernel_.iterations(own_loops(instr)) > kFewTerms;
   llvm::Value* length = b_.getInt64(ir::ceil_div(loop.block, loop.unroll));
   // One block even of no rounds, since the loops around this one count on it to empty the sums.
   llvm::Value* last =
@@ -138,7 +142,7 @@ void BodyEmitter::emit_blocks(const lower::Loop& loop, llvm::Value* rounds, Carr
     llvm::Value* begin = b_.CreateNSWMul(block, length);
     llvm::Value* end = b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, b_.CreateNSWAdd(begin, length), rounds);
     emit_loop_or_skip(b_, begin, end, sums, round);
-    move_into_totals(b_, sums, totals);
+    move_into_totals(b_, sums, totals, is_long);
   });
 }
 

@@ -222,7 +222,7 @@ void schedule_loops(Kernel& kernel, const ir::Target& target) {
 
 void block_long_sums(Kernel& kernel) {
   // Up to this many terms in one register, a sum rounds about as MKL's do.
-  constexpr std::int64_t kLongestRun = 384;
+  constexpr std::int64_t kLongestRun = 512;
   for (const Instr& instr : kernel.body) {
     if (instr.kind != Kind::Reduce || instr.op != ir::ScalarOp::Add || !is_float(instr.dtype)) continue;
     const Instr& term = kernel.body[instr.operands[0]];

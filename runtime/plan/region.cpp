@@ -158,7 +158,8 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       const Step& step = steps_[i];
       if (step.is_shared) {
-        const double cycles = step.work.cycles / static_cast<double>(members);
+        // A step with a condition is nearly always skipped, and then chunks would be all of its cost.
+        const double cycles = step.work.condition >= 0 ? 0 : step.work.cycles / static_cast<double>(members);
         const auto chunks = static_cast<std::int64_t>(std::clamp(cycles / kCyclesInAChunk, 1.0, kMostChunks));
         const auto drain = [&](std::int64_t owner) {
           std::int64_t count = 0;

@@ -45,7 +45,7 @@ def assert_about_as_exact_as_eager(fast, function, inputs):
 @pytest.mark.parametrize("name", CONTRACTIONS)
 def test_a_long_contraction_is_about_as_exact_as_eagers(name, cpu):
     function, shapes = CONTRACTIONS[name]
-    for length in (1031, 2**16):
+    for length in (512, 1031, 4096, 2**16):
         fast = kiln.compile(function, example_inputs=operands(shapes, length))
         assert_about_as_exact_as_eager(fast, function, operands(shapes, length))
 
@@ -62,7 +62,7 @@ def test_one_plan_is_as_exact_at_every_length(name):
     length = Dim("length", min=2)
     ranges = tuple({shape.index(None): length} if None in shape else None for shape in shapes)
     fast = kiln.compile(function, example_inputs=operands(shapes, 50), dynamic_shapes=ranges)
-    for size in (3, 383, 384, 385, 386, 769, 2**16 + 1):
+    for size in (3, 511, 512, 513, 514, 1025, 2**16 + 1):
         assert_about_as_exact_as_eager(fast, function, operands(shapes, size))
     assert kiln.explain(fast).compilations == 1
 
