@@ -24,6 +24,9 @@ bool holds_a_constant(const Argument& result) {
 
 bool identical(const Argument& a, const Argument& b) {
   if (a.value.index() != b.value.index()) return false;
+  // Every call compares these two kinds, for which the variant's own comparison is slow.
+  if (std::holds_alternative<std::monostate>(a.value)) return true;
+  if (const auto* text = std::get_if<std::string>(&a.value)) return *text == std::get<std::string>(b.value);
   if (const auto* real = std::get_if<double>(&a.value)) return same_bits(*real, std::get<double>(b.value));
   if (const auto* complex = std::get_if<std::complex<double>>(&a.value)) {
     const auto& other = std::get<std::complex<double>>(b.value);

@@ -175,8 +175,8 @@ PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Ten
   const auto folded = parts_->folds.current(call, result);
   if (!folded) return result;
 
-  std::optional<record::DrawLog> draws;
-  if (parts_->is_random) draws.emplace();
+  // An empty `optional` would have a log's kilobytes cleared on every call.
+  const auto draws = parts_->is_random ? std::make_unique<record::DrawLog>() : nullptr;
   auto rewind = c10::make_scope_exit([&] {
     if (draws) draws->rewind();
   });
