@@ -9,18 +9,14 @@
 #include <unordered_map>
 #include <utility>
 
+#include "python/binding/bindings.h"
 #include "python/binding/python_call.h"
-#include "python/binding/state_binding.h"
 #include "runtime/plan/thread_limit.h"
 #include "runtime/record/recorder.h"
 #include "runtime/support/fork_safety.h"
 
 namespace kiln::python {
 namespace {
-
-std::string unlisted_argument(const Flattener& arguments) {
-  return "it is given " + arguments.unlisted + ", which a trace cannot stand for";
-}
 
 /// Such a call goes to the original whatever its floats are.
 bool differentiates_an_argument(const Flattener& arguments) {
@@ -75,7 +71,8 @@ py::object Dispatcher::call_as_bound(py::handle host, py::handle module, py::han
   CallSite site{host, args, kwargs};
   site.describe(binding->parameters);
   if (!site.flattened.unlisted.empty()) {
-    return fall_back(site, unlisted_argument(site.flattened), !site.flattened.tensors.empty());
+    const std::string reason = "it is given " + site.flattened.unlisted + ", which a trace cannot stand for";
+    return fall_back(site, reason, !site.flattened.tensors.empty());
   }
   if (!engine_.has_original()) {
     return stored_floats_.size() > 1 ? serve_as_stored(site, *binding) : serve(site, *binding, {});
@@ -159,25 +156,23 @@ py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason
   return site.host.attr(site.flattened.tensors.empty() ? "run_with_children" : "run_original")(site.args, site.kwargs);
 }
 
-void Dispatcher::with_example(py::handle host, const py::tuple& args, const py::dict& kwargs,
+void Dispatcher::with_example(const py::tuple& args, const py::dict& kwargs,
                               c10::function_ref<void(runtime::Call&)> use) {
+  const py::object host = py::cast(this);
   host.attr("initialise_lazy_root")(args, kwargs);
   keeps_falling_back_ = false;
   refresh(host);
   const std::shared_ptr<const Binding> binding = binding_;
   CallSite site{host, args, kwargs};
   site.describe(binding->parameters);
-  if (!site.flattened.unlisted.empty()) {
-    throw NotTraceable("kiln: example_inputs cannot be recorded: " + unlisted_argument(site.flattened) +
-                       ". Pass tensors, numbers, strings, and tuples, lists, dicts or dataclasses of them.");
-  }
+  site.flattened.refuse_unlisted_example();
   PythonCall call(*this, site, binding->training, false);
   use(call);
   floats_.note_declared(engine_.traces());
 }
 
-serialize::State Dispatcher::snapshot(py::handle host) {
-  refresh(host);
+serialize::State Dispatcher::snapshot() {
+  refresh(py::cast(this));
   const CallScope no_call(nullptr);
   return runtime::state_of(engine_, binding_->training);
 }

@@ -14,7 +14,7 @@ namespace kiln::python {
 struct CallSite;
 
 /// The part of a Python wrapper that every call passes through. What is rare it leaves to its Python subclass, `Host`
-/// in kiln/_host.py, which is the `host` of each member here. Every member needs the GIL.
+/// in kiln/_wrapper/host.py, which is the `host` of each member here. Every member needs the GIL.
 class Dispatcher {
  public:
   /// `loaded_checks` say for how long the traces in `state` are worth saving again, where there is an original.
@@ -23,9 +23,8 @@ class Dispatcher {
   /// `module` is the wrapper, where this is its `__call__` and so must run its hooks, and otherwise None.
   py::object call(py::handle host, py::handle module, py::handle args, py::handle kwargs);
   /// Hands `use` a call on these arguments that the user has not made.
-  void with_example(py::handle host, const py::tuple& args, const py::dict& kwargs,
-                    c10::function_ref<void(runtime::Call&)> use);
-  serialize::State snapshot(py::handle host);
+  void with_example(const py::tuple& args, const py::dict& kwargs, c10::function_ref<void(runtime::Call&)> use);
+  serialize::State snapshot();
 
   /// Takes the host's account of the original's tensors, modes and parameters. Its tensors and children stand while
   /// `table_checks` hold, and the rest while `checks` do.
@@ -85,12 +84,5 @@ class Dispatcher {
   std::vector<ArgumentNames> stored_floats_;
   std::size_t last_stored_floats_ = 0;
 };
-
-/// `with_example` on the dispatcher that `host` is, with its engine at hand.
-inline void on_example(py::handle host, const py::tuple& args, const py::dict& kwargs,
-                       c10::function_ref<void(runtime::Engine&, runtime::Call&)> use) {
-  auto& dispatcher = host.cast<Dispatcher&>();
-  dispatcher.with_example(host, args, kwargs, [&](runtime::Call& call) { use(dispatcher.engine(), call); });
-}
 
 }  // namespace kiln::python

@@ -1,5 +1,7 @@
 #include "python/binding/flatten.h"
 
+#include <kiln/error.h>
+
 #include <algorithm>
 #include <optional>
 #include <ranges>
@@ -55,7 +57,8 @@ std::size_t count_leaves(const ir::Tree& tree) {
 
 std::string argument_type(std::size_t position) { return std::string(kArgumentType) + std::to_string(position); }
 
-/// Without its children.
+}  // namespace
+
 ir::Tree positional_call(const Parameters& parameters, std::size_t count) {
   ir::Tree call{.kind = Kind::Call, .type = parameters.text, .keys = std::vector<ir::Argument>(count)};
   for (std::size_t position = 0; position < std::min(count, parameters.positional_count); ++position) {
@@ -63,8 +66,6 @@ ir::Tree positional_call(const Parameters& parameters, std::size_t count) {
   }
   return call;
 }
-
-}  // namespace
 
 Parameters::Parameters(std::string text) : text(std::move(text)) {
   bool by_keyword = false;
@@ -116,6 +117,20 @@ const ir::Tree& Flattener::describe_call(const Parameters& parameters, py::handl
   return call;
 }
 
+ir::Tree Flattener::describe_example(py::handle value) {
+  takes_subclasses_ = true;
+  ir::Tree tree = describe(value, 0);
+  refuse_unlisted_example();
+  return tree;
+}
+
+void Flattener::refuse_unlisted_example() const {
+  if (unlisted.empty()) return;
+  throw NotTraceable("kiln: example_inputs cannot be recorded: it is given " + unlisted +
+                     ", which a trace cannot stand for. Pass tensors, numbers, strings, and tuples, lists, dicts or "
+                     "dataclasses of them.");
+}
+
 void Flattener::vary(const ArgumentNames& names) {
   if (names.empty() || !call_) return;
   std::size_t leaf = 0;
@@ -161,7 +176,7 @@ void Flattener::restore(const py::list& before) const {
 ir::Tree Flattener::describe(py::handle value, int depth) {
   ++nodes_;
   ir::Tree tree;
-  if (is_plain_tensor(value)) {
+  if (is_plain_tensor(value) || (takes_subclasses_ && is_tensor(value))) {
     add_tensor(value);
   } else if (auto constant = plain_constant(value)) {
     tree.kind = Kind::Constant;

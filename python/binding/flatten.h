@@ -23,6 +23,9 @@ struct Parameters {
   std::array<ir::Tree, 4> tensor_calls;
 };
 
+/// The Tree of a call that gives `count` arguments by position, without its children.
+ir::Tree positional_call(const Parameters& parameters, std::size_t count);
+
 /// Takes nested Python values apart into Trees and tensors.
 class Flattener {
  public:
@@ -30,6 +33,10 @@ class Flattener {
   /// For results. An argument's container that turns up again is described as that one, with the contents it has now.
   explicit Flattener(const Flattener* arguments) : arguments_(arguments) {}
 
+  /// A value of an example call or of its result, in which a tensor may be of any class.
+  ir::Tree describe_example(py::handle value);
+  /// Throws `NotTraceable` if anything is `unlisted`.
+  void refuse_unlisted_example() const;
   /// The Tree lives as long as this object and `parameters` do.
   const ir::Tree& describe_call(const Parameters& parameters, py::handle args, py::handle kwargs);
   /// Turns those of the call's floats that have these names into 0-d tensors, in its Tree and among `tensors`.
@@ -73,11 +80,16 @@ class Flattener {
   const Flattener* arguments_ = nullptr;
   std::optional<ir::Tree> call_;
   std::size_t nodes_ = 0;
+  bool takes_subclasses_ = false;
 };
 
 /// The Python value of a result tree. Containers among the call's `arguments` that the original changed are changed
 /// again. `own_results`, if given, is a dict from a node's number to the model's own container that stands there.
 py::object rebuild(const ir::Tree& tree, std::vector<at::Tensor> leaves, const Flattener& arguments,
                    py::handle own_results = {});
+
+/// The tensors inside `value`, in the order of a trace's inputs and outputs; and `value` with others in their places.
+py::list tensors_in(py::handle value);
+py::object with_tensors(py::handle value, const py::list& tensors);
 
 }  // namespace kiln::python

@@ -3,11 +3,8 @@
 #include <sstream>
 #include <utility>
 
-#include "python/binding/declaring.h"
+#include "python/binding/bindings.h"
 #include "python/binding/dispatcher.h"
-#include "python/binding/profile_binding.h"
-#include "python/binding/state_binding.h"
-#include "python/binding/warming.h"
 
 namespace kiln::python {
 namespace {
@@ -72,11 +69,10 @@ void bind_report(py::module_& module) {
 
 void bind_dispatcher(py::module_& module) {
   py::class_<Dispatcher> dispatcher(module, "Dispatcher", py::custom_type_setup(make_collectable));
-  bind_declaring(dispatcher);
-  bind_warming(dispatcher);
+  bind_examples(dispatcher);
   dispatcher.def(py::init<const serialize::State&, bool, const py::list&>())
       .def("bind", &Dispatcher::bind)
-      .def("snapshot", [](py::handle self) { return self.cast<Dispatcher&>().snapshot(self); })
+      .def("snapshot", &Dispatcher::snapshot)
       .def("report", [](Dispatcher& self) { return self.engine().report(); })
       .def("reset", [](Dispatcher& self) { self.engine().reset(); })
       .def("options", [](Dispatcher& self) { return self.engine().options(); })
@@ -94,7 +90,9 @@ PYBIND11_MODULE(_C, module) {
   using namespace kiln::python;  // NOLINT(google-build-using-namespace)
                                  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
   py::register_local_exception_translator([](std::exception_ptr error) { set_python_error(error); });
+  bind_ir(module);
   bind_state(module);
+  bind_traces(module);
   bind_report(module);
   bind_profile(module);
   bind_dispatcher(module);
@@ -104,7 +102,8 @@ PYBIND11_MODULE(_C, module) {
       .value("FILL", ChangeKind::Fill)
       .value("REBUILD", ChangeKind::Rebuild)
       .value("ADVANCE", ChangeKind::Advance);
-  module.attr("NO_LIMIT") = kiln::ir::Symbol::kNoLimit;
+  module.def("tensors_in", &tensors_in);
+  module.def("with_tensors", &with_tensors);
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });
 }

@@ -1,9 +1,8 @@
-#include "python/binding/profile_binding.h"
-
 #include <pybind11/stl.h>
 
 #include <sstream>
 
+#include "python/binding/bindings.h"
 #include "runtime/api/profile_calls.h"
 #include "runtime/support/decimals.h"
 

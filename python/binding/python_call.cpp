@@ -50,7 +50,8 @@ void PythonCall::begin_trace(bool revocable) {
   dispatcher_->retire_replaced_guards();
   py::list floats;
   for (const auto [child, leaf] : site_->flattened.varied) {
-    floats.append(py::make_tuple(argument_name(*site_->tree, child), child, wrap(inputs()[leaf])));
+    floats.append(py::dict(py::arg("name") = argument_name(*site_->tree, child), py::arg("position") = child,
+                           py::arg("tensor") = wrap(inputs()[leaf])));
   }
   watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats, revocable);
   for (const py::object& named : site_->flattened.named) watch_.attr("reach")(named);

@@ -87,4 +87,16 @@ py::object rebuild(const ir::Tree& tree, std::vector<at::Tensor> leaves, const F
   return Rebuilder(std::move(leaves), arguments, own_results).build(tree);
 }
 
+py::list tensors_in(py::handle value) {
+  Flattener flattened;
+  flattened.describe_example(value);
+  return wrap_all(flattened.tensors);
+}
+
+py::object with_tensors(py::handle value, const py::list& tensors) {
+  std::vector<at::Tensor> leaves;
+  for (const py::handle tensor : tensors) leaves.push_back(tensor_of(tensor));
+  return rebuild(Flattener().describe_example(value), std::move(leaves), Flattener());
+}
+
 }  // namespace kiln::python

@@ -1,5 +1,4 @@
-#include "python/binding/state_binding.h"
-
+#include <kiln/error.h>
 #include <pybind11/stl.h>
 
 #include <istream>
@@ -7,8 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "python/binding/bindings.h"
 #include "python/binding/file_stream.h"
-#include "python/binding/trace_binding.h"
 #include "runtime/api/saved_state.h"
 #include "serialize/allowlist.h"
 #include "serialize/appendix.h"
@@ -55,13 +54,21 @@ py::dict state_to_dict(const State& state) {
 
 UnlistedOps unlisted_ops(bool trusted) { return trusted ? UnlistedOps::Accept : UnlistedOps::Refuse; }
 
+template <typename Kind>
+Kind part_of(const py::dict& saved, const std::string& key, const std::string& kind) {
+  if (!saved.contains(key) || !py::isinstance<Kind>(saved[key.c_str()]))
+    throw FormatError("kiln: the saved wrapper is damaged: its '" + key + "' is missing or is not a " + kind);
+  return saved[key.c_str()];
+}
+
 State state_from_dict(const py::dict& dict, bool trusted) {
-  serialize::Contents contents{.format = dict["kiln_format"].cast<std::int64_t>(),
-                               .program = dict["program"].cast<std::string>(),
-                               .state_dict = unwrap_named(dict["state_dict"]),
-                               .constants = unwrap_named(dict["constants"])};
+  serialize::Contents contents{.format = part_of<py::int_>(dict, "kiln_format", "int").cast<std::int64_t>(),
+                               .program = part_of<py::str>(dict, "program", "str"),
+                               .state_dict = unwrap_named(part_of<py::dict>(dict, "state_dict", "dict")),
+                               .constants = unwrap_named(part_of<py::dict>(dict, "constants", "dict"))};
   if (dict.contains("original")) {
-    contents.original = opaque_original(dict["original"].cast<std::string>(), dict["original_tensors"]);
+    contents.original = opaque_original(part_of<py::bytes>(dict, "original", "bytes"),
+                                        part_of<py::list>(dict, "original_tensors", "list"));
   }
   return serialize::from_contents(std::move(contents), unlisted_ops(trusted));
 }
@@ -105,23 +112,22 @@ State load_state(py::handle file, bool trusted, bool has_original, bool map) {
 }
 
 py::list table_rows(const State& state) {
+  const py::object make_row = py::module_::import("kiln._C").attr("Row");
   py::list rows;
-  for (const auto& row : state.tensors)
-    rows.append(py::make_tuple(static_cast<int>(row.kind), row.name, wrap(row.tensor)));
+  for (const auto& row : state.tensors) rows.append(make_row(static_cast<int>(row.kind), row.name, wrap(row.tensor)));
   return rows;
 }
 
 py::object original_of(const State& state) {
-  if (!state.original) return py::none();
   const auto [pickle, appendix] = serialize::split_original(state.original);
-  return py::make_tuple(py::bytes(pickle), py::bytes(appendix), wrap_all(state.original->tensors));
+  const py::list tensors = state.original ? wrap_all(state.original->tensors) : py::list();
+  return py::module_::import("kiln._C").attr("SavedOriginal")(py::bytes(pickle), py::bytes(appendix), tensors);
 }
 
 void set_original(State& state, const py::object& original) {
-  state.original.reset();
-  if (original.is_none()) return;
   const auto [pickle, appendix, tensors] = original.cast<std::tuple<py::bytes, py::bytes, py::list>>();
   const std::string bytes = serialize::join_original({std::string_view(pickle), std::string_view(appendix)});
+  state.original.reset();
   if (!bytes.empty()) state.original = opaque_original(bytes, tensors);
 }
 
@@ -137,6 +143,10 @@ std::vector<serialize::TableEntry> table_from(const py::list& rows) {
 }
 
 void bind_state(py::module_& module) {
+  const py::object named_tuple = py::module_::import("collections").attr("namedtuple");
+  module.attr("Row") = named_tuple("Row", "kind name tensor");
+  module.attr("SavedOriginal") = named_tuple("SavedOriginal", "pickle appendix tensors");
+
   py::class_<Options>(module, "Options")
       .def(py::init<>())
       .def_readwrite("frozen_weights", &Options::frozen_weights)
@@ -162,7 +172,6 @@ void bind_state(py::module_& module) {
       .def_static("load", &load_state, py::arg("file"), py::kw_only(), py::arg("trusted"), py::arg("has_original"),
                   py::arg("mmap"));
 
-  bind_traces(module);
   module.def("allow_op", &serialize::allow_op);
 }
 

@@ -210,31 +210,39 @@ void add_addresses(const check::Any& any, std::vector<const void*>& addresses) {
 
 check::Any parse_check(py::handle source) {
   const std::string_view kind = Py_TYPE(source.ptr())->tp_name;
-  const auto fields = source.cast<py::tuple>();
-  const auto field = [&](std::size_t index) { return fields[index].ptr(); };
-  const auto optional = [&](std::size_t index) { return fields[index].is_none() ? nullptr : field(index); };
-  const auto flag = [&](std::size_t index) { return fields[index].cast<bool>(); };
-  if (kind == "Entries") return check::Entries{field(0), field(1), field(2), flag(3)};
-  if (kind == "Instance") return check::Instance{field(0), field(1), field(2)};
-  if (kind == "Items") return check::Items{field(0), field(1)};
-  if (kind == "Cell") return check::Cell{field(0), py::len(field(1)) == 0 ? nullptr : PyTuple_GetItem(field(1), 0)};
-  if (kind == "Function") return check::Function{field(0), field(1), optional(2), optional(3)};
-  if (kind == "Probe") return check::Probe{field(0), field(1), flag(2)};
-  if (kind == "InputIs") return check::InputIs{fields[0].cast<std::size_t>(), &tensor_of(field(1))};
-  if (kind == "InputProbe") return check::InputProbe{field(0), field(1)};
-  if (kind == "CallProbe") return check::CallProbe{field(0), field(1)};
-  if (kind == "InputsLack") return check::InputsLack{optional(0)};
+  // The check keeps its fields alive.
+  const auto field = [&](const char* name) { return source.attr(name).ptr(); };
+  const auto optional = [&](const char* name) { return field(name) == Py_None ? nullptr : field(name); };
+  const auto flag = [&](const char* name) { return source.attr(name).cast<bool>(); };
+  if (kind == "Entries") return check::Entries{field("mapping"), field("expected"), field("keys"), flag("inverted")};
+  if (kind == "Instance") return check::Instance{field("value"), field("cls"), field("attributes")};
+  if (kind == "Items") return check::Items{field("items"), field("expected")};
+  if (kind == "Cell")
+    return check::Cell{field("cell"),
+                       py::len(field("expected")) == 0 ? nullptr : PyTuple_GetItem(field("expected"), 0)};
+  if (kind == "Function")
+    return check::Function{field("function"), field("code"), optional("defaults"), optional("keyword_defaults")};
+  if (kind == "Probe") return check::Probe{field("read"), field("expected"), flag("ambient")};
+  if (kind == "InputIs")
+    return check::InputIs{source.attr("position").cast<std::size_t>(), &tensor_of(field("tensor"))};
+  if (kind == "InputProbe") return check::InputProbe{field("read"), field("expected")};
+  if (kind == "CallProbe") return check::CallProbe{field("read"), field("expected")};
+  if (kind == "InputsLack") return check::InputsLack{optional("names")};
   if (kind == "InputsAreNot") {
     check::InputsAreNot held;
-    for (const py::handle tensor : py::handle(field(0)))
+    for (const py::handle tensor : py::handle(field("tensors")))
       held.tensors.push_back(tensor_of(tensor).unsafeGetTensorImpl());
     std::ranges::sort(held.tensors);
     return held;
   }
   if (kind == "Metadata") {
-    const at::Tensor& tensor = tensor_of(field(0));
-    return check::Metadata{&tensor,           tensor.dtype(), tensor.key_set(),
-                           layout_of(tensor), flag(1),        tensor.requires_grad()};
+    const at::Tensor& tensor = tensor_of(field("tensor"));
+    return check::Metadata{&tensor,
+                           tensor.dtype(),
+                           tensor.key_set(),
+                           layout_of(tensor),
+                           flag("with_requires_grad"),
+                           tensor.requires_grad()};
   }
   if (kind == "InputFlags" && current_facts != nullptr) {
     check::InputFlags inputs;

@@ -1,5 +1,3 @@
-#include "python/binding/trace_binding.h"
-
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -9,6 +7,7 @@
 
 #include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
+#include "python/binding/bindings.h"
 #include "python/binding/dispatcher.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/examples.h"
@@ -28,28 +27,24 @@ std::vector<StoredTrace> stored_traces(const std::vector<std::shared_ptr<const i
   return stored;
 }
 
-/// Calls with made-up values that fit the trace, as their arguments' names and values.
-py::list made_up_calls(const StoredTrace& stored) {
+/// Calls with made-up values that fit the trace, as `(args, kwargs)` for a function with these `Parameters`.
+py::list made_up_calls(const StoredTrace& stored, std::string parameters) {
   const ir::Tree& call = stored.guarded->signature.arguments;
-  const ir::Tree values{.kind = ir::Tree::Kind::List, .children = call.children};
-  py::list names;
-  for (const ir::Argument& key : call.keys) {
-    const auto* name = std::get_if<std::string>(&key.value);
-    names.append(name != nullptr ? py::object(py::str(*name)) : py::none());
+  // A signature does not say how the arguments were given, so as many as can go by position do.
+  const ir::Tree by_position = positional_call(Parameters(std::move(parameters)), call.keys.size());
+  ir::Tree args{.kind = ir::Tree::Kind::Tuple};
+  ir::Tree kwargs{.kind = ir::Tree::Kind::Dict};
+  for (std::size_t i = 0; i < call.keys.size(); ++i) {
+    const bool is_named = std::holds_alternative<std::string>(call.keys[i].value);
+    if (!kwargs.keys.empty() || (is_named && call.keys[i] != by_position.keys[i])) kwargs.keys.push_back(call.keys[i]);
+    (kwargs.keys.empty() ? args : kwargs).children.push_back(call.children.at(i));
   }
+  const ir::Tree both{.kind = ir::Tree::Kind::Tuple, .children = {args, kwargs}};
   py::list calls;
   runtime::warm_up_on_examples(*stored.guarded, [&](std::vector<at::Tensor> inputs) {
-    calls.append(py::make_tuple(names, rebuild(values, std::move(inputs), Flattener())));
+    calls.append(rebuild(both, std::move(inputs), Flattener()));
   });
   return calls;
-}
-
-py::list symbols_of(const StoredTrace& stored) {
-  py::list symbols;
-  for (const ir::Symbol& one : stored.guarded->trace.symbols) {
-    symbols.append(py::make_tuple(one.name, one.lowest, one.highest, one.example));
-  }
-  return symbols;
 }
 
 std::vector<ir::Shape> input_sizes(const StoredTrace& stored, const ir::Shape& symbols) {
@@ -106,7 +101,7 @@ void adopt_trace(serialize::State& state, const serialize::State& other, const S
 void bind_traces(py::module_& module) {
   py::class_<StoredTrace>(module, "StoredTrace")
       .def_property_readonly("modes", [](const StoredTrace& stored) { return stored.guarded->signature.training; })
-      .def_property_readonly("symbols", &symbols_of)
+      .def_property_readonly("symbols", [](const StoredTrace& stored) { return stored.guarded->trace.symbols; })
       .def("input_sizes", &input_sizes)
       .def("in_modes", &in_modes)
       .def("made_up_calls", &made_up_calls)

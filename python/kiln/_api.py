@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
 
@@ -12,7 +12,7 @@ from ._errors import Error
 from ._wrapper.base import Wrapper, host_of
 from ._wrapper.host import Host, is_training
 from ._wrapper.making import wrap
-from ._wrapper.options import OPTION_NAMES, checked_options, set_options
+from ._wrapper.options import OPTION_NAMES, set_options
 
 _NO_TARGET: Any = object()
 _EQUIVALENTS = {
@@ -25,49 +25,23 @@ _EQUIVALENTS = {
 }
 
 
-@overload
-def compile(
-    target: torch.export.ExportedProgram,
-    *,
-    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
-    frozen_weights: bool = False,
-    strict: bool = False,
-    threads: int = 0,
-    max_plans: int = 64,
-    winograd: bool = True,
-    compile_on_call: bool = True,
-) -> torch.nn.Module: ...
+class _Options(TypedDict, total=False):
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None
+    dynamic_shapes: Any
+    frozen_weights: bool
+    strict: bool
+    threads: int
+    max_plans: int
+    winograd: bool
+    compile_on_call: bool
 
 
 @overload
-def compile[Target: Callable[..., Any]](
-    target: Target,
-    *,
-    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    frozen_weights: bool = False,
-    strict: bool = False,
-    threads: int = 0,
-    max_plans: int = 64,
-    winograd: bool = True,
-    compile_on_call: bool = True,
-) -> Target: ...
-
-
+def compile(target: torch.export.ExportedProgram, **options: Unpack[_Options]) -> torch.nn.Module: ...
 @overload
-def compile[Target: Callable[..., Any]](
-    *,
-    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    frozen_weights: bool = False,
-    strict: bool = False,
-    threads: int = 0,
-    max_plans: int = 64,
-    winograd: bool = True,
-    compile_on_call: bool = True,
-) -> Callable[[Target], Target]: ...
-
-
+def compile[Target: Callable[..., Any]](target: Target, **options: Unpack[_Options]) -> Target: ...
+@overload
+def compile[Target: Callable[..., Any]](**options: Unpack[_Options]) -> Callable[[Target], Target]: ...
 def compile(
     target: Any = _NO_TARGET,
     *,
@@ -104,7 +78,7 @@ def compile(
     if dynamic_shapes is not None and example_inputs is None:
         raise Error("kiln.compile: dynamic_shapes needs example_inputs, whose sizes it leaves open")
     values = (frozen_weights, strict, threads, max_plans, winograd, compile_on_call)
-    options = set_options(_C.Options(), checked_options(dict(zip(OPTION_NAMES, values, strict=True)), "compile"))
+    options = set_options(_C.Options(), dict(zip(OPTION_NAMES, values, strict=True)), "compile")
     if target is _NO_TARGET:
         return functools.partial(
             _compile, options=options, example_inputs=example_inputs, dynamic_shapes=dynamic_shapes

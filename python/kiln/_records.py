@@ -11,21 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._C import TreeKind
 from ._errors import FormatError
 from ._guards.namespace import instance_dict, slot_values, slots_of
 
 
-class Kind(enum.IntEnum):
-    """As the compiler's `Tree::Kind`."""
-
-    CONSTANT = 1
-    TUPLE = 2
-    DICT = 4
-    RECORD = 5
-
-
 class Parts(NamedTuple):
-    kind: Kind
+    kind: int
     type: str
     # A constant's value is its one key.
     keys: Sequence[Any] = ()
@@ -97,24 +89,24 @@ def split(value: Any) -> Parts | None:
     """The parts of `value`, or None where a trace cannot stand for it."""
     cls = type(value)
     if cls in _TORCH_CONSTANTS or cls is torch.device:
-        return Parts(Kind.CONSTANT, _name_of(cls), [str(value).removeprefix("torch.")])
+        return Parts(TreeKind.CONSTANT, _name_of(cls), [str(value).removeprefix("torch.")])
     if value is Ellipsis:
-        return Parts(Kind.CONSTANT, _name_of(cls), ["..."])
+        return Parts(TreeKind.CONSTANT, _name_of(cls), ["..."])
     if issubclass(cls, enum.Enum):
-        return Parts(Kind.CONSTANT, _name_of(cls), [value.name]) if value.name in cls.__members__ else None
+        return Parts(TreeKind.CONSTANT, _name_of(cls), [value.name]) if value.name in cls.__members__ else None
     if cls is torch.Size:
-        return Parts(Kind.TUPLE, _name_of(cls), (), tuple(value))
+        return Parts(TreeKind.TUPLE, _name_of(cls), (), tuple(value))
     if cls is slice:
-        return Parts(Kind.TUPLE, _name_of(cls), (), (value.start, value.stop, value.step))
+        return Parts(TreeKind.TUPLE, _name_of(cls), (), (value.start, value.stop, value.step))
     if fields := _tuple_fields(cls):
-        return None if instance_dict(value) else Parts(Kind.RECORD, _name_of(cls), fields, tuple(value))
+        return None if instance_dict(value) else Parts(TreeKind.RECORD, _name_of(cls), fields, tuple(value))
     if (cls in (OrderedDict, Record) and not vars(value)) or (_is_batch(cls) and not _has_users_attributes(value)):
-        return _mutable(Kind.DICT, cls, dict(value.items()))
+        return _mutable(TreeKind.DICT, cls, dict(value.items()))
     if _is_model_output(cls):
         in_step = all(item is dict.get(value, name) for name, item in vars(value).items())
-        return _mutable(Kind.RECORD, cls, dict(value.items())) if in_step else None
+        return _mutable(TreeKind.RECORD, cls, dict(value.items())) if in_step else None
     if _is_plain_dataclass(cls):
-        return _mutable(Kind.RECORD, cls, (instance_dict(value) or {}) | slot_values(value, slots_of(cls)))
+        return _mutable(TreeKind.RECORD, cls, (instance_dict(value) or {}) | slot_values(value, slots_of(cls)))
     return None
 
 
@@ -123,7 +115,7 @@ def _is_plain_dataclass(cls: type) -> bool:
     return (dataclasses.is_dataclass(cls) and not holds_more) or cls is types.SimpleNamespace
 
 
-def _mutable(kind: Kind, cls: type, items: dict[Any, Any]) -> Parts:
+def _mutable(kind: int, cls: type, items: dict[Any, Any]) -> Parts:
     return Parts(kind, _name_of(cls), tuple(items), tuple(items.values()), mutable=True)
 
 
@@ -172,9 +164,9 @@ def refill(container: Any, keys: list[Any], children: list[Any]) -> Any:
 def join(kind: int, name: str, keys: list[Any], children: list[Any]) -> Any:
     """The value that `split` took apart, or the nearest to it where this process lacks the class."""
     cls = _class_named(name)
-    if kind == Kind.CONSTANT:
+    if kind == TreeKind.CONSTANT:
         return _join_constant(name, cls, keys[0])
-    if kind == Kind.TUPLE:
+    if kind == TreeKind.TUPLE:
         return slice(*children) if name == "builtins:slice" else (torch.Size if cls is torch.Size else tuple)(children)
     if not keys and children:
         return children
@@ -185,7 +177,7 @@ def join(kind: int, name: str, keys: list[Any], children: list[Any]) -> Any:
     if cls is not None and (_is_model_output(cls) or _is_plain_dataclass(cls)):
         blank = (OrderedDict if _is_model_output(cls) else cls if cls is types.SimpleNamespace else object).__new__(cls)
         return refill(blank, keys, children)
-    return (Record if kind == Kind.RECORD else dict)(zip(keys, children, strict=True))
+    return (Record if kind == TreeKind.RECORD else dict)(zip(keys, children, strict=True))
 
 
 def _join_constant(name: str, cls: Any, value: Any) -> Any:

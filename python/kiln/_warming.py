@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from . import _C
 from ._wrapper.base import host_of
-from ._wrapper.host import arguments_of
 
 
 @torch.no_grad()
@@ -20,7 +20,8 @@ def warm_up(fast: Any, /, *args: Any, **kwargs: Any) -> None:
     if args or kwargs:
         host.warm_up(args, kwargs, made_up=False)
         return
-    for names, values in host.stored_calls():
+    stored = [trace for trace in _C.traces_of(host) if trace.modes == host.modes()]
+    for args, kwargs in (call for trace in stored for call in trace.made_up_calls(host.parameters())):
         # The model may reject made-up values, as it may an index of 1 or a singular matrix.
         with contextlib.suppress(RuntimeError, IndexError):
-            host.warm_up(*arguments_of(names, values, host), made_up=True)
+            host.warm_up(args, kwargs, made_up=True)

@@ -19,7 +19,4 @@ struct Program {
 std::string write_program(const State& state);
 Program read_program(std::string_view text);
 
-/// A trace as the program spells it, but without a signature or results, and with a table of its own.
-ir::Trace read_lone_trace(std::string_view text, std::size_t capture_count);
-
 }  // namespace kiln::serialize

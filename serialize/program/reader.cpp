@@ -176,13 +176,6 @@ Options read_options(const Field& field) {
 
 }  // namespace
 
-ir::Trace read_lone_trace(std::string_view text, std::size_t capture_count) {
-  const nlohmann::json document = parse_program(text);
-  ir::Trace trace = read_calls(Field(document));
-  verify(trace, capture_count);
-  return trace;
-}
-
 Program read_program(std::string_view text) {
   const nlohmann::json document = parse_program(text);
   const Field root(document);

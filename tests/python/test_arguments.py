@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from kiln._records import Kind, join
+from kiln._records import TreeKind, join
 from support import assert_as_eager, compiled_calls, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -190,7 +190,7 @@ def test_one_list_passed_twice_runs_the_original():
 
 
 def test_a_result_whose_class_the_loader_lacks_has_its_fields():
-    record = join(Kind.RECORD, "absent.module:Output", ["logits", "loss"], [1, 2])
+    record = join(TreeKind.RECORD, "absent.module:Output", ["logits", "loss"], [1, 2])
     assert (record.logits, record["loss"], record[0]) == (1, 2, 1)
     assert pickle.loads(pickle.dumps(record)) == record
 

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import _weights_only_unpickler
 
+from .._C import Row, RowKind
 from .._errors import FormatError
 from .._wrapper.host import owner_module
-from .._wrapper.table import Row, RowKind, rows_of
+from .._wrapper.table import rows_of
 from .attributes import Path, find_attributes, is_array, is_data, name_of
 
 # Opcodes; a row's name; a tensor's position; that of an array's values; or that of a storage, its class and its length.

@@ -98,7 +98,7 @@ def members_of(holder: Any) -> dict[Any, Any]:
     if cls is functools.partial:
         return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
     if cls is types.FunctionType:
-        return {name: cell.cell_contents for name, cell in _cells_of(holder).items() if not _is_empty(cell)}
+        return {name: cell.cell_contents for name, cell in _cells_of(holder).items() if cell != types.CellType()}
     if issubclass(cls, _NOT_THE_MODELS):
         return {}
     return (instance_dict(holder) or {}) | slot_values(holder, slots_of(cls))
@@ -130,11 +130,3 @@ def name_of(path: Path) -> str:
 
 def _cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def _is_empty(cell: types.CellType) -> bool:
-    try:
-        _ = cell.cell_contents
-    except ValueError:
-        return True
-    return False

@@ -38,7 +38,7 @@ def deep_copy(wrapper: Wrapper, memo: dict[int, Any]) -> Wrapper:
     twin = memo[id(wrapper)] = blank_wrapper(module_class_of(host.original))
     original = _copy_original(wrapper, memo)
     # A tensor that the copy did not reach, such as a global, is still the one that its traces read.
-    state.rows = [(kind, name, memo.get(id(tensor), tensor)) for kind, name, tensor in state.rows]
+    state.rows = [row._replace(tensor=memo.get(id(row.tensor), row.tensor)) for row in state.rows]
     attach_saved(twin, state, original)
     twin._kiln.earlier_traces = stale_traces(host, state)
     return twin

@@ -1,6 +1,5 @@
 """`kiln.load`, and what `pickle.load` and `torch.load` make of a saved wrapper."""
 
-import errno
 import io
 import os
 from collections.abc import Sequence
@@ -15,10 +14,7 @@ from .._wrapper.bare import restore_bare
 from .._wrapper.base import Wrapper
 from .._wrapper.host import Host, owner_module
 from .._wrapper.making import wrap
-from .._wrapper.options import checked_options, set_options
-
-_PARTS = {"kiln_format": int, "program": str, "state_dict": dict, "constants": dict}
-_ORIGINAL_PARTS = {"original": bytes, "original_tensors": list}
+from .._wrapper.options import set_options
 
 
 def load(
@@ -48,19 +44,12 @@ def load(
         original = original._kiln_original
     if original is not None and (not callable(original) or isinstance(original, type)):
         raise TypeError(f"kiln.load: original must be a module instance or a function, not {original!r}")
-    options = checked_options(options, "load")
     source = path_or_file(file, "load", "read")
-    if isinstance(source, bytes) and not os.path.lexists(source):
-        raise _MissingFile(errno.ENOENT, "kiln.load: there is no such file", os.fsdecode(source))
     state = _C.State.load(source, trusted=not weights_only, has_original=original is not None, mmap=mmap)
-    set_options(state.options, options)
+    set_options(state.options, options, "load")
     if original is not None:
         return _load_into(original, state, trusted=not weights_only)
     return restore_bare(state) if weights_only else _restore(state, ())
-
-
-class _MissingFile(FileNotFoundError, Error):
-    """Callers expect either kind of error."""
 
 
 def path_or_file(file: Any, caller: str, method: str) -> Any:
@@ -87,9 +76,6 @@ torch.serialization.add_safe_globals([(_rebuild_without_code, "kiln._rebuild")])
 def _state_from(contents: Any, *, trusted: bool) -> _C.State:
     if not isinstance(contents, dict):
         raise FormatError(f"kiln: a saved wrapper is a dict, but this one is a {type(contents).__name__}")
-    for key, kind in (_PARTS | (_ORIGINAL_PARTS if "original" in contents else {})).items():
-        if not isinstance(contents.get(key), kind):
-            raise FormatError(f"kiln: the saved wrapper is damaged: its {key!r} is missing or is not a {kind.__name__}")
     try:
         return _C.State.from_dict(contents, trusted=trusted)
     except Error:
@@ -99,7 +85,7 @@ def _state_from(contents: Any, *, trusted: bool) -> _C.State:
 
 
 def _restore(state: _C.State, owners: Sequence[object]) -> Wrapper:
-    pickled, _, tensors = state.original or (b"", b"", [])
+    pickled, _, tensors = state.original
     if not pickled:
         return restore_bare(state)
     from .._pickling.unpickler import unpickle_original

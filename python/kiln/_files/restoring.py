@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._C import RowKind
 from .._errors import Error
 from .._wrapper.host import owner_module
-from .._wrapper.table import Row, RowKind, rows_of
+from .._wrapper.table import rows_of
 from . import attributes
 from .appendix import Appendix, is_the_table
 
@@ -39,8 +40,8 @@ class _Restorer:
     def __init__(self, original: Any, state: _C.State, trusted: bool) -> None:
         self._original = original
         self._module = owner_module(original)
-        self._rows = {row[1]: Row(*row) for row in state.rows if row[0] != RowKind.CONSTANT}
-        _, appendix, tensors = state.original or (b"", b"", [])
+        self._rows = {row.name: row for row in state.rows if row.kind != RowKind.CONSTANT}
+        _, appendix, tensors = state.original
         self._appendix = Appendix(
             appendix, {name: row.tensor for name, row in self._rows.items()}, tensors, trusted=trusted
         )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .._wrapper.host import Host, arguments_of
+from .._wrapper.host import Host
 
 type Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -113,12 +113,12 @@ def _add_ranges(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
 
 
 def _ranges_of(trace: _C.StoredTrace) -> list[tuple[int, int]]:
-    return sorted((lowest, highest) for _, lowest, highest, _ in trace.symbols)
+    return sorted((symbol.lowest, symbol.highest) for symbol in trace.symbols)
 
 
 def _calls_of(host: Host, trace: _C.StoredTrace) -> Iterator[Call]:
     """Ones and zeros, which reach both sides of a test of a mask, and then random values."""
-    calls = [arguments_of(names, values, host) for names, values in trace.made_up_calls()]
+    calls = trace.made_up_calls(host.parameters())
     yield from calls
     generator = torch.Generator().manual_seed(0)
     for args, kwargs in calls[:1] * _RANDOM_CALLS:
@@ -136,8 +136,7 @@ def _declarations_of(host: Host, trace: _C.StoredTrace) -> Iterator[tuple[tuple[
         return
     # Export refuses a named range of which the model allows only a part, such as the even sizes.
     for is_named in (True, False):
-        for names, values in trace.made_up_calls()[:1]:
-            args, kwargs = arguments_of(names, values, host)
+        for args, kwargs in trace.made_up_calls(host.parameters())[:1]:
             shapes = torch.export.ShapesCollection()
             for tensor, dims in zip(host.inputs_of(args, kwargs), _dims_of(trace, is_named), strict=True):
                 shapes[tensor] = dims
@@ -145,18 +144,20 @@ def _declarations_of(host: Host, trace: _C.StoredTrace) -> Iterator[tuple[tuple[
 
 
 def _dims_of(trace: _C.StoredTrace, is_named: bool) -> list[dict[int, Any]]:
-    examples = [example for *_, example in trace.symbols]
+    examples = [symbol.example for symbol in trace.symbols]
     sizes = trace.input_sizes(examples)
     dims: list[dict[int, Any]] = [{} for _ in sizes]
-    for position, (name, lowest, highest, example) in enumerate(trace.symbols):
-        identifier = "".join(letter if letter.isalnum() else "_" for letter in name)
-        root = torch.export.Dim(identifier, min=lowest, max=None if highest == _C.NO_LIMIT else highest)
+    for position, symbol in enumerate(trace.symbols):
+        identifier = "".join(letter if letter.isalnum() else "_" for letter in symbol.name)
+        root = torch.export.Dim(
+            identifier, min=symbol.lowest, max=None if symbol.highest == _C.NO_LIMIT else symbol.highest
+        )
         next_sizes = trace.input_sizes([value + (index == position) for index, value in enumerate(examples)])
         for own, shape, next_shape in zip(dims, sizes, next_sizes, strict=True):
             for dim, (size, next_size) in enumerate(zip(shape, next_shape, strict=True)):
                 if (step := next_size - size) == 0:
                     continue
-                start = size - step * example
+                start = size - step * symbol.example
                 if is_named and step > 0 and dim not in own:
                     own[dim] = root if (step, start) == (1, 0) else root * step + start
                 else:

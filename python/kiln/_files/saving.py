@@ -62,8 +62,8 @@ def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tup
         if for_file or not pickled.data:
             appendix, lacking = write_appendix(wrapper._kiln_original, pickled.tensors, pickled.has_reached)
             notes += lacking
-        state.original = (pickled.data, appendix, pickled.tensors)
-    if for_file or state.original is None or not state.original[0]:
+        state.original = _C.SavedOriginal(pickled.data, appendix, pickled.tensors)
+    if for_file or not state.original.pickle:
         # A plain pickle always brings the original back, so what its traces lack does not matter.
         notes += lost + state.warnings() + _outside_traces(wrapper)
     if notes:

@@ -1,4 +1,4 @@
-"""The kinds of assumption that the binding checks on each call. It reads their fields by position."""
+"""The kinds of assumption that the binding checks on each call."""
 
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType

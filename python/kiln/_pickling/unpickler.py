@@ -55,7 +55,7 @@ def unpickle_original(data: bytes, tensors: Sequence[torch.Tensor], owners: Sequ
 def fill_wrapper(wrapper: Wrapper, parts: tuple[Any, str, dict[str, Any], Any]) -> None:
     original, name, settings, assigned = parts
     # An older file lacks the newer options, and a newer one may have some that are unknown here.
-    options = set_options(_C.Options(), {option: settings[option] for option in settings.keys() & OPTION_NAMES})
+    options = set_options(_C.Options(), {key: settings[key] for key in settings.keys() & OPTION_NAMES}, "load")
     wrapper._kiln_attach(Host(_C.State(name, options), original))
     # Only an older file holds it here, and not among the original's attributes.
     if assigned is not None:

@@ -81,8 +81,8 @@ class Declaration:
         """Export is given tensors that are all distinct, so it follows `if key is query` without a guard."""
         given = self._given
         if len(set(map(id, given.tensors))) < len(given.tensors) and _fits(trace, given):
-            text = trace.text(_input_order(self._host, self._example))
-            if clause := self._host.difference(given.args, given.kwargs, text, trace.captures):
+            built = trace.build(_input_order(self._host, self._example))
+            if clause := self._host.difference(given.args, given.kwargs, built, trace.captures):
                 raise Unsupported(f"where it is given one tensor twice, as in the example, {clause}")
 
     def _check_low_ends(self, trace: SymbolicTrace) -> None:
@@ -121,7 +121,7 @@ class Declaration:
         example = self._exported.resized(_sizes_at(trace, values)).varied()
         with contextlib.suppress(Exception):
             order = _input_order(self._host, example)
-            if not self._host.difference(example.args, example.kwargs, trace.text(order), trace.captures):
+            if not self._host.difference(example.args, example.kwargs, trace.build(order), trace.captures):
                 return True
             self._exceptions.append(example)
             return False
@@ -130,7 +130,7 @@ class Declaration:
 
 def declare(host: Host, example: Example, trace: SymbolicTrace) -> None:
     """The trace's inputs stand beside the example's tensors."""
-    host.declare(example.args, example.kwargs, trace.text(_input_order(host, example)), trace.captures)
+    host.declare(example.args, example.kwargs, trace.build(_input_order(host, example)), trace.captures)
 
 
 def _input_order(host: Host, example: Example) -> list[int]:

@@ -9,7 +9,7 @@ import torch
 from torch.export import AdditionalInputs, Dim, ShapesCollection
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
 
-from .nesting import items_of, leaves_of, map_tensors
+from .. import _C, _records
 
 # A tensor's position among the example's, and one of its dimensions.
 type Place = tuple[int, int]
@@ -37,11 +37,10 @@ class Example:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in leaves_of((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+        return _C.tensors_in((self.args, self.kwargs))
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> "Example":
-        remaining = iter(tensors)
-        return Example(*map_tensors((self.args, self.kwargs), lambda _: next(remaining)))
+        return Example(*_C.with_tensors((self.args, self.kwargs), list(tensors)))
 
     def resized(self, sizes: Mapping[Place, int]) -> "Example":
         """It has dense tensors of its own, whose rows are this one's, cut short or repeated."""
@@ -130,10 +129,18 @@ def _lists_each(dynamic_shapes: Any, position: int, example: Example) -> bool:
     return not (is_nested and len(example.args) == position + 1 and isinstance(example.args[position], torch.Tensor))
 
 
+def _items_of(value: Any) -> dict[Any, Any]:
+    """What a container holds under each key or position. Nothing for anything else."""
+    if type(value) in (list, tuple, dict):
+        return value if type(value) is dict else dict(enumerate(value))
+    parts = _records.split(value)
+    return dict(zip(parts.keys or range(len(parts.children)), parts.children, strict=False)) if parts else {}
+
+
 def _spell_out(value: Any, shape_of: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return shape_of(value)
-    return {key: _spell_out(item, shape_of) for key, item in items_of(value)} or None
+    return {key: _spell_out(item, shape_of) for key, item in _items_of(value).items()} or None
 
 
 def _declared_tensors(value: Any, shapes: Any, path: str) -> Iterator[tuple[torch.Tensor, str, Any]]:
@@ -142,7 +149,7 @@ def _declared_tensors(value: Any, shapes: Any, path: str) -> Iterator[tuple[torc
     if isinstance(value, torch.Tensor):
         yield value, path, shapes
         return
-    items = dict(items_of(value))
+    items = _items_of(value)
     if isinstance(shapes, tuple | list) and len(shapes) == len(items):
         shapes = dict(zip(items, shapes, strict=True))
     if not isinstance(shapes, Mapping) or not shapes.keys() <= items.keys():

@@ -8,9 +8,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
+from .. import _C
+from .._errors import NotTraceable
 from .example import Example, OpenDim
 from .expressions import Unsupported
-from .nesting import leaves_of
 
 
 class _StandIns(TorchFunctionMode):
@@ -48,10 +49,11 @@ def export(
     def run(inputs: list[torch.Tensor], stand_ins: list[torch.Tensor]) -> list[torch.Tensor]:
         call = example.with_tensors(inputs)
         with _StandIns(weights, stand_ins) as mode:
-            results = leaves_of(forward(*call.args, **call.kwargs))
-        if any(isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool) for leaf in results):
-            raise Unsupported("it returns a number that depends on them. Return it in a tensor")
-        return [mode.replace(leaf) for leaf in results if isinstance(leaf, torch.Tensor)]
+            result = forward(*call.args, **call.kwargs)
+        try:
+            return [mode.replace(tensor) for tensor in _C.tensors_in(result)]
+        except NotTraceable:  # The result of a real run could be traced, so this holds a symbolic number.
+            raise Unsupported("it returns a number that depends on them. Return it in a tensor") from None
 
     class Flat(torch.nn.Module):
         def forward(self, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Turns `torch.export`'s symbolic sizes and guards into the file format's expressions."""
+"""Turns `torch.export`'s symbolic sizes and guards into a trace's expressions."""
 
 import ast
 import functools
@@ -9,6 +9,8 @@ from typing import Any
 import sympy
 import torch
 from torch.utils._sympy import functions
+
+from .._C import Expression
 
 
 class Unsupported(Exception):
@@ -42,43 +44,43 @@ def as_sympy(number: Any) -> Any:
     )
 
 
-def spell_float(value: float) -> dict[str, str]:
-    return {"float": repr(float(value))}
-
-
-def spell(expression: Any, symbols: Sequence[sympy.Symbol]) -> Any:
-    """As JSON, with each symbol as its position in `symbols`."""
+def convert(expression: Any, symbols: Sequence[sympy.Symbol]) -> Any:
+    """An `Expression` or a plain number. A symbol's number is its position in `symbols`."""
     if expression.is_Symbol:
         if expression not in symbols:
             raise Unsupported("one of its sizes or numbers depends on the values in a tensor")
-        return {"symbol": symbols.index(expression)}
+        return Expression.symbol(symbols.index(expression))
     if expression.is_Integer or expression in (sympy.true, sympy.false):
         return int(expression) if expression.is_Integer else int(bool(expression))
     if expression.is_Number:
-        return spell_float(expression)
+        return float(expression)
     if exact := _exact_scaling(expression):
-        return spell(exact, symbols)
+        return convert(exact, symbols)
     name = type(expression).__name__
-    operands = [spell(operand, symbols) for operand in expression.args]
+    operands = [convert(operand, symbols) for operand in expression.args]
     if name in _KIND_OF:
         kind = _KIND_OF[name]
-        return {kind: operands} if len(operands) == 1 else functools.reduce(lambda a, b: {kind: [a, b]}, operands)
+        return Expression(kind, operands) if len(operands) == 1 else _nested(kind, operands)
     match name, operands:
         case "GreaterThan" | "StrictGreaterThan", _:
-            return spell(expression.reversed, symbols)
+            return convert(expression.reversed, symbols)
         case "Not", [inner]:
-            return {"equal": [inner, 0]}
+            return Expression("equal", [inner, 0])
         case "Identity", [inner]:
             return inner
         case "ToFloat", [inner]:
-            return {"multiply": [spell_float(1), inner]}
+            return Expression("multiply", [1.0, inner])
         case "OpaqueUnaryFn_sqrt", [inner]:
-            return {"power": [inner, spell_float(0.5)]}
+            return Expression("power", [inner, 0.5])
         case "CeilToInt" | "ceiling", [inner]:
-            return {"subtract": [0, {"floor": [{"subtract": [0, inner]}]}]}
+            return Expression("subtract", [0, Expression("floor", [Expression("subtract", [0, inner])])])
         case "Pow" | "PowByNatural", [base, int(count)] if 1 <= count <= _HIGHEST_POWER:
-            return functools.reduce(lambda a, b: {"multiply": [a, b]}, [base] * count)
+            return _nested("multiply", [base] * count)
     raise Unsupported(f"it computes {expression} from its sizes, which a trace cannot express")
+
+
+def _nested(kind: str, operands: list[Any]) -> Any:
+    return functools.reduce(lambda left, right: Expression(kind, [left, right]), operands)
 
 
 def _exact_scaling(expression: Any) -> Any:

@@ -1,6 +1,5 @@
 """Turns the graph of an exported program into a trace, with one node for each call that the recorder would see."""
 
-import json
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,8 +10,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from .._C import NO_LIMIT
-from .expressions import Unsupported, as_sympy, read_guard, spell, spell_float
+from .. import _C
+from .expressions import Unsupported, as_sympy, convert, read_guard
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 # They check what the signature and the conditions already fix.
@@ -30,24 +29,25 @@ class Range:
 
 @dataclass
 class SymbolicTrace:
-    """Its ranges and conditions may still be changed before it is spelt."""
+    """Its ranges and conditions may still be changed before it is built."""
 
     # For each of the call's tensors, in the program's order: its value, and its sizes in terms of the symbols.
     inputs: list[tuple[int, list[Any]]]
     symbols: dict[sympy.Symbol, Range]
     conditions: list[Any] = field(default_factory=list)
     captures: list[torch.Tensor] = field(default_factory=list)
+    # The rest of what `_C.Trace` takes.
     body: dict[str, Any] = field(default_factory=dict)
 
-    def text(self, input_order: Sequence[int]) -> str:
-        """In the file format's JSON, with the inputs at these positions of `inputs`."""
+    def build(self, input_order: Sequence[int]) -> _C.Trace:
+        """With the inputs at these positions of `inputs`."""
         conditions = [condition for condition in dict.fromkeys(self.conditions) if condition is not sympy.true]
-        header = {
-            "inputs": [self.inputs[position][0] for position in input_order],
-            "symbols": [vars(one) | {"example": one.lowest} for one in self.symbols.values()],
-            "conditions": [spell(condition, list(self.symbols)) for condition in conditions],
-        }
-        return json.dumps(header | self.body)
+        return _C.Trace(
+            inputs=[self.inputs[position][0] for position in input_order],
+            symbols=[_C.Symbol(one.name, one.lowest, one.highest, one.lowest) for one in self.symbols.values()],
+            conditions=[convert(condition, list(self.symbols)) for condition in conditions],
+            **self.body,
+        )
 
 
 def with_plain_ops(program: ExportedProgram) -> ExportedProgram:
@@ -81,7 +81,7 @@ def import_program(program: ExportedProgram, module: GraphModule, weights: Seque
     known: dict[Node, Any] = dict(zip(placeholders[len(given) :], weights, strict=True))
     for node in inputs:
         known[node] = importer.define(node.meta["val"])
-        trace.inputs.append((known[node]["value"], [as_sympy(size) for size in node.meta["val"].shape]))
+        trace.inputs.append((known[node].id, [as_sympy(size) for size in node.meta["val"].shape]))
     results = importer.run(module, [known.get(node, node.meta.get("val")) for node in placeholders])
     importer.finish(results)
 
@@ -100,27 +100,27 @@ def _ranges_of(program: ExportedProgram, inputs: Sequence[Node]) -> dict[sympy.S
             for symbol in as_sympy(size).free_symbols - ranges.keys():
                 bounds = program.range_constraints[symbol]
                 ranges[symbol] = Range(
-                    f"{node.name}_{dim}", int(max(bounds.lower, 1)), int(min(bounds.upper, NO_LIMIT))
+                    f"{node.name}_{dim}", int(max(bounds.lower, 1)), int(min(bounds.upper, _C.NO_LIMIT))
                 )
     return ranges
 
 
 class _Importer:
-    """A node stands for a value's JSON, a tensor that is not captured yet, a number, or a list of those."""
+    """A node stands for a value, a tensor that is not captured yet, a number, or a list of those."""
 
     def __init__(self, ranges: dict[sympy.Symbol, Range]) -> None:
         self.trace = SymbolicTrace([], ranges)
         self._symbols = list(ranges)
-        self._nodes: list[dict[str, Any]] = []
+        self._nodes: list[_C.TraceNode] = []
         self._sizes: list[list[Any]] = []
-        self._captured: dict[int, dict[str, int]] = {}
+        self._captured: dict[int, _C.Value] = {}
 
     def define(self, result: Any) -> Any:
         if isinstance(result, list | tuple):
             return [self.define(item) for item in result]
         if isinstance(result, torch.Tensor):
-            self._sizes.append([spell(as_sympy(size), self._symbols) for size in result.shape])
-            return {"value": len(self._sizes) - 1}
+            self._sizes.append([convert(as_sympy(size), self._symbols) for size in result.shape])
+            return _C.Value(len(self._sizes) - 1)
         if result is not None:
             raise Unsupported("one of its ops returns a number beside its tensors")
         return None
@@ -138,20 +138,15 @@ class _Importer:
     def finish(self, results: Sequence[Any]) -> None:
         if any(isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool) for result in results):
             raise Unsupported("it returns a number that depends on its sizes. Return it in a tensor")
-        outputs = [self._argument(result)["value"] for result in results if isinstance(result, dict | torch.Tensor)]
-        self.trace.body = {
-            "captures": [found | {"tensor": row} for row, found in enumerate(self._captured.values())],
-            "nodes": self._nodes,
-            "outputs": outputs,
-            "value_count": len(self._sizes),
-            "sizes": self._sizes,
-        }
+        outputs = [self._value(result).id for result in results if isinstance(result, _C.Value | torch.Tensor)]
+        captures = [value.id for value in self._captured.values()]
+        self.trace.body = {"captures": captures, "nodes": self._nodes, "outputs": outputs, "sizes": self._sizes}
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
         target = node.target
         result: Any = node.meta.get("val")
         if isinstance(result, _NUMBERS):
-            spell(as_sympy(result), self._symbols)
+            convert(as_sympy(result), self._symbols)
             return result
         if target is operator.getitem:
             return args[0][args[1]]
@@ -177,27 +172,29 @@ class _Importer:
         return self._add_node(op, named, result, len(schema.returns))
 
     def _add_node(self, op: str, named: dict[str, Any], result: Any, returns: int) -> Any:
-        arguments = [[name, self._argument(value)] for name, value in named.items()]
+        arguments = [_C.NamedArgument(name, self._argument(value)) for name, value in named.items()]
         defined = self.define(result) if returns else []
-        self._nodes.append({"op": op, "arguments": arguments, "results": [defined] if returns == 1 else defined})
+        results = [self._argument(value) for value in ([defined] if returns == 1 else defined)]
+        self._nodes.append(_C.TraceNode(op, arguments, results))
         return defined
 
-    def _argument(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if id(value) not in self._captured:
-                self._captured[id(value)] = self.define(value)
-                self.trace.captures.append(value)
-            return self._captured[id(value)]
-        if value is None or isinstance(value, dict | bool | int | str):
+    def _value(self, value: _C.Value | torch.Tensor) -> _C.Value:
+        if isinstance(value, _C.Value):
             return value
-        if isinstance(value, list | tuple):
-            return [self._argument(item) for item in value]
-        if isinstance(value, float):
-            return spell_float(value)
-        if isinstance(value, complex):
-            return {"complex": [repr(value.real), repr(value.imag)]}
-        if isinstance(value, torch.SymInt | torch.SymFloat):
-            return spell(as_sympy(value), self._symbols)
-        if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
-            return str(value).removeprefix("torch.")
-        raise Unsupported(f"it gives an op a {type(value).__name__}")
+        if id(value) not in self._captured:
+            self._captured[id(value)] = self.define(value)
+            self.trace.captures.append(value)
+        return self._captured[id(value)]
+
+    def _argument(self, value: Any) -> _C.Argument:
+        if isinstance(value, _C.Value | torch.Tensor):
+            value = self._value(value)
+        elif isinstance(value, list | tuple):
+            value = [self._argument(item) for item in value]
+        elif isinstance(value, torch.SymInt | torch.SymFloat):
+            value = convert(as_sympy(value), self._symbols)
+        elif isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
+            value = str(value).removeprefix("torch.")
+        elif not isinstance(value, int | float | complex | str | None) or (type(value) is int and value >= 2**63):
+            raise Unsupported(f"it gives an op a {type(value).__name__}")
+        return _C.Argument(value)

@@ -5,12 +5,13 @@ from typing import Any, Self
 import torch
 
 from .. import _C
+from .._C import Row, RowKind
 from .._errors import Error
 from .base import Wrapper
 from .function import CompiledFunction
 from .host import Host
 from .module import blank_module_wrapper
-from .table import Row, RowKind, rows_of
+from .table import rows_of
 
 
 class Traced(torch.nn.Module):
@@ -30,12 +31,12 @@ class Traced(torch.nn.Module):
 class BareHost(Host):
     def __init__(self, state: _C.State) -> None:
         super().__init__(state, None)
-        rows = [Row(*row) for row in state.rows if row[0] != RowKind.CONSTANT]
+        rows = [row for row in state.rows if row.kind != RowKind.CONSTANT]
         self._mode_count = len(state.training)
         self._module = _stand_in(rows, state.training) if state.training or rows else None
         self._opaque = state.original
         names = {id(row.tensor): row.name for row in rows}
-        self._opaque_names = [names.get(id(tensor), "") for tensor in self._opaque[2]] if self._opaque else []
+        self._opaque_names = [names.get(id(tensor), "") for tensor in self._opaque.tensors]
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -51,14 +52,11 @@ class BareHost(Host):
             raise Error("kiln: a model that was loaded without its original takes train() and eval() only as a whole")
         return list(vars(self._module).get("_saved_modes", [self._module.training] * self._mode_count))
 
-    def opaque_original(self) -> tuple[bytes, bytes, list[torch.Tensor]] | None:
+    def opaque_original(self) -> _C.SavedOriginal:
         """The pickle and appendix that the file held, with the tensors that now stand where its own did."""
-        if self._opaque is None:
-            return None
         now = {row.name: row.tensor for row in rows_of(self._module)}
-        pickled, appendix, tensors = self._opaque
-        tensors = [now.get(name, tensor) for name, tensor in zip(self._opaque_names, tensors, strict=True)]
-        return pickled, appendix, tensors
+        tensors = [now.get(name, tensor) for name, tensor in zip(self._opaque_names, self._opaque.tensors, strict=True)]
+        return self._opaque._replace(tensors=tensors)
 
 
 def _stand_in(rows: list[Row], modes: list[bool]) -> Traced:

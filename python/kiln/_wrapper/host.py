@@ -101,9 +101,9 @@ class Host(_C.Dispatcher):
             hosts += host.children.hosts()
         return hosts
 
-    def watch(self, inputs: list[torch.Tensor], floats: list[tuple[str, int, torch.Tensor]], revocable: bool) -> Watch:
+    def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool) -> Watch:
         if floats:
-            varying = list(map(Varying._make, floats))
+            varying = [Varying(**fields) for fields in floats]
             return FloatWatch(self.original, self.forward, self.modules(), self.last_run, inputs, varying)
         return Watch(self.original, self.forward, self.modules(), self.last_run, inputs, revocable)
 
@@ -169,17 +169,3 @@ def _parameters_of(forward: Callable[..., Any]) -> str:
     positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
     by_keyword = [one.name for one in parameters if one.kind == one.KEYWORD_ONLY]
     return ",".join(positional + (["*", *by_keyword] if by_keyword else []))
-
-
-def arguments_of(names: list[str | None], values: list[Any], host: Host) -> tuple[Args, Kwargs]:
-    count = _positional_count(names, host.parameters())
-    return tuple(values[:count]), {str(name): value for name, value in zip(names[count:], values[count:], strict=True)}
-
-
-def _positional_count(names: list[str | None], parameters: str) -> int:
-    """How many arguments can go by position. A signature does not say how they were given."""
-    positional = parameters.partition("*")[0].split(",")
-    for count, name in enumerate(names):
-        if name is not None and positional[count : count + 1] != [name]:
-            return count
-    return len(names)

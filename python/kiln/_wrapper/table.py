@@ -1,25 +1,10 @@
 """A module's parameters and buffers as the rows of a wrapper's table."""
 
-import enum
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
-
-class RowKind(enum.IntEnum):
-    """As the file's `TableEntry::Kind`."""
-
-    PARAMETER = 0
-    BUFFER = 1
-    NON_PERSISTENT_BUFFER = 2
-    CONSTANT = 3
-
-
-class Row(NamedTuple):
-    kind: int
-    name: str
-    tensor: torch.Tensor
+from .._C import Row, RowKind
 
 
 def rows_of(module: torch.nn.Module | None) -> list[Row]:
