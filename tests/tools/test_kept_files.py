@@ -153,3 +153,18 @@ def test_a_kept_module_opens_with_the_wrappers_that_it_holds():
 @needs_the_python_that_saved
 def test_a_kept_wrapper_still_runs_the_forward_that_was_assigned_to_it():
     assert_gives_its_example(kiln.load(KEPT / "patched_kiln_save.pt", weights_only=False), "patched")
+
+
+@needs_the_python_that_saved
+@pytest.mark.parametrize("name", ["parts_pickle.pkl", "parts_kiln_save.pt"])
+def test_a_kept_original_that_names_kilns_own_classes_opens_whole(name):
+    """It holds a compiled child, a decorated method, a loaded model and a part of it, and has an assigned `forward`."""
+    inputs, outputs = example("parts")
+    path = KEPT / name
+    fast = pickle.loads(path.read_bytes()) if path.suffix == ".pkl" else kiln.load(path, weights_only=False)
+    for model in (fast, pickle.loads(pickle.dumps(fast))):
+        assert isinstance(kiln.original(model[0]), torch.nn.Linear)
+        assert model.parts[0].weight is model[2].get_submodule("0").weight
+        with torch.no_grad():
+            torch.testing.assert_close(model(torch.from_numpy(inputs["input"])), torch.from_numpy(outputs["0"]))
+        assert kiln.explain(model).compiled_calls == 1
