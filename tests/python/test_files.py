@@ -216,3 +216,26 @@ def test_only_a_trace_that_needs_distinct_arguments_makes_a_file_format_2():
     assert format_after(attend, x, y) == 2
     assert format_after(attend, x, x) == 1
     assert format_after(torch.add, x, y) == 1
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_tied_weights_of_a_model_without_its_original_may_be_assigned_but_must_stay_equal(shares_memory):
+    def tied():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).eval()
+        model[1].weight = model[0].weight
+        return model
+
+    x, other = torch.randn(2, 4), tied()
+    bare = kiln.load(saved(kiln.compile(tied(), example_inputs=(x,))))
+    state = copy.deepcopy(other).state_dict()
+    bare.load_state_dict(state if shares_memory else {key: state[key].clone() for key in state}, assign=True)
+    assert_as_eager(bare, x, eager=other)
+    again = kiln.load(saved(bare))
+    assert again.get_parameter("0.weight") is again.get_parameter("1.weight")
+    assert_as_eager(again, x, eager=other)
+    bare.get_parameter("1.weight").data = torch.randn(4, 4)
+    for use in (lambda: bare(x), lambda: saved(bare)):
+        with pytest.raises(kiln.InputMismatch, match="0.weight and 1.weight"):
+            use()
+    bare.get_submodule("1").weight = bare.get_parameter("0.weight")
+    assert_as_eager(bare, x, eager=other)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import pickle
 from unittest import mock
 
@@ -14,7 +15,7 @@ from torch.utils import swap_tensors
 
 import kiln
 import models
-from support import assert_as_eager, compiled_calls, ignoring, saved
+from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -223,3 +224,70 @@ def test_a_weight_or_any_other_tensor_that_was_traced_can_be_swapped():
             assert_close(fast(x), model(x))
         assert_as_eager(kiln.load(saved(function)), x, eager=kiln.original(function))
         assert_as_eager(function, x)
+
+
+CHANGING_HOOKS = {
+    "new result": lambda fast: fast.register_forward_hook(lambda module, args, y: y * 2),
+    "result in place": lambda fast: fast.register_forward_hook(lambda module, args, y: y.mul_(2)),
+    "result in a tuple": lambda fast: fast.register_forward_hook(lambda module, args, y: (y,)),
+    "new argument": lambda fast: fast.register_forward_pre_hook(lambda module, args: args[0] + 1),
+    "argument in place": lambda fast: fast.register_forward_pre_hook(lambda module, args: args[0].add_(1)),
+    "assigned forward": lambda fast: add_hook(fast, torch.exp),
+}
+
+
+@pytest.mark.parametrize("save", [kiln.save, torch.save])
+@pytest.mark.parametrize("kind", CHANGING_HOOKS)
+def test_a_file_does_not_run_without_the_hooks_that_change_its_results(kind, save):
+    fast, x = kiln.compile(models.mlp().eval(), example_inputs=(torch.randn(2, 4),)), torch.randn(2, 4)
+    CHANGING_HOOKS[kind](fast)
+    with one_warning(kiln.SaveWarning, "hooks", "Sequential"):
+        data = saved(fast, save).read()
+    with pytest.raises(kiln.InputMismatch):
+        kiln.load(io.BytesIO(data))(x)
+    restored = kiln.load(io.BytesIO(data), weights_only=False)
+    with compiled_calls(restored):
+        assert_close(restored(x.clone()), fast(x.clone()))
+    whole = kiln.compile(nn.Sequential(fast).eval(), example_inputs=(x,))
+    bare = kiln.load(saved(whole))
+    bare(x.clone())
+    with compiled_calls(bare):
+        assert_close(bare(x.clone()), fast(x.clone()))
+
+
+def test_hooks_that_only_observe_cost_a_file_no_trace_and_the_save_has_no_effect():
+    model, seen, x = models.Counter().eval(), [], torch.randn(3)
+    fast = kiln.compile(model, example_inputs=(x,))
+    fast.register_forward_hook(lambda module, args, y: seen.append(y.mean()))
+    add_hook(fast, lambda y: y.to("cpu"))
+    with one_warning(kiln.SaveWarning, "hooks"):
+        bare = kiln.load(saved(fast))
+    assert (seen, model.count) == ([], 0)
+    assert_close(bare(x), x)
+    with compiled_calls(bare):
+        assert_close(bare(x), x * 2)
+
+
+def test_a_pickle_whose_original_is_lost_does_not_run_without_its_hooks(monkeypatch):
+    fast = kiln.compile(models.Counter().eval(), example_inputs=(torch.randn(3),))
+    CHANGING_HOOKS["new result"](fast)
+    data = pickle.dumps(fast)
+    monkeypatch.delattr(models, "Counter")
+    with pytest.raises(kiln.Error, match="Counter.*hooks"):
+        pickle.loads(data)
+
+
+@pytest.mark.parametrize("route", ["example_inputs", "dynamic_shapes", "warm_up"])
+@pytest.mark.parametrize("build", [lambda: nn.LazyLinear(3), nn.LazyBatchNorm1d], ids=["linear", "batch_norm"])
+def test_an_example_initialises_a_lazy_root_as_one_eager_call_does(build, route):
+    model, plain, x = build().eval(), build().eval(), torch.randn(2, 4)
+    torch.manual_seed(1)
+    plain(x)
+    torch.manual_seed(1)
+    shapes = ({0: torch.export.Dim("batch", max=8)},) if route == "dynamic_shapes" else None
+    fast = kiln.compile(model, example_inputs=None if route == "warm_up" else (x,), dynamic_shapes=shapes)
+    if route == "warm_up":
+        kiln.warm_up(fast, x)
+    assert (type(model), fast.__class__) == (type(plain), type(plain))
+    assert_as_eager(kiln.load(saved(fast)), x, eager=plain)
+    assert_as_eager(fast, x, eager=plain)

@@ -87,7 +87,7 @@ def members_of(holder: Any) -> dict[Any, Any]:
     cls = type(holder)
     if issubclass(cls, torch.nn.Module):
         own = {name: value for name, value in vars(holder).items() if name not in _OF_EVERY_MODULE}
-        tables = {name: vars(holder)[name] for name in ("_parameters", "_buffers")}
+        tables = {name: getattr(holder, name) for name in ("_parameters", "_buffers")}
         return own | tables | dict(holder._modules.items())
     if issubclass(cls, dict):
         return dict(dict.items(holder))

@@ -44,12 +44,13 @@ def load(
         original = original._kiln_original
     if original is not None and (not callable(original) or isinstance(original, type)):
         raise TypeError(f"kiln.load: original must be a module instance or a function, not {original!r}")
+    set_options(_C.Options(), options, "load")  # A wrong one fails before the file is read.
     source = path_or_file(file, "load", "read")
     state = _C.State.load(source, trusted=not weights_only, has_original=original is not None, mmap=mmap)
     set_options(state.options, options, "load")
     if original is not None:
         return _load_into(original, state, trusted=not weights_only)
-    return restore_bare(state) if weights_only else _restore(state, ())
+    return restore_bare(state) if weights_only else _restore(state)
 
 
 def path_or_file(file: Any, caller: str, method: str) -> Any:
@@ -61,7 +62,9 @@ def path_or_file(file: Any, caller: str, method: str) -> Any:
 
 
 def _rebuild(contents: dict[str, Any]) -> Wrapper:
-    return _restore(_state_from(contents, trusted=True), contents.get("original_owners", ()))
+    return _restore(
+        _state_from(contents, trusted=True), contents.get("original_owners", ()), "needs_original" in contents
+    )
 
 
 def _rebuild_without_code(contents: dict[str, Any]) -> Wrapper:
@@ -84,7 +87,7 @@ def _state_from(contents: Any, *, trusted: bool) -> _C.State:
         raise FormatError(f"kiln: the saved wrapper is damaged: {error}") from error
 
 
-def _restore(state: _C.State, owners: Sequence[object]) -> Wrapper:
+def _restore(state: _C.State, owners: Sequence[object] = (), needs_original: bool = False) -> Wrapper:
     pickled, _, tensors = state.original
     if not pickled:
         return restore_bare(state)
@@ -94,6 +97,8 @@ def _restore(state: _C.State, owners: Sequence[object]) -> Wrapper:
         wrapper, same_code = unpickle_original(pickled, tensors, owners)
     except Exception as error:  # A pickle can raise anything.
         message = f"kiln: the original of {state.name} cannot be loaded ({type(error).__name__}: {error})"
+        if needs_original:
+            raise Error(f"{message}, and its traces lack the hooks on the compiled module itself.") from error
         warn(f"{message}, so it runs only the calls that were traced before it was saved.", SaveWarning)
         return restore_bare(state)
     if not same_code:

@@ -18,9 +18,9 @@ type Call = tuple[tuple[Any, ...], dict[str, Any]]
 _RANDOM_CALLS = 8
 
 
-class _QuietHost(Host):
-    def __init__(self, host: Host) -> None:
-        super().__init__(_C.State(host.report().name, _C.Options()), host.original)
+class QuietHost(Host):
+    def __init__(self, original: Any, name: str = "") -> None:
+        super().__init__(_C.State(name, _C.Options()), original)
 
     def warn(self, message: str) -> None:
         """The user has not made these calls."""
@@ -53,7 +53,7 @@ def add_stale_traces(host: Host, state: _C.State) -> list[str]:
         # A trace of a training step is not worth changing the modes of a model for.
         if len(trace.modes) != len(host.modules()) or (trace.modes != host.modes() and trace.modes[0]):
             continue
-        with _in_modes(host, trace.modes), torch.inference_mode(False), torch.no_grad():
+        with in_modes(host, trace.modes), torch.inference_mode(False), torch.no_grad():
             if cause := (_add_ranges if trace.symbols else _add_trace)(host, state, trace):
                 lost.append(f"\n  {trace}: {cause}")
     if not lost:
@@ -71,7 +71,7 @@ def _add_trace(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
     for args, kwargs in _calls_of(host, trace):
         has_changed = False
         for with_gradients in (False, True):
-            recorder = _QuietHost(host)
+            recorder = QuietHost(host.original, state.name)
             with contextlib.suppress(Exception), torch.set_grad_enabled(with_gradients):
                 recorder.record_example(args, kwargs)
             recorded = recorder.snapshot()
@@ -96,7 +96,7 @@ def _add_ranges(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
 
     cause = "no example fits it"
     for args, kwargs, dynamic_shapes in _declarations_of(host, trace):
-        recorder = _QuietHost(host)
+        recorder = QuietHost(host.original, state.name)
         try:
             Declaration(recorder, args, kwargs, dynamic_shapes)()
         except Exception as error:  # The model, or export, can raise anything.
@@ -166,7 +166,7 @@ def _dims_of(trace: _C.StoredTrace, is_named: bool) -> list[dict[int, Any]]:
 
 
 @contextlib.contextmanager
-def _in_modes(host: Host, modes: list[bool]) -> Iterator[None]:
+def in_modes(host: Host, modes: list[bool]) -> Iterator[None]:
     changed = [(part, now) for part, now, mode in zip(host.modules(), host.modes(), modes, strict=True) if now != mode]
     for part, now in changed:
         part.training = not now

@@ -6,13 +6,11 @@ import sys
 import threading
 from typing import IO, Any
 
-import torch
-
 from .. import _C
 from .._errors import SaveWarning, warn
-from .._wrapper.assignment import assignment_of
 from .._wrapper.bare import BareHost
 from .._wrapper.base import Wrapper, host_of
+from .hooks import drop_traces_that_hooks_change, has_hooks
 from .loading import _rebuild, path_or_file
 from .retracing import add_stale_traces
 
@@ -31,8 +29,13 @@ def save(fast: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:
 
 
 def reduce_wrapper(wrapper: Wrapper, protocol: object = None) -> tuple[Any, ...]:
-    state, owners = _saved_state(wrapper, for_file=_inside_torch_save(), share_owners=True)
-    return _rebuild, (state.to_dict() | ({"original_owners": owners} if owners else {}),)
+    for_file = _inside_torch_save()
+    state, owners = _saved_state(wrapper, for_file=for_file, share_owners=True)
+    contents = state.to_dict() | ({"original_owners": owners} if owners else {})
+    if not for_file and wrapper._kiln_original is not None and state.original.pickle and has_hooks(wrapper):
+        # Its hooks have not been tried, so its traces must not stand in for an original that fails to load.
+        contents["needs_original"] = True
+    return _rebuild, (contents,)
 
 
 def state_of(wrapper: Wrapper) -> _C.State:
@@ -40,7 +43,7 @@ def state_of(wrapper: Wrapper) -> _C.State:
     host = wrapper._kiln
     state = host.snapshot()
     if isinstance(host, BareHost):
-        state.original = host.opaque_original()
+        state.rows, state.original = host.tied_again(state.rows), host.opaque_original()
     return state
 
 
@@ -65,21 +68,12 @@ def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tup
         state.original = _C.SavedOriginal(pickled.data, appendix, pickled.tensors)
     if for_file or not state.original.pickle:
         # A plain pickle always brings the original back, so what its traces lack does not matter.
-        notes += lost + state.warnings() + _outside_traces(wrapper)
+        notes += lost + state.warnings()
+        if has_hooks(wrapper):
+            notes.append(drop_traces_that_hooks_change(wrapper._kiln, state))
     if notes:
         warn("\n".join(notes), SaveWarning)
     return state, owners
-
-
-def _outside_traces(wrapper: Wrapper) -> list[str]:
-    attributes = vars(wrapper)
-    is_assigned = isinstance(wrapper, torch.nn.Module) and assignment_of(wrapper) is not None
-    if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks") or is_assigned:
-        return [
-            "kiln: hooks on the compiled module itself, and a `forward` assigned to it, are not in its traces, so they "
-            "run only where the original is loaded too. To have them traced, compile torch.nn.Sequential(module)."
-        ]
-    return []
 
 
 def _inside_torch_save() -> bool:

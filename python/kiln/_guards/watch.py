@@ -39,7 +39,9 @@ _QUIET_FUNCTIONS = {
     "torch._functorch.predispatch": ("lazy_load_decompositions",),
 }
 # The parts of kiln through which a nested wrapper reaches its original.
-_PASS_THROUGH = frozenset(f"kiln._wrapper.{name}" for name in ("module", "function", "children", "host"))
+_PASS_THROUGH = frozenset(f"kiln._wrapper.{name}" for name in ("module", "function", "children", "host")) | {
+    "kiln._files.hooks"
+}
 _BY_NAME = (getattr, hasattr, setattr, delattr)
 _ACCESSOR_NAMES = tuple(f"builtins.{accessor.__name__}" for accessor in _BY_NAME)
 _GETTER_CLASSES = (operator.attrgetter, operator.methodcaller)

@@ -1,12 +1,14 @@
 """A wrapper that was loaded without its original, and so runs from its traces alone."""
 
+import functools
 from typing import Any, Self
 
 import torch
 
 from .. import _C
 from .._C import Row, RowKind
-from .._errors import Error
+from .._errors import Error, InputMismatch
+from .._guards import checks
 from .base import Wrapper
 from .function import CompiledFunction
 from .host import Host
@@ -37,6 +39,8 @@ class BareHost(Host):
         self._opaque = state.original
         names = {id(row.tensor): row.name for row in rows}
         self._opaque_names = [names.get(id(tensor), "") for tensor in self._opaque.tensors]
+        # For each name of a tied weight but one, that one.
+        self._ties = {row.name: names[id(row.tensor)] for row in rows if row.name != names[id(row.tensor)]}
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -52,11 +56,35 @@ class BareHost(Host):
             raise Error("kiln: a model that was loaded without its original takes train() and eval() only as a whole")
         return list(vars(self._module).get("_saved_modes", [self._module.training] * self._mode_count))
 
+    def check_ties(self) -> list[checks.Check]:
+        """A trace reads a tied weight under one of its names, so tensors that are assigned to them must stay equal."""
+        now = {row.name: row.tensor for row in rows_of(self._module)}
+        found: list[checks.Check] = []
+        for name, other in self._ties.items():
+            if name in now and other in now and now[name] is not now[other]:
+                are_equal = functools.partial(_are_equal, now[name], now[other])
+                if not are_equal():
+                    raise InputMismatch(
+                        f"kiln: {name} and {other} were one tensor when the model was traced, and now differ. Tie them "
+                        "again, or load the model with its original."
+                    )
+                found.append(checks.Probe(are_equal, True))
+        return found
+
+    def tied_again(self, rows: list[Row]) -> list[Row]:
+        """Nothing else would tell whoever loads these rows which of them must stay equal."""
+        tensors = {row.name: row.tensor for row in rows}
+        return [row._replace(tensor=tensors[self._ties.get(row.name, row.name)]) for row in rows]
+
     def opaque_original(self) -> _C.SavedOriginal:
         """The pickle and appendix that the file held, with the tensors that now stand where its own did."""
         now = {row.name: row.tensor for row in rows_of(self._module)}
         tensors = [now.get(name, tensor) for name, tensor in zip(self._opaque_names, self._opaque.tensors, strict=True)]
         return self._opaque._replace(tensors=tensors)
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and (first.is_set_to(second) or torch.equal(first, second))
 
 
 def _stand_in(rows: list[Row], modes: list[bool]) -> Traced:

@@ -63,7 +63,7 @@ class Host(_C.Dispatcher):
     def describe_original(self) -> None:
         is_assigned = assignment_of(self.module) is not None
         found: list[checks.Check] = []
-        tables: list[checks.Check] = []
+        tables = self.check_ties()
         hooks: list[dict[int, Any]] = []
         for module in self.modules():
             attributes = vars(module)
@@ -85,6 +85,10 @@ class Host(_C.Dispatcher):
         if not _C.traces_of(self):  # A parameter or buffer has come or gone, which they may never have read.
             self.remember(traces)
         self.children.start_again()
+
+    def check_ties(self) -> list[checks.Check]:
+        """With an original, weights that are tied or untied are simply traced again."""
+        return []
 
     def remember(self, traces: list[_C.StoredTrace]) -> None:
         """Keeps the latest for each call."""
