@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 from torch.utils import swap_tensors
 
@@ -241,6 +241,7 @@ CHANGING_HOOKS = {
 def test_a_file_does_not_run_without_the_hooks_that_change_its_results(kind, save):
     fast, x = kiln.compile(models.mlp().eval(), example_inputs=(torch.randn(2, 4),)), torch.randn(2, 4)
     CHANGING_HOOKS[kind](fast)
+    fast(x.clone())
     with one_warning(kiln.SaveWarning, "hooks", "Sequential"):
         data = saved(fast, save).read()
     with pytest.raises(kiln.InputMismatch):
@@ -253,6 +254,18 @@ def test_a_file_does_not_run_without_the_hooks_that_change_its_results(kind, sav
     bare(x.clone())
     with compiled_calls(bare):
         assert_close(bare(x.clone()), fast(x.clone()))
+
+
+def test_a_file_does_not_run_with_a_weight_that_a_hook_would_compute_again():
+    fast, x = prune.l1_unstructured(kiln.compile(nn.Linear(4, 3).eval()), "weight", 0.5), torch.randn(2, 4)
+    expected = fast(x)
+    with one_warning(kiln.SaveWarning, "hooks"):
+        bare = kiln.load(saved(fast))
+    with compiled_calls(bare):
+        assert_close(bare(x), expected)
+    fast.weight_orig.mul_(2)
+    with one_warning(kiln.SaveWarning, "without traces"), pytest.raises(kiln.InputMismatch):
+        kiln.load(saved(fast))(x)
 
 
 def test_hooks_that_only_observe_cost_a_file_no_trace_and_the_save_has_no_effect():

@@ -1,7 +1,9 @@
 """A file holds all of a model's state, and a given original receives all of it or none."""
 
+import collections
 import copy
 import dataclasses
+import functools
 import io
 import pickle
 import subprocess
@@ -202,6 +204,42 @@ def test_a_closure_receives_its_tensors():
     function = build()
     fast = kiln.compile(function, example_inputs=(torch.randn(2, 4),))
     assert_as_eager(kiln.load(saved(fast), original=build()), torch.randn(3, 4), eager=function)
+
+
+Affine = collections.namedtuple("Affine", ["scale", "shift"])
+
+
+def with_tensors_in_fixed_places():
+    first, second, third, fourth = (torch.randn(4) for _ in range(4))
+    layer = nn.Linear(4, 4)
+    layer.affine, layer.add = Affine(torch.randn(4), 2.0), functools.partial(torch.add, torch.randn(4))
+    layer.forward = lambda x, a=first, *, b=second: layer.add(nn.Linear.forward(layer, x)) * layer.affine.scale + a * b
+    layer.register_forward_pre_hook(lambda module, args: args[0] + third)
+    layer.register_forward_hook(lambda module, args, y: y * fourth)
+    return nn.Sequential(layer)
+
+
+def test_tensors_in_hooks_default_arguments_and_immutable_holders_are_restored():
+    model, fast = compiled(with_tensors_in_fixed_places)
+    assert_as_eager(kiln.load(saved(fast), original=with_tensors_in_fixed_places()), torch.randn(3, 4), eager=model)
+
+
+def test_a_given_original_need_not_have_the_saved_models_hooks():
+    (model, fast), seen = compiled(models.mlp), [torch.ones(2)]
+    model[0].register_forward_hook(lambda module, args, y: seen.append(y))
+    with ignoring(kiln.SaveWarning):
+        file = saved(fast)
+    assert_as_eager(kiln.load(file, original=models.mlp()), torch.randn(3, 4), eager=model)
+
+
+def test_an_original_that_ties_weights_which_differ_in_the_file_is_refused():
+    def build():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+    own = build()
+    own[1].weight = own[0].weight
+    with pytest.raises(kiln.Error, match="0.weight and 1.weight are one tensor"):
+        kiln.load(saved(compiled(build)[1]), original=own)
 
 
 def test_a_lazy_original_takes_the_files_sizes():

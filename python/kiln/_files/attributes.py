@@ -20,7 +20,10 @@ type Path = tuple[Any, ...]
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _DICTS = (dict, collections.OrderedDict)
 _DEEPEST_DATA = 32
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl", "_kiln_methods", KEY, "forward"}
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl", "_kiln_methods", KEY}
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# A given original keeps its own code, so it need not have what lies behind these.
+CODE = frozenset({"forward", *_HOOKS})
 _NOT_THE_MODELS = (type, types.ModuleType, torch.optim.Optimizer)
 
 
@@ -88,7 +91,9 @@ def members_of(holder: Any) -> dict[Any, Any]:
     if issubclass(cls, torch.nn.Module):
         own = {name: value for name, value in vars(holder).items() if name not in _OF_EVERY_MODULE}
         tables = {name: getattr(holder, name) for name in ("_parameters", "_buffers")}
-        return own | tables | dict(holder._modules.items())
+        # A hook's key is a number that differs between instances, so its position names it.
+        code = {name: list(vars(holder)[name].values()) for name in _HOOKS if vars(holder).get(name)}
+        return own | tables | code | dict(holder._modules.items())
     if issubclass(cls, dict):
         return dict(dict.items(holder))
     if issubclass(cls, list | tuple | collections.deque):
@@ -98,7 +103,8 @@ def members_of(holder: Any) -> dict[Any, Any]:
     if cls is functools.partial:
         return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
     if cls is types.FunctionType:
-        return {name: cell.cell_contents for name, cell in _cells_of(holder).items() if cell != types.CellType()}
+        variables = {name: cell.cell_contents for name, cell in _cells_of(holder).items() if cell != types.CellType()}
+        return variables | {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
     if issubclass(cls, _NOT_THE_MODELS):
         return {}
     return (instance_dict(holder) or {}) | slot_values(holder, slots_of(cls))

@@ -20,7 +20,7 @@ _ONLY_OBSERVE = (
     f"run only where the original is loaded too. {_ADVICE}"
 )
 _CHANGE_THE_CALL = (
-    "kiln: hooks on the compiled module itself, or a `forward` assigned to it, change its arguments or results and "
+    "kiln: hooks on the compiled module itself, or a `forward` assigned to it, change what it computes and "
     f"are not in its traces. So it is saved without traces, and runs only with its original. {_ADVICE}"
 )
 
@@ -33,7 +33,7 @@ def has_hooks(wrapper: Wrapper) -> bool:
 
 def drop_traces_that_hooks_change(host: Host, state: _C.State) -> str:
     """Returns what the user should be warned of."""
-    if host.original is None or all(_passes_through(host, trace) for trace in _C.traces_of(state)):
+    if host.original is None or all(_passes_through(host, state, trace) for trace in _C.traces_of(state)):
         return _ONLY_OBSERVE
     state.drop_traces()
     return _CHANGE_THE_CALL
@@ -46,12 +46,21 @@ class _Unchanged(Exception):
 class _Observer(QuietHost):
     """Stands inside the hooks, and notes what goes into the original's `forward` and what comes out."""
 
-    def __init__(self, original: torch.nn.Module) -> None:
+    def __init__(self, original: torch.nn.Module, weights: list[torch.Tensor]) -> None:
         super().__init__(original)
         self.seen: list[Any] = []
+        self._weights = weights
+        traced = set(map(id, weights))
+        self._attributes = {name: value for name, value in vars(original).items() if id(value) in traced}
+
+    def inputs(self, args: Args, kwargs: Kwargs) -> "_Snapshot":
+        """With the weights, since a hook may write to one or, as those of `weight_norm` and `prune` do, replace it."""
+        now = vars(self.original)
+        replaced = [name for name, value in self._attributes.items() if not torch.equal(now[name], value)]
+        return _Snapshot((args, kwargs, self._weights, replaced))
 
     def run_original(self, args: Args, kwargs: Kwargs) -> Any:
-        self.seen.append(_Snapshot((args, kwargs)))
+        self.seen.append(self.inputs(args, kwargs))
         result = super().run_original(args, kwargs)
         self.seen.append(_Snapshot(result))
         return result
@@ -72,13 +81,13 @@ class _Snapshot:
 
 def _run(hooked: Any, observer: _Observer, /, *args: Any, **kwargs: Any) -> None:
     observer.seen = []
-    if [_Snapshot((args, kwargs)), _Snapshot(hooked(*args, **kwargs))] == observer.seen:
+    if [observer.inputs(args, kwargs), _Snapshot(hooked(*args, **kwargs))] == observer.seen:
         raise _Unchanged
 
 
-def _passes_through(host: Host, trace: _C.StoredTrace) -> bool:
+def _passes_through(host: Host, state: _C.State, trace: _C.StoredTrace) -> bool:
     """Whether, in a dry run of the trace's call, the hooks hand on the arguments and the result as they are."""
-    observer = _Observer(host.original)
+    observer = _Observer(host.original, [row.tensor for row in state.rows])
     hooked: Any = blank_module_wrapper(type(host.original))
     hooked._kiln_attach(observer)
     run = functools.partial(_run, hooked, observer)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .._C import RowKind
+from .._C import Row, RowKind
 from .._errors import Error
 from .._wrapper.host import owner_module
 from .._wrapper.table import rows_of
@@ -83,11 +83,15 @@ class _Restorer:
 
     def plan_rows(self) -> None:
         own = {row.name: row for row in rows_of(self._module)}
+        loaded: dict[int, Row] = {}
         for name, saved in self._rows.items():
             tensor = own[name].tensor if name in own else None
             if tensor is not None and (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta):
                 self.problems.append(f"its {name} has no memory to load into")
             elif tensor is not None and tensor.shape == saved.tensor.shape:
+                first = loaded.setdefault(id(tensor), saved)
+                if first.tensor is not saved.tensor and not _same_tensor(first.tensor, saved.tensor):
+                    self.problems.append(f"its {first.name} and {name} are one tensor, and the file's differ")
                 self._own_rows[id(saved.tensor)] = tensor
                 self.writes.append(functools.partial(tensor.copy_, saved.tensor))
             elif saved.kind == RowKind.NON_PERSISTENT_BUFFER and (assign := self._buffer_setter(name)):
@@ -122,23 +126,24 @@ class _Restorer:
             own = attributes.members_of(holder).get(path[-1])
             if not attributes.holds_tensors(saved) and not (attributes.is_data(own) and attributes.holds_tensors(own)):
                 continue
-            if (merged := self._merged(own, saved)) is own:
+            assign = attributes.setter_of(holder, path[-1])
+            if (merged := self._merged(own, saved, in_place=assign is None)) is own:
                 continue
-            if assign := attributes.setter_of(holder, path[-1]):
+            if assign:
                 self.writes.append(functools.partial(assign, merged))
-            else:
+            elif own is not None or attributes.CODE.isdisjoint(path):
                 self.problems.append(f"it has no place for {name}. {_TRUST}, and without an original")
         if self._unnamed:
             self._check_unnamed()
 
-    def _merged(self, own: Any, saved: Any) -> Any:
+    def _merged(self, own: Any, saved: Any, *, in_place: bool) -> Any:
         """`saved`, made of those parts of `own` that equal it, so that views and ties stay as they were built."""
         if isinstance(saved, torch.Tensor):
             if id(saved) in self._own_rows:
                 return self._own_rows[id(saved)]
             if _same_tensor(own, saved) or self._is_same_view(own, saved):
                 return own
-            if isinstance(own, torch.nn.Parameter) and own.shape == saved.shape:
+            if isinstance(own, torch.Tensor if in_place else torch.nn.Parameter) and own.shape == saved.shape:
                 self.writes.append(functools.partial(own.copy_, saved))
                 return own
             return saved
@@ -148,7 +153,10 @@ class _Restorer:
         if type(saved) not in (list, tuple, dict, collections.OrderedDict):
             return own if type(own) is type(saved) and own == saved else saved
         before = attributes.members_of(own) if type(own) is type(saved) else {}
-        after = {key: self._merged(before.get(key), item) for key, item in attributes.members_of(saved).items()}
+        after = {
+            key: self._merged(before.get(key), item, in_place=in_place)
+            for key, item in attributes.members_of(saved).items()
+        }
         if type(own) is type(saved) and list(before) == list(after) and all(before[key] is after[key] for key in after):
             return own
         return type(saved)(after if isinstance(saved, dict) else after.values())
