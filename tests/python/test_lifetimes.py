@@ -7,10 +7,12 @@ import copy
 import dataclasses
 import pickle
 import random
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import kiln
@@ -37,7 +39,7 @@ class Dense(nn.Module):
 
     def forward(self, x):
         if self.mask is None:
-            self.mask = torch.full((4, 8), -9.0).triu_(6)
+            self.mask = torch.full((1, 8), -9.0).triu_(6)
         self.calls.add_(1)
         hidden = self.second(self.norm(self.first(x).tanh())).tanh()
         return self.head(hidden) * self.gain + self.shift + self.mask + self.calls.cos()
@@ -96,6 +98,12 @@ def from_vector(model):
     nn.utils.vector_to_parameters(like(nn.utils.parameters_to_vector(model.parameters())), model.parameters())
 
 
+def add_parametrization(model):
+    """It is never removed, since PyTorch then breaks the module's deep copies too."""
+    if not parametrize.is_parametrized(model.head):
+        parametrize.register_parametrization(model.head, "bias", nn.Tanh().train(model.training))
+
+
 def on_a_weight(write):
     return lambda model: write(weight := any_weight(model), like(weight))
 
@@ -131,6 +139,8 @@ EDITS_OF_AN_ORIGINAL = {
     "plain tensor in place": lambda model: model.shift.normal_(),
     "new plain tensor": lambda model: setattr(model, "shift", torch.randn(8)),
     "new child": lambda model: setattr(model, "head", nn.Linear(model.head.in_features, 8).train(model.training)),
+    "tie": lambda model: setattr(getattr(model, "second", nn.Module()), "bias", model.first.bias),
+    "parametrization": add_parametrization,
     "one part's mode": lambda model: model.norm.train(not model.norm.training),
 }
 # Each takes a way into a weight's memory, which a later step writes through.
@@ -191,7 +201,8 @@ class Lifetime:
         model = self.cls().eval()
         twin = copy.deepcopy(model)
         example = self.random.choice([None, (torch.randn(self.cls.shape),)])
-        self.pairs = [Pair(kiln.compile(model, example_inputs=example), twin)]
+        shapes = ({0: torch.export.Dim("batch", min=2, max=8)},) if example and seed % 3 == 0 else None
+        self.pairs = [Pair(kiln.compile(model, example_inputs=example, dynamic_shapes=shapes), twin)]
         self.aliases = []
 
     def pick(self, table):
@@ -273,9 +284,11 @@ class Lifetime:
 
     def check(self, pair):
         try:
-            # The call that fills a cache gives no trace, and the one that records a write is not counted as compiled.
-            for _ in range(2 if getattr(pair.twin, "mask", False) is None else 1):
-                self.call(pair)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* has changed since its dynamic sizes were declared")
+                # A call that fills a cache gives no trace, and one that records a write is not counted as compiled.
+                for _ in range(2 if getattr(pair.twin, "mask", False) is None else 1):
+                    self.call(pair)
         except kiln.InputMismatch:
             assert pair.is_bare
             assert pair.case not in pair.served
