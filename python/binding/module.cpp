@@ -5,6 +5,7 @@
 
 #include "python/binding/bindings.h"
 #include "python/binding/dispatcher.h"
+#include "python/binding/other_threads_writes.h"
 
 namespace kiln::python {
 namespace {
@@ -104,6 +105,10 @@ PYBIND11_MODULE(_C, module) {
       .value("ADVANCE", ChangeKind::Advance);
   module.def("tensors_in", &tensors_in);
   module.def("with_tensors", &with_tensors);
+  py::class_<OtherThreadsWrites>(module, "OtherThreadsWrites")
+      .def(py::init())
+      .def_static("watch", &OtherThreadsWrites::watch)
+      .def("entries", &OtherThreadsWrites::entries);
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });
 }

@@ -45,6 +45,11 @@ class Symbol:
 class Trace:
     def __init__(self, **parts: list[Any]) -> None: ...
 
+class OtherThreadsWrites:
+    @staticmethod
+    def watch(entries: dict[Any, Any]) -> None: ...
+    def entries(self) -> set[tuple[int, object]]: ...
+
 class Options:
     frozen_weights: bool
     winograd: bool

@@ -257,6 +257,20 @@ def counting_in_memo():
     return Stateful(lambda self, x: (calls().append(1), x * len(calls()))[1])
 
 
+def accumulating_in_memo():
+    total = functools.cache(lambda: torch.zeros(3))
+    return Stateful(lambda self, x: x + total().add_(x[0]))
+
+
+def growing_a_table(scaled):
+    def step(self, x):
+        if len(x) > self.rows:
+            self.rows, self.table = len(x), torch.arange(1.0, len(x) + 1).div_(len(x) if scaled else 2)
+        return x * self.table[: len(x), None]
+
+    return Stateful(step, rows=2, table=torch.tensor([0.5, 1.0]))
+
+
 def registering(self, x):
     self.register_buffer(f"step_{len(self._buffers)}", x.sum())
     return x * len(self._buffers)
@@ -336,6 +350,8 @@ STREAMS = {
     "longest": lambda: Stateful(remembering_the_longest, longest=None),
     "first_call_with_draws": lambda: Stateful(doubling_the_first, is_first=True),
     "memoised_list": counting_in_memo,
+    "memoised_tensor": accumulating_in_memo,
+    "rescaled_table": lambda: growing_a_table(scaled=True),
     "late_buffers": lambda: Stateful(registering),
     "late_children": lambda: Stateful(growing, layers=nn.ModuleList()),
     "submodule": lambda: nn.Sequential(nn.Linear(3, 3), nn.Sequential(Stateful(counting, count=0))),
@@ -469,6 +485,14 @@ def test_state_that_a_memoised_function_makes_in_the_first_call_goes_on_counting
     fast = kiln.compile(lambda x: (increment_first(state(), x), x * state()[0])[1])
     with ignoring(kiln.FallbackWarning):
         assert [fast(torch.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
+
+
+@each_static_start
+def test_a_table_that_only_grows_stays_grown(start):
+    fast, x = start(growing_a_table(scaled=False).eval(), batch()), batch()
+    with compiled_calls(fast):
+        assert_close(fast(x), growing_a_table(scaled=False)(x))
+    assert_close(without_original(fast)(x), fast(x))
 
 
 @each_static_start

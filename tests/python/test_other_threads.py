@@ -176,6 +176,29 @@ def test_a_thread_that_draws_all_the_time_gets_no_number_twice():
     assert len(set(draws)) == len(draws) > 0
 
 
+def test_a_warm_up_does_not_take_back_what_another_thread_changed_meanwhile(beside_a_call):
+    layer, new = nn.Linear(4, 4), nn.Linear(4, 4)
+    layer.scale, layer.calls = 2, 0
+
+    def step(x):
+        layer.calls += 1
+        return torch.ops.kiln_tests.pause(layer(x) * layer.scale)
+
+    def reload():
+        layer.load_state_dict(new.state_dict(), assign=True)
+        layer.scale = 3
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        requested, done = threading.Lock(), threading.Lock()
+        requested.acquire(), done.acquire()
+        pool.submit(lambda: (requested.acquire(timeout=60), reload(), done.release()))
+        beside_a_call(lambda: layer.scale == 3 or (requested.release(), done.acquire()))
+        with ignoring(kiln.FallbackWarning):
+            kiln.warm_up(kiln.compile(step), torch.randn(4))
+    assert (layer.scale, layer.calls) == (3, 0)
+    assert_close(layer.weight, new.weight)
+
+
 def thread_counts():
     info = torch.__config__.parallel_info()
     return [int(count) for count in re.findall(r"(?:omp|mkl)_get_max_threads\(\) : (\d+)", info)]

@@ -64,7 +64,7 @@ _MAX_OBJECTS = 500_000
 
 
 class Reads:
-    def __init__(self, moded: Iterable[torch.nn.Module], on_reach: Callable[[Any], None] | None = None) -> None:
+    def __init__(self, moded: Iterable[torch.nn.Module], on_reach: Callable[[Any], object] = id) -> None:
         """The `training` flags of the `moded` modules get no guard, since they are part of a call's signature."""
         self._on_reach = on_reach
         self.names = set(_IMPLICIT_NAMES)
@@ -96,20 +96,21 @@ class Reads:
         # The tensors and functions that have no attributes, until their absence is guarded.
         self._bare: list[tuple[object, str]] | None = []
         self._caches: list[tuple[object, str]] = []
-        # The `id` of the code of each function behind an `lru_cache`.
-        self.memoised: set[int] = set()
+        # For the `id` of the code behind each `lru_cache`, what puts the cache back, if it was empty.
+        self.memoised: dict[int, Callable[[object], object] | None] = {}
         self._checks: list[tuple[Check, str]] = []
 
     def reach(self, value: object, via: str) -> None:
         self._queue.append((value, via))
         self._drain()
 
-    def reach_memoised(self, result: object, via: str) -> None:
+    def reach_memoised(self, result: object, code: types.CodeType) -> None:
         """The trace makes its tensors anew on each call, which is right only while nothing writes to the kept ones."""
         known = len(self._tensors)
-        self.reach(result, via)
+        self.reach(result, code.co_name)
         for tensor, _, version in self._tensors[known:]:
-            self.add(checks.Probe(functools.partial(version_of, tensor), version), via)
+            read = functools.partial(version_of, tensor)
+            self.add(checks.Probe(read, version, write=self.memoised.get(id(code))), code.co_name)
 
     def add(self, check: Check, via: str) -> None:
         self._checks.append((check, via))
@@ -132,6 +133,7 @@ class Reads:
 
     def name_globals(self, variables: dict[str, Any], names: frozenset[str]) -> None:
         if id(variables) not in self._globals:
+            self._on_reach(variables)
             self._globals[id(variables)] = (Namespace(variables, ""), set())
         namespace, named = self._globals[id(variables)]
         self._follow(namespace, names - named)
@@ -274,8 +276,7 @@ class Reads:
                 return
             self._seen[id(value)] = value
             try:
-                if self._on_reach:
-                    self._on_reach(value)
+                self._on_reach(value)
                 self._visit(value, via)
             except Exception as error:  # An unusual object must not break a model that runs as eager.
                 self.obstacle = (f"`{via}` cannot be inspected: {error!r}", via)
@@ -293,6 +294,7 @@ class Reads:
 
     def _open(self, owner: object, live: Any, via: str) -> None:
         if id(live) not in self._namespaces:
+            self._on_reach(live)
             self._namespaces[id(live)] = Namespace(live, via, owner=owner if issubclass(type(owner), type) else None)  # type: ignore[arg-type]
             self._follow(self._namespaces[id(live)], self.names)
         self._owned[id(owner)].append(self._namespaces[id(live)])
@@ -401,8 +403,9 @@ class Reads:
             self.name_paths(gc.get_referents(value))
         elif cls is functools._lru_cache_wrapper:
             self._caches.append((value, via))
-            if value.cache_info().maxsize != 0:
-                self.memoised.add(id(getattr(inspect.unwrap(value), "__code__", None)))
+            if (info := value.cache_info()).maxsize != 0:
+                code = getattr(inspect.unwrap(value), "__code__", None)
+                self.memoised[id(code)] = None if info.currsize else lambda _: value.cache_clear()
             self._follow_cache(value, via)
         elif cls.__module__ == "numpy" and cls.__name__ == "ndarray" and value.dtype == object:
             self.probe(lambda: tuple(value.flat), via, write=functools.partial(_refill_array, value))

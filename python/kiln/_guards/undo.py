@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._C import ChangeKind, same_value
+from .._C import ChangeKind, OtherThreadsWrites, same_value
 from . import checks
 from .changes import Change, is_unset, separate_changes
 from .checks import MISSING, Check
@@ -31,6 +31,9 @@ class Undo:
         self._found: list[tuple[Check, str]] = [
             (checks.named_entries(vars(module), frozenset({"training"})), "training") for module in modules
         ]
+        self._other_threads = OtherThreadsWrites()
+        for module in modules:
+            self._other_threads.watch(vars(module))
         self._modules = list(modules)
         self._lazy: list[torch.Tensor] = []
         self._changes: list[Change] = []
@@ -41,13 +44,16 @@ class Undo:
     def note(self, value: Any) -> None:
         """Takes each object that the run reaches, before the run can change it."""
         cls = type(value)
-        if issubclass(cls, torch.nn.Module):
+        if issubclass(cls, dict):
+            self._other_threads.watch(value)
+        elif issubclass(cls, torch.nn.Module):
             self._modules.append(value)
         elif issubclass(cls, torch.Tensor) and is_lazy(value):
             self._lazy.append(value)
         elif cls is torch.nn.Parameter:
             for name in ("requires_grad", "grad"):
-                self._keep(functools.partial(getattr, value, name), functools.partial(setattr, value, name))
+                read, write = functools.partial(getattr, value, name), functools.partial(setattr, value, name)
+                self._found.append((checks.Probe(read, read(), write=write), name))
 
     def awaits_lazy_layers(self) -> bool:
         return any(map(is_lazy, self._lazy)) or any("_initialize_hook" in vars(module) for module in self._modules)
@@ -74,7 +80,8 @@ class Undo:
         self.initialised += made
         # All that a lazy layer changed in itself goes with its weights.
         layers = {id(part) for module in self._modules if made and _owns(module, made) for part in _parts_of(module)}
-        for change in separate_changes(reads.finish() + self._found)[1]:
+        self._spared |= self._other_threads.entries()
+        for change in self._all_changes(reads):
             holder = id(change.check[0])
             values = {key: pair for key, pair in change.values.items() if (holder, key) not in self._spared}
             if holder not in layers and (values or not change.values):
@@ -85,11 +92,13 @@ class Undo:
         for change in reversed(self._changes):
             _put_back(change)
 
-    def _keep(self, read: Any, write: Any) -> None:
-        self._found.append((checks.Probe(read, read(), write=write), ""))
+    def _all_changes(self, reads: Reads) -> list[Change]:
+        """What the run does not name was changed by another thread, such as one that trains."""
+        named = [(check, name) for check, name in self._found if not reads.names.isdisjoint((name, name + "_"))]
+        return separate_changes(reads.finish() + named)[1]
 
     def _changed_values(self, reads: Reads) -> dict[tuple[int, object], object]:
-        _, changes = separate_changes(reads.finish() + self._found)
+        changes = self._all_changes(reads)
         return {(id(change.check[0]), key): new for change in changes for key, (_, new) in change.values.items()}
 
 
@@ -125,7 +134,8 @@ def _kind_of(changes: list[Change], updated: Collection[str]) -> ChangeKind:
     replaced = [(old, new) for old, new in pairs if not _is_fill(old, new)]
     started = [new for one in changes if one.variable in updated for _, new in one.values.values()]
     moved = [value for value in started + [old for old, _ in replaced] if type(value) in _PLAIN_VALUES]
-    if moved and not any(_holds_tensor(new) for _, new in pairs):
+    # A table that is made anew for a larger size may depend on that size, as dynamically scaled position codes do.
+    if moved and (not any(_holds_tensor(new) for _, new in pairs) or any(_is_rewritten(*pair) for pair in replaced)):
         return ChangeKind.ADVANCE
     return ChangeKind.REBUILD if replaced else ChangeKind.FILL
 
@@ -134,6 +144,13 @@ def _is_fill(old: object, new: object) -> bool:
     """A float is more often a statistic of the example than a cache."""
     is_flag = type(old) is int and type(new) is int and (old, new) == (0, 1)
     return is_flag or (is_unset(old) and not isinstance(new, float))
+
+
+def _is_rewritten(old: object, new: object) -> bool:
+    """Whether a table has made way for one that does not begin with it."""
+    if type(old) is not torch.Tensor or type(new) is not torch.Tensor or old.dim() != new.dim() or not old.any():
+        return False
+    return not torch.equal(old, new[tuple(map(slice, old.shape))].to(old))
 
 
 def _holds_tensor(value: Any) -> bool:

@@ -108,7 +108,7 @@ class Watch:
         self.exits: dict[FrameType, Callable[[object], None]] = {}
         self._modules = modules
         self._undo = Undo(modules) if revocable else None
-        self._reads = Reads(modules, self._undo.note if self._undo else None)
+        self._reads = Reads(modules, self._undo.note if self._undo else id)
         self._locks = Locks(self._reads)
         self._reads.reach(original, "self")
         if hasattr(forward, "__wrapped__"):
@@ -295,7 +295,7 @@ class Watch:
         def leave(result: object) -> None:
             if end:
                 end()
-            self._reads.reach_memoised(result, frame.f_code.co_name)
+            self._reads.reach_memoised(result, frame.f_code)
 
         self.exits[frame] = leave
 
