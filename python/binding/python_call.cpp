@@ -54,7 +54,8 @@ void PythonCall::begin_trace(bool revocable) {
                            py::arg("tensor") = wrap(inputs()[leaf])));
   }
   watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats, revocable);
-  for (const py::object& named : site_->flattened.named) watch_.attr("reach")(named);
+  // The signature names these, such as the class of an argument, but does not describe their state.
+  for (const py::object& named : site_->flattened.named) watch_.attr("reads").attr("reach")(named, "");
   contents_before_ = site_->flattened.contents();
   is_watching_ = true;
 }
@@ -65,22 +66,22 @@ runtime::HostFindings PythonCall::end_trace() {
   run.results = results.describe_result(result_, contents_before_);
 
   const bool rebound = dispatcher_->refresh(site_->host);
-  const py::object verdict = watch_.attr("finish")(wrap_all(results.tensors), results.unlisted, rebound);
-  run.guard = guard_ = dispatcher_->make_guard(verdict.attr("checks"));
+  const py::object findings = watch_.attr("finish")(wrap_all(results.tensors), results.unlisted, rebound);
+  run.guard = guard_ = dispatcher_->make_guard(findings.attr("checks"));
   py::dict own_results;
   for (std::size_t i = 0; i < results.containers.size(); ++i) {
     const py::object& container = results.containers[i];
-    if (watch_.attr("has_reached")(container).cast<bool>())
+    if (watch_.attr("reads").attr("has_reached")(container).cast<bool>())
       own_results[py::int_(results.container_nodes[i])] = container;
   }
-  guard_->set_companions(verdict.attr("lock"), own_results);
-  run.refusal = verdict.attr("refusal").cast<std::string>();
-  run.may_settle = verdict.attr("may_settle").cast<bool>();
-  run.differentiable = verdict.attr("differentiable").cast<bool>();
-  run.ignores_grad_mode = verdict.attr("ignores_grad_mode").cast<bool>();
-  for (const py::handle position : verdict.attr("distinct_inputs"))
+  guard_->set_companions(findings.attr("lock"), own_results);
+  run.refusal = findings.attr("refusal").cast<std::string>();
+  run.may_settle = findings.attr("may_settle").cast<bool>();
+  run.differentiable = findings.attr("differentiable").cast<bool>();
+  run.ignores_grad_mode = findings.attr("ignores_grad_mode").cast<bool>();
+  for (const py::handle position : findings.attr("distinct_inputs"))
     run.distinct_inputs.push_back(position.cast<std::int32_t>());
-  for (const py::handle base : verdict.attr("behind_inputs")) run.behind_inputs.push_back(tensor_of(base));
+  for (const py::handle base : findings.attr("behind_inputs")) run.behind_inputs.push_back(tensor_of(base));
   run.outputs = std::move(results.tensors);
   return run;
 }

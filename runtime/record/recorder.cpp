@@ -40,15 +40,15 @@ struct PendingOp {
   std::vector<Operand> operands;
 };
 
-/// Runs `step`, and turns what it throws as `Untraceable` into the first refusal of `recorded`.
+/// Runs `step`, and turns what it throws as `Untraceable` into the first refusal of `findings`.
 template <typename Step>
-void refusing_into(Findings& recorded, const Step& step) {
-  if (!recorded.refusal.empty()) return;
+void refusing_into(Findings& findings, const Step& step) {
+  if (!findings.refusal.empty()) return;
   try {
     step();
   } catch (const Untraceable& reason) {
-    recorded.refusal = reason.what();
-    recorded.may_settle = dynamic_cast<const Unsettled*>(&reason) != nullptr;
+    findings.refusal = reason.what();
+    findings.may_settle = dynamic_cast<const Unsettled*>(&reason) != nullptr;
   }
 }
 
@@ -60,20 +60,20 @@ class Recorder::Impl final : public Interception::Observer {
       : settings_(std::move(settings)), builder_(inputs, settings_.state) {}
 
   void run(c10::function_ref<void()> model) {
-    refusing_into(verdict_, [&] { builder_.begin(); });
+    refusing_into(findings_, [&] { builder_.begin(); });
     const Interception interception(*this);
     model();
-    refusing_into(verdict_, [&] { check_surroundings(); });
+    refusing_into(findings_, [&] { check_surroundings(); });
   }
 
   Findings finish(std::span<const at::Tensor> outputs) {
-    refusing_into(verdict_, [&] {
+    refusing_into(findings_, [&] {
       for (const at::Tensor& output : outputs) check_output(output);
-      verdict_ = builder_.finish(outputs);
-      verdict_.differentiable = autograd_.is_replayable(outputs);
-      verdict_.ran_custom_function = autograd_.ran_custom_function();
+      findings_ = builder_.finish(outputs);
+      findings_.differentiable = autograd_.is_replayable(outputs);
+      findings_.ran_custom_function = autograd_.ran_custom_function();
     });
-    return std::move(verdict_);
+    return std::move(findings_);
   }
 
   [[nodiscard]] const TraceBuilder& builder() const { return builder_; }
@@ -126,17 +126,17 @@ class Recorder::Impl final : public Interception::Observer {
 
   template <typename Step>
   void note_refusal(const Step& work) {
-    if (!verdict_.refusal.empty()) return;
-    refusing_into(verdict_, work);
-    if (verdict_.refusal.empty() || !settings_.location) return;
-    if (const std::string place = settings_.location(); !place.empty()) verdict_.refusal += " (" + place + ")";
+    if (!findings_.refusal.empty()) return;
+    refusing_into(findings_, work);
+    if (findings_.refusal.empty() || !settings_.location) return;
+    if (const std::string place = settings_.location(); !place.empty()) findings_.refusal += " (" + place + ")";
   }
 
   template <typename Step>
   void step(const Step& work) {
     note_refusal(work);
     // A storage has room for one hook, which the rest of a refused run may need: `_lazy_clone` does.
-    if (!verdict_.refusal.empty()) builder_.values().remove_tripwires();
+    if (!findings_.refusal.empty()) builder_.values().remove_tripwires();
   }
 
   /// What the model may have changed between two ops.
@@ -297,7 +297,7 @@ class Recorder::Impl final : public Interception::Observer {
   GeneratorWatch generator_;
   caffe2::TypeMeta default_dtype_ = c10::get_default_dtype();
   /// Until `finish`, only its refusal is filled in.
-  Findings verdict_;
+  Findings findings_;
   PendingOp* running_ = nullptr;
   Role previous_role_ = Role::Ordinary;
   bool enabled_gradients_ = false;
@@ -312,9 +312,9 @@ void Recorder::run(c10::function_ref<void()> model) { impl_->run(model); }
 
 Findings Recorder::finish(std::span<const at::Tensor> outputs) { return impl_->finish(outputs); }
 
-void Recorder::audit(Findings& recorded, std::span<const at::Tensor> outputs, Audit audit) const {
-  refusing_into(recorded, [&] {
-    impl_->builder().audit_origins(recorded, outputs, audit.history_alive);
+void Recorder::audit(Findings& findings, std::span<const at::Tensor> outputs, Audit audit) const {
+  refusing_into(findings, [&] {
+    impl_->builder().audit_origins(findings, outputs, audit.history_alive);
     if (audit.escapes) impl_->builder().audit_escapes(outputs);
   });
 }

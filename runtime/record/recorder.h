@@ -42,8 +42,8 @@ class Recorder {
   /// Call it once, and not while `is_recording()`. What `model` throws passes through.
   void run(c10::function_ref<void()> model);
   Findings finish(std::span<const at::Tensor> outputs);
-  /// Refuses `recorded` where the tensors that outlive the run show that it did something unseen.
-  void audit(Findings& recorded, std::span<const at::Tensor> outputs, Audit audit) const;
+  /// Refuses `findings` where the tensors that outlive the run show that it did something unseen.
+  void audit(Findings& findings, std::span<const at::Tensor> outputs, Audit audit) const;
 
   static bool is_recording();
 

@@ -64,7 +64,7 @@ void TraceBuilder::begin() {
     if (rows_.contains(input.unsafeGetTensorImpl())) throw Unsettled(kSharedWithModel);
     const auto [entry, is_new] = externals_.try_emplace(input.unsafeGetTensorImpl());
     if (is_new) entry->second = values_.add_external(input);
-    recorded_.recording.trace.inputs.push_back(entry->second);
+    findings_.recording.trace.inputs.push_back(entry->second);
   }
 }
 
@@ -81,7 +81,7 @@ ir::ValueId TraceBuilder::value_of(const at::Tensor& tensor) {
     return add_unary("aten::detach", *source, tensor);
   }
   if (values_.is_computed(tensor)) throw Untraceable("it builds a tensor on another one's storage");
-  loose_captures_.push_back(recorded_.captures.size());
+  loose_captures_.push_back(findings_.captures.size());
   return add_capture(tensor, -1);
 }
 
@@ -99,16 +99,16 @@ std::optional<ir::ValueId> TraceBuilder::find_source(const at::Tensor& tensor) {
 
 bool TraceBuilder::is_loose_capture(ir::ValueId value) const {
   return std::ranges::any_of(loose_captures_, [&](std::size_t capture) {
-    return recorded_.recording.trace.captures[capture].value == values_.anchor_of(value);
+    return findings_.recording.trace.captures[capture].value == values_.anchor_of(value);
   });
 }
 
 ir::ValueId TraceBuilder::add_capture(const at::Tensor& tensor, std::int32_t row) {
   const ir::ValueId value = values_.add_external(tensor);
   externals_.emplace(tensor.unsafeGetTensorImpl(), value);
-  recorded_.recording.trace.captures.push_back({value, static_cast<ir::TensorId>(recorded_.captures.size())});
-  recorded_.captures.push_back(tensor);
-  recorded_.rows.push_back(row);
+  findings_.recording.trace.captures.push_back({value, static_cast<ir::TensorId>(findings_.captures.size())});
+  findings_.captures.push_back(tensor);
+  findings_.rows.push_back(row);
   return value;
 }
 
@@ -119,8 +119,8 @@ ir::ValueId TraceBuilder::add_constant_copy(const at::Tensor& tensor) {
 }
 
 void TraceBuilder::add_node(ir::TraceNode node, ir::ObservedNode observed) {
-  recorded_.recording.trace.nodes.push_back(std::move(node));
-  recorded_.recording.nodes.push_back(std::move(observed));
+  findings_.recording.trace.nodes.push_back(std::move(node));
+  findings_.recording.nodes.push_back(std::move(observed));
 }
 
 ir::ValueId TraceBuilder::add_unary(std::string op, ir::ValueId source, const at::Tensor& result,
@@ -176,23 +176,23 @@ ir::ValueId TraceBuilder::output_value(const at::Tensor& output) {
 }
 
 Findings TraceBuilder::finish(std::span<const at::Tensor> outputs) {
-  ir::Trace& trace = recorded_.recording.trace;
+  ir::Trace& trace = findings_.recording.trace;
   for (const at::Tensor& output : outputs) trace.outputs.push_back(output_value(output));
 
   std::vector<ir::ValueId> externals = trace.inputs;
   for (const ir::Capture& capture : trace.captures) externals.push_back(capture.value);
   for (std::size_t i = 0; i < externals.size(); ++i) {
-    if (!values_.describes(externals[i], i < inputs_.size() ? inputs_[i] : recorded_.captures[i - inputs_.size()])) {
+    if (!values_.describes(externals[i], i < inputs_.size() ? inputs_[i] : findings_.captures[i - inputs_.size()])) {
       throw Untraceable("it changes the shape or memory of an argument or a weight");
     }
-    recorded_.access.push_back(values_.region_of(externals[i]).access);
+    findings_.access.push_back(values_.region_of(externals[i]).access);
   }
-  values_.export_to(recorded_.recording, externals, written_overlaps(inputs_, recorded_.captures, recorded_.access));
+  values_.export_to(findings_.recording, externals, written_overlaps(inputs_, findings_.captures, findings_.access));
   values_.remove_tripwires();
-  return std::move(recorded_);
+  return std::move(findings_);
 }
 
-void TraceBuilder::audit_origins(Findings& recorded, std::span<const at::Tensor> outputs, bool history_alive) const {
+void TraceBuilder::audit_origins(Findings& findings, std::span<const at::Tensor> outputs, bool history_alive) const {
   for (const WeakTensor& alias : assumed_aliases_) {
     const c10::TensorImpl* impl = alias._unsafe_get_target();
     if (!alias.expired() && occurrences(outputs, impl) == 0 && !is_base_of_any(outputs, impl)) {
@@ -200,7 +200,7 @@ void TraceBuilder::audit_origins(Findings& recorded, std::span<const at::Tensor>
     }
   }
   for (const std::size_t position : loose_captures_) {
-    at::Tensor& capture = recorded.captures[position];
+    at::Tensor& capture = findings.captures[position];
     const bool foreign = support::is_foreign(*capture.storage().unsafeGetStorageImpl());
     if (is_held_elsewhere(capture)) {
       const bool held_by_run = history_alive || is_base_of_any(outputs, capture.unsafeGetTensorImpl()) ||

@@ -38,7 +38,7 @@ class TraceBuilder {
 
   /// After `finish`: throws where a tensor's lifetime shows that it was not what it was taken for. With
   /// `history_alive`, autograd still holds the run's temporaries.
-  void audit_origins(Findings& recorded, std::span<const at::Tensor> outputs, bool history_alive) const;
+  void audit_origins(Findings& findings, std::span<const at::Tensor> outputs, bool history_alive) const;
   /// After `finish`: throws where the run stored a tensor, which later calls would not do. The caller holds `inputs`
   /// and `outputs` just once each.
   void audit_escapes(std::span<const at::Tensor> outputs) const;
@@ -61,7 +61,7 @@ class TraceBuilder {
   std::span<const at::Tensor> state_;
   std::unordered_map<const c10::TensorImpl*, std::int32_t> rows_;
   ValueTable values_;
-  Findings recorded_;
+  Findings findings_;
   /// The positions of the captures that are neither state nor the builder's own constants.
   std::vector<std::size_t> loose_captures_;
   /// The tensors that were taken for the `.data` of an input or of state.

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 
 from .._guards import bytecode, monitor
 from .._guards.locks import HAND_OVERS
-from .._guards.watch import LastRun, Watch
+from .._guards.watch import Watch
 from .stand_in import StandIn, Uses, is_live, read
 
 
@@ -27,16 +26,9 @@ class Varying(NamedTuple):
 
 
 class FloatWatch(Watch):
-    def __init__(
-        self,
-        original: object,
-        forward: Callable[..., Any],
-        modules: Collection[torch.nn.Module],
-        last: LastRun,
-        inputs: list[torch.Tensor],
-        floats: list[Varying],
-    ) -> None:
-        super().__init__(original, forward, modules, last, inputs, revocable=True)
+    def __init__(self, *call: Any, floats: list[Varying]) -> None:
+        """`call` is as for any watch."""
+        super().__init__(*call, revocable=True)  # type: ignore[misc]
         self._floats = floats
         self._names = frozenset(varying.name for varying in floats)
         self._uses = Uses()
@@ -52,7 +44,7 @@ class FloatWatch(Watch):
             raise NeedsValues(*self._names) from None
         finally:
             self._uses.thread = self._uses.excused = None
-        if self._abandoned:
+        if self._refusal.abandoned:
             raise NeedsValues(*self._uses.needed or self._names)
         if needed := self._uses.needed.union(*(stand_in._kiln_sources for stand_in in self._kept())):
             raise NeedsValues(*needed)
@@ -75,13 +67,13 @@ class FloatWatch(Watch):
         super().on_start(frame)
         # The line is yet to be written, and the run with real floats will write it.
         if self._surroundings.logged_at or frame.f_code in HAND_OVERS:
-            self._abandon()
+            self._refusal.abandon()
 
     def on_raise(self, error: BaseException) -> None:
         """Compiled code that insists on a real float raises an error, which the model might catch."""
         if type(error) is TypeError and StandIn.__name__ in str(error):
             self._uses.needed |= self._names
-            self._abandon()
+            self._refusal.abandon()
 
     def on_call(self, frame: FrameType, offset: int, function: Any, first_argument: Any) -> None:
         # `type` tells a stand-in from a float, which only PyTorch's search for `__torch_function__` should.
@@ -89,7 +81,7 @@ class FloatWatch(Watch):
             if function is type and is_live(first_argument):
                 read(first_argument)
             elif function is map and first_argument is type:
-                self._abandon()
+                self._refusal.abandon()
         if function is float and is_live(first_argument):
             self._keep_through_conversion(frame, offset, first_argument)
         super().on_call(frame, offset, function, first_argument)

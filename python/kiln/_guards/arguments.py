@@ -54,23 +54,18 @@ class Arguments:
     def __contains__(self, value: object) -> bool:
         return any(value is tensor for tensor in self._tensors)
 
-    def any_within(self, value: object, depth: int = _DEEPEST_CONTAINER) -> bool:
-        if type(value) not in (list, tuple, dict):
-            return value in self
-        return depth > 0 and any(self.any_within(item, depth - 1) for item in _items_of(value))
-
     def shares_memory_with(self, value: object) -> bool:
         """Anything but a tensor may stand for one that cannot be seen."""
         return not isinstance(value, torch.Tensor) or any(_is_alias(value, one) for one in self._tensors)
 
     def note_comparison(self, values: Iterable[object]) -> None:
         """The run may use `is` on any two of those within `values`."""
-        positions = {position for value in values for position in self._positions_within(value)}
+        positions = {position for value in values for position in self.positions_within(value)}
         if len(positions) > 1:
             self._compared |= positions
 
     def note_hash(self, value: object) -> None:
-        if positions := self._positions_within(value, depth=0):
+        if positions := self.positions_within(value, depth=0):
             self._hashed |= positions
             self.asked_for_identity = True
 
@@ -88,19 +83,19 @@ class Arguments:
         return [checks.InputIs(*pair) for pair in enumerate(self._tensors) if self._reads.has_reached(pair[1])]
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> list[checks.Check]:
-        """Where no guard will do, the obstacle is left with the `Reads`."""
+        """Where no guard will do, the refusal is left with the `Reads`."""
         for tensor in outputs:
             if tensor not in self and not self._reads.has_reached(tensor):
                 self._check_new_output(tensor)
         if "grad" in self._reads.names and any(map(_has_gradient, self._tensors)):
-            self._reads.obstacle = ("it may read an argument's `grad`", "grad")
+            self._reads.refusal = ("it may read an argument's `grad`", "grad")
         found = self._attribute_checks() + self._property_checks()
         if self.asked_for_identity and self._reads.tensors and not self.held():
             found.append(checks.InputsAreNot(tuple(self._reads.tensors)))
         if self.asked_for_identity:
             found += self._container_checks()
             if "_base" in self._reads.tensor_names and any(tensor._is_view() for tensor in self._tensors):
-                self._reads.obstacle = ("it uses the `_base` of an argument", "_base")
+                self._reads.refusal = ("it uses the `_base` of an argument", "_base")
         return found
 
     def _container_checks(self) -> list[checks.Check]:
@@ -115,21 +110,21 @@ class Arguments:
         expected = held_among(self._containers.items())
         return [checks.CallProbe(lambda *call: held_among(_containers_among(*call)), expected)] if held else []
 
-    def _positions_within(self, value: object, depth: int = _DEEPEST_CONTAINER) -> set[int]:
+    def positions_within(self, value: object, depth: int = _DEEPEST_CONTAINER) -> set[int]:
         """A tensor that was passed twice has its first position."""
         if issubclass(type(value), torch.Tensor):
             return set([position for position, tensor in enumerate(self._tensors) if tensor is value][:1])
         items = _items_of(value) if depth > 0 and not self._reads.has_reached(value) else ()
-        return {position for item in items for position in self._positions_within(item, depth - 1)}
+        return {position for item in items for position in self.positions_within(item, depth - 1)}
 
     def _check_new_output(self, tensor: torch.Tensor) -> None:
         if vars(tensor):
             self._refuse_attribute(min(vars(tensor)))
         elif type(tensor) is torch.nn.Parameter:
-            self._reads.obstacle = ("it returns a new Parameter", "Parameter")
+            self._reads.refusal = ("it returns a new Parameter", "Parameter")
 
     def _refuse_attribute(self, name: str) -> None:
-        self._reads.obstacle = (f"it uses the attribute `{name}` of a tensor", name)
+        self._reads.refusal = (f"it uses the attribute `{name}` of a tensor", name)
 
     def _attribute_checks(self) -> list[checks.Check]:
         """A plan serves only tensors that have none of the attributes that the run could read."""
@@ -157,7 +152,8 @@ class Arguments:
 
 
 def _containers_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[_Path, object]]:
-    pending: list[tuple[_Path, object]] = [((key,), value) for key, value in (*enumerate(args), *kwargs.items())]
+    pending: list[tuple[_Path, object]] = [((position,), value) for position, value in enumerate(args)]
+    pending += (((keyword,), value) for keyword, value in kwargs.items())
     for path, value in pending:
         if issubclass(type(value), list | tuple | dict | SimpleNamespace) or dataclasses.is_dataclass(value):
             yield path, value

@@ -4,15 +4,13 @@ import contextlib
 import gc
 import itertools
 import types
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _C
 from .checks import MISSING, Cell, Check, Entries, Items, Probe
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     variable: str
     # It looks like something done once, such as filling a cache, rather than like a counter or a log.
     initialises: bool
@@ -20,6 +18,11 @@ class Change:
     check: Check
     # What each key or position that differs held before the run, and holds now.
     values: dict[Any, tuple[Any, Any]]
+
+    @property
+    def holder(self) -> int:
+        """The `id` of what was changed."""
+        return id(next(iter(self.check)))
 
 
 def separate_changes(found: list[tuple[Check, str]]) -> tuple[list[Check], list[Change]]:

@@ -112,6 +112,10 @@ Check = OfState | _OfCall
 NEVER = Probe(bool, expected=True)
 
 
+def probe(read: Callable[[], object], write: Callable[[Any], object] | None = None, ambient: bool = False) -> Probe:
+    return Probe(read, read(), ambient, write)
+
+
 def all_entries(mapping: dict[Any, Any]) -> Entries:
     return Entries(mapping, dict(dict.items(mapping)), frozenset(), inverted=True)
 

@@ -47,7 +47,7 @@ class Locks:
         """Those that another thread could take, unlike a lock that the run made for itself."""
         return list(filter(self._reads.has_reached, self._lines))
 
-    def objection(self) -> str:
+    def refusal(self) -> str:
         """Why no plan can stand for the run's use of locks, or nothing."""
         for count, lock in enumerate(self.shared()):
             if lock in self._polled:

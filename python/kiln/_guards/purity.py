@@ -109,7 +109,7 @@ def native_name(function: Any) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def objection_to(name: str) -> str | None:
+def refusal_of(name: str) -> str | None:
     """Why a plan cannot stand for a run that calls the compiled function `name`, or None where it can."""
     if _RANDOM.match(name):
         return f"it draws from {'NumPy' if name.startswith('numpy') else 'Python'}'s random generator"

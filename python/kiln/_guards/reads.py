@@ -6,11 +6,13 @@ the guard, and comparing them with the state after the run shows what the run ch
 """
 
 import collections
-import contextvars
+import contextlib
 import functools
 import gc
+import importlib.util
 import inspect
 import io
+import itertools
 import logging
 import operator
 import os
@@ -24,29 +26,17 @@ from typing import Any
 import torch
 
 from . import checks
-from .checks import MISSING, Check
+from .checks import Check
+from .contents import contents_of
 from .location import is_users
 from .namespace import Namespace, Slots, ThreadValues, instance_dict, slots_of
-from .native_state import native_state_of, read_attribute, read_memory, write_memory
+from .native_state import native_state_of, read_attribute
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
+_OP_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OperatorBase, torch._ops._Ops, torch._ops._OpNamespace)
 # Their state is guarded another way, or decides no result.
-_OPAQUE = (logging.Logger, io.IOBase, type(os.environ), torch._ops.OpOverloadPacket, torch._ops.OperatorBase)
-_OP_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace)
-_HOLDERS: tuple[type, ...] = (
-    types.MethodType,
-    types.MethodWrapperType,
-    types.BuiltinFunctionType,
-    types.MappingProxyType,
-    functools.partial,
-    property,
-    staticmethod,
-    classmethod,
-    slice,
-    type({}.keys()),
-    type({}.values()),
-    type({}.items()),
-)
+_OPAQUE = (logging.Logger, io.IOBase, type(os.environ), *_OP_TYPES)
+_SHOWN_BY_OPAQUE = ((logging.Logger, "level"), (io.IOBase, "closed"))
 _IMMUTABLE_TYPE = 1 << 8
 # Python looks these up without the code naming them.
 _IMPLICIT_NAMES = frozenset(
@@ -59,6 +49,7 @@ _IMPLICIT_NAMES = frozenset(
 _IGNORED = frozenset(
     {"_compiled_call_impl", "_kiln", "_kiln_assignment", "_kiln_methods", "__warningregistry__", "__slotnames__"}
 )
+_GRADIENT_NAMES = ("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_inference")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MAX_OBJECTS = 500_000
 
@@ -71,30 +62,31 @@ class Reads:
         # Those of the names that may be read of a tensor.
         self.tensor_names: set[str] = set()
         # Why the state cannot be guarded, and the variable at fault.
-        self.obstacle: tuple[str, str] | None = None
+        self.refusal: tuple[str, str] | None = None
         # Their state cannot be seen, so it can be neither guarded nor checked for changes.
-        self.iterators: list[tuple[object, str]] = []
+        self._iterators: list[tuple[object, str]] = []
         # The run may have read any attribute of a tensor that it was given.
         self.reads_tensors_whole = False
+        # By `id`, the code that has started.
+        self.codes: dict[int, types.CodeType] = {}
         self._moded = {id(vars(module)) for module in moded}
         self._seen: dict[int, object] = {id(sys.modules): sys.modules}
         self._queue: list[tuple[Any, str]] = []
         self._namespaces: dict[int, Namespace] = {}
         self._owned: dict[int, list[Namespace]] = collections.defaultdict(list)
         self._globals: dict[int, tuple[Namespace, set[str]]] = {}
-        self._started: set[int] = set()
+        self._imports: set[str] = set()
         self._waiting: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
-        # Each with its variable, and with its version before the run could change that.
-        self._tensors: list[tuple[torch.Tensor, str, int | None]] = []
+        self.tensors: list[torch.Tensor] = []
+        # By `id`, each tensor's variable, and its version before the run could change that.
+        self._variables: dict[int, str] = {}
+        self.versions: dict[int, int | None] = {}
         # For each object, the ways to it other than a module's table of parameters or buffers.
         self._other_holders = collections.Counter[int]()
         # The objects whose compiled code has attributes, each with their names.
         self._native: list[tuple[object, frozenset[str]]] = []
         # Their attributes count only by name, until the run may compare or format one of them whole.
         self._simple_namespaces: list[object] | None = []
-        self._loggers: list[logging.Logger] = []
-        # The tensors and functions that have no attributes, until their absence is guarded.
-        self._bare: list[tuple[object, str]] | None = []
         self._caches: list[tuple[object, str]] = []
         # For the `id` of the code behind each `lru_cache`, what puts the cache back, if it was empty.
         self.memoised: dict[int, Callable[[object], object] | None] = {}
@@ -106,19 +98,17 @@ class Reads:
 
     def reach_memoised(self, result: object, code: types.CodeType) -> None:
         """The trace makes its tensors anew on each call, which is right only while nothing writes to the kept ones."""
-        known = len(self._tensors)
+        known = len(self.tensors)
         self.reach(result, code.co_name)
-        for tensor, _, version in self._tensors[known:]:
-            read = functools.partial(version_of, tensor)
-            self.add(checks.Probe(read, version, write=self.memoised.get(id(code))), code.co_name)
+        for tensor in self.tensors[known:]:
+            self.add(checks.probe(functools.partial(version_of, tensor), self.memoised.get(id(code))), code.co_name)
 
     def add(self, check: Check, via: str) -> None:
         self._checks.append((check, via))
 
-    def probe(self, read: Any, via: str, ambient: bool = False, write: Any = None) -> None:
-        expected = read()
-        self.add(checks.Probe(read, expected, ambient, write), via)
-        self._push([expected], via)
+    def probe(self, read: Any, via: str, write: Any = None) -> None:
+        self.add(check := checks.probe(read, write), via)
+        self._push([check.expected], via)
 
     def name_attributes(self, names: Iterable[str], of_no_tensor: frozenset[str] = frozenset()) -> None:
         names = set(names)
@@ -142,24 +132,22 @@ class Reads:
 
     def start(self, code: types.CodeType) -> None:
         """Notes that `code` runs, so that the closures and defaults of its functions count."""
-        self._started.add(id(code))
+        self.codes[id(code)] = code
         for function in self._waiting.pop(id(code), ()):
             self._enter_function(function)
         self._drain()
 
-    def read_attribute_of(self, value: object) -> None:
-        """Tensors and functions seldom have attributes, so their absence is guarded only where code asks."""
-        value = _delegate_of(value)
-        is_unopened = id(value) in self._seen and id(value) not in self._owned
-        if is_unopened and issubclass(type(value), torch.Tensor | types.FunctionType):
-            self._open(value, vars(value), "")
+    def name_import(self, name: str, package: str | None) -> None:
+        """A module that is not loaded yet is reached when its import ends."""
+        self._imports.add(name.partition(".")[0])
+        with contextlib.suppress(ImportError):
+            self._imports.add(importlib.util.resolve_name(name, package))
+        self.reach_imports()
 
-    def guard_absent_attributes(self) -> None:
-        """As `read_attribute_of` for all of them, where code may ask without a call, as by catching the error."""
-        bare, self._bare = self._bare or [], None
-        for value, via in bare:
-            self._open(value, vars(value), via)
-        self._drain()
+    def reach_imports(self) -> None:
+        for name in self._imports & sys.modules.keys():
+            self._imports.remove(name)
+            self.reach(sys.modules[name], "")
 
     def name_paths(self, values: Iterable[object]) -> None:
         """Names the parts of the dotted strings among `values`, as `attrgetter` follows them."""
@@ -174,7 +162,6 @@ class Reads:
         """Notes that any attribute of `value` may be read. An object that the run itself made needs no guard."""
         value = _delegate_of(value)
         self.reads_tensors_whole |= issubclass(type(value), torch.Tensor) and not self.has_reached(value)
-        self.read_attribute_of(value)
         for owner in (value, *type(value).__mro__, *(value.__mro__ if issubclass(type(value), type) else ())):  # type: ignore[attr-defined]
             for namespace in self._owned.get(id(owner), ()):
                 self._widen(namespace)
@@ -202,18 +189,19 @@ class Reads:
 
     @property
     def asks_about_gradients(self) -> bool:
-        return not self.names.isdisjoint(
-            ("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_inference")
-        )
+        return not self.names.isdisjoint(_GRADIENT_NAMES)
 
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return [tensor for tensor, _, _ in self._tensors]
+    def users_names(self) -> set[str]:
+        codes = filter(is_users, self.codes.values())
+        return {name for code in codes for name in code.co_names + code.co_varnames + code.co_freevars} | {"self"}
 
-    @property
-    def versions(self) -> list[tuple[torch.Tensor, int | None]]:
-        """Each tensor with its version when it was reached."""
-        return [(tensor, version) for tensor, _, version in self._tensors]
+    def unseen_state(self) -> tuple[str, str] | None:
+        """Why the run can reach state that can be neither guarded nor put back, and the variable at fault."""
+        for iterator, variable in self._iterators:
+            # Python and PyTorch number some of their own objects from counters.
+            if type(iterator) is not itertools.count or variable in self.users_names():
+                return f"it uses the iterator `{variable}`, which moves on with each call", variable
+        return self.refusal
 
     def reached_of_types(self, types: Collection[type]) -> list[Any]:
         return [value for value in self._seen.values() if type(value) in types]
@@ -231,31 +219,17 @@ class Reads:
         found = list(self._checks)
         for key, namespace in self._namespaces.items():
             found += [(check, namespace.via) for check in namespace.checks(*(moded if key in self._moded else plain))]
-        found += [(checks.Entries(vars(one), {}, names, False), via) for one, via in self._bare or () if vars(one)]
         for namespace, named in self._globals.values():
             found += [(check, "") for check in namespace.checks(frozenset(named), _IGNORED)]
-        for tensor, via, _ in self._tensors:
+        for tensor in self.tensors:
+            via, version = self._variables[id(tensor)], self.versions[id(tensor)]
             found.append((checks.Metadata(tensor, self.asks_about_gradients, not self._other_holders[id(tensor)]), via))
-            if (
-                "storage_offset" in self.tensor_names
-                and version_of(tensor) is not None
-                and tensor.layout == torch.strided
-            ):
-                found.append(
-                    (checks.Probe(functools.partial(torch.Tensor.storage_offset, tensor), tensor.storage_offset()), via)
-                )
-        if "_version" in self.tensor_names:
-            found += [
-                (checks.Probe(functools.partial(version_of, tensor), version), via)
-                for tensor, via, version in self._tensors
-            ]
-        if "level" in names:
-            found += [(checks.named_entries(vars(logger), frozenset({"level"})), "level") for logger in self._loggers]
+            if "storage_offset" in self.tensor_names and version is not None and tensor.layout == torch.strided:
+                found.append((checks.probe(functools.partial(torch.Tensor.storage_offset, tensor)), via))
+            if "_version" in self.tensor_names:
+                found.append((checks.Probe(functools.partial(version_of, tensor), version), via))
         if self.asks_about_gradients:
-            found += [
-                (checks.InputFlags(), ""),
-                (checks.Probe(torch.is_grad_enabled, torch.is_grad_enabled(), True), ""),
-            ]
+            found += [(checks.InputFlags(), ""), (checks.probe(torch.is_grad_enabled, ambient=True), "")]
         return found
 
     def gradient_checks(self) -> list[Check]:
@@ -271,7 +245,7 @@ class Reads:
             if id(value) in self._seen:
                 continue
             if len(self._seen) > _MAX_OBJECTS:
-                self.obstacle = (f"it can reach more than {_MAX_OBJECTS} Python objects", via)
+                self.refusal = (f"it can reach more than {_MAX_OBJECTS} Python objects", via)
                 self._queue.clear()
                 return
             self._seen[id(value)] = value
@@ -279,7 +253,7 @@ class Reads:
                 self._on_reach(value)
                 self._visit(value, via)
             except Exception as error:  # An unusual object must not break a model that runs as eager.
-                self.obstacle = (f"`{via}` cannot be inspected: {error!r}", via)
+                self.refusal = (f"`{via}` cannot be inspected: {error!r}", via)
 
     def _push(self, values: Iterable[object], via: str) -> None:
         self._queue.extend((value, via) for value in values if type(value) not in _ATOMS)
@@ -301,19 +275,16 @@ class Reads:
 
     def _visit(self, value: Any, via: str) -> None:
         cls = type(value)
-        if issubclass(cls, logging.Logger):
-            self._loggers.append(value)
-        elif issubclass(cls, io.IOBase):
-            self._note_native(value, frozenset({"closed"}))
-        if issubclass(cls, _OPAQUE + _OP_NAMESPACES):
-            return
-        if issubclass(cls, type):
+        if issubclass(cls, _OPAQUE):
+            self._note_native(value, frozenset(name for base, name in _SHOWN_BY_OPAQUE if issubclass(cls, base)))
+        elif issubclass(cls, type):
             self._visit_class(value)
         elif cls is types.FunctionType:
             self._visit_function(value)
         elif issubclass(cls, torch.Tensor):
-            self._tensors.append((value, via, version_of(value)))
-            self._open_unless_bare(value, via)
+            self.tensors.append(value)
+            self._variables[id(value)], self.versions[id(value)] = via, version_of(value)
+            self._open(value, vars(value), via if vars(value) else "")
         elif cls in weakref.ProxyTypes:
             self._push([_delegate_of(value)], via)
         else:
@@ -328,16 +299,9 @@ class Reads:
             # `isinstance` looks for a protocol's members.
             self.name_attributes(attributes.get("__protocol_attrs__", ()))
 
-    def _open_unless_bare(self, value: object, via: str) -> None:
-        if vars(value) or self._bare is None:
-            self._open(value, vars(value), via)
-        else:
-            self._bare.append((value, via))
-
     def _visit_function(self, function: types.FunctionType) -> None:
-        if vars(function) or is_users(function.__code__):
-            self._open_unless_bare(function, "")
-        if id(function.__code__) in self._started:
+        self._open(function, vars(function), "")
+        if id(function.__code__) in self.codes:
             self._enter_function(function)
         else:
             self._waiting[id(function.__code__)].append(function)
@@ -348,8 +312,6 @@ class Reads:
         defaults = reversed(function.__defaults__ or ())
         self._queue.extend(zip(defaults, reversed(code.co_varnames[: code.co_argcount]), strict=False))
         self._push([function.__kwdefaults__], name)
-        if name in code.co_names + code.co_freevars:
-            self.read_attribute_of(function)
         for cell, variable in zip(function.__closure__ or (), code.co_freevars, strict=True):
             contents = tuple(gc.get_referents(cell))
             self.add(checks.Cell(cell, contents), variable)
@@ -380,25 +342,9 @@ class Reads:
         cls = type(value)
         if issubclass(cls, dict):
             self._visit_dict(value, via)
-        elif issubclass(cls, list):
-            items = tuple(list.__iter__(value))
-            self.add(checks.Items(value, items), via)
-            self._push(items, via)
-        elif issubclass(cls, tuple | frozenset):
-            self._push(tuple.__iter__(value) if issubclass(cls, tuple) else value, via)
-        elif issubclass(cls, set | collections.deque):
-            self.probe(functools.partial(tuple, value), via, write=functools.partial(_refill, value))
-        elif cls is contextvars.ContextVar:
-            self.probe(
-                functools.partial(value.get, MISSING),
-                via,
-                ambient=True,
-                write=lambda old: old is MISSING or value.set(old),
-            )
-        elif issubclass(cls, weakref.ref):
-            self._push([weakref.ref.__call__(value)], via)
-        elif issubclass(cls, _HOLDERS):
-            self._push((held for held in gc.get_referents(value) if not isinstance(held, types.ModuleType)), via)
+        if contents := contents_of(value):
+            self._checks += ((check, via) for check in contents[0])
+            self._push(contents[1], via)
         elif cls in (operator.attrgetter, operator.methodcaller):
             self.name_paths(gc.get_referents(value))
         elif cls is functools._lru_cache_wrapper:
@@ -407,14 +353,10 @@ class Reads:
                 code = getattr(inspect.unwrap(value), "__code__", None)
                 self.memoised[id(code)] = None if info.currsize else lambda _: value.cache_clear()
             self._follow_cache(value, via)
-        elif cls.__module__ == "numpy" and cls.__name__ == "ndarray" and value.dtype == object:
-            self.probe(lambda: tuple(value.flat), via, write=functools.partial(_refill_array, value))
-        elif hasattr(cls, "__buffer__") and (cls.__module__ != "numpy" or hasattr(cls, "__setitem__")):
-            self.probe(functools.partial(read_memory, value), via, write=functools.partial(write_memory, value))
         elif isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
-            self.iterators.append((value, via))
-        elif (native := native_state_of(cls)).has_operators:
-            self.obstacle = (f"`{via}` is a {cls.__name__}, whose state cannot be seen", via)
+            self._iterators.append((value, via))
+        elif (native := native_state_of(cls)).has_operators:  # type: ignore[arg-type]
+            self.refusal = (f"`{via}` is a {cls.__name__}, whose state cannot be seen", via)
         elif native.attributes:
             self._note_native(value, native.attributes)
 
@@ -433,15 +375,6 @@ class Reads:
         for key, item in check.expected.items():
             self._queue.append((item, key if via in _MODULE_TABLES and key.isidentifier() else via))
             self._other_holders[id(item)] -= via in _MODULE_TABLES
-        if isinstance(mapping, collections.OrderedDict) and len(check.expected) > 1:
-            # `move_to_end` leaves the underlying dict as it was.
-            self.probe(
-                functools.partial(tuple, collections.OrderedDict.keys(mapping)),
-                via,
-                write=functools.partial(_reorder, mapping),
-            )
-        if isinstance(mapping, collections.defaultdict):
-            self._push([mapping.default_factory], via)
 
     def _follow_cache(self, cache: object, via: str) -> None:
         """What a memoised function returns is state, though its table of results may grow without harm."""
@@ -465,21 +398,6 @@ def _delegate_of(value: Any) -> Any:
     if type(value) is super:
         return value.__self__  # type: ignore[attr-defined]
     return value.__func__ if type(value) is types.MethodType else value
-
-
-def _refill(container: Any, items: tuple[Any, ...]) -> None:
-    container.clear()
-    (container.update if isinstance(container, set) else container.extend)(items)
-
-
-def _refill_array(array: Any, items: tuple[Any, ...]) -> None:
-    for position, item in enumerate(items):
-        array.flat[position] = item
-
-
-def _reorder(mapping: collections.OrderedDict[Any, Any], keys: tuple[Any, ...]) -> None:
-    for key in keys:
-        collections.OrderedDict.move_to_end(mapping, key)
 
 
 def _strings_in(values: Iterable[object]) -> Iterator[str]:

@@ -29,7 +29,7 @@ def with_new_weights(guard: Sequence[Check], new_by_id: dict[int, torch.Tensor])
 
 def replaced_weights(guard: Sequence[Check]) -> dict[int, torch.Tensor]:
     """From the `id` of each old weight to the new one, where nothing else keeps the guard from holding."""
-    of_state = [check for check in guard if isinstance(check, checks.OfState)]
+    of_state: list[Check] = [check for check in guard if isinstance(check, checks.OfState)]
     pairs = [pair for index in _C.failing_checks(of_state) for pair in differences(of_state[index]).values()]
     new_by_id = {id(old): new for old, new in pairs}
     reached = {id(check.tensor) for check in guard if isinstance(check, checks.Metadata)}

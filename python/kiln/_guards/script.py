@@ -10,7 +10,7 @@ from .native_state import frozen
 
 _CALLS = ("prim::CallMethod", "prim::CallFunction")
 _DEEPEST_CALL = 32
-_OBJECTIONS = {
+_REFUSALS = {
     "prim::PythonOp": "it calls Python from TorchScript",
     **dict.fromkeys(_CALLS, "it makes a call that TorchScript cannot inline"),
     "prim::Print": "it prints from TorchScript",
@@ -52,7 +52,7 @@ class ScriptState:
     """The attributes that a script function names. Calling it gives their present values."""
 
     def __init__(self, function: Any, moded: Collection[torch.nn.Module]) -> None:
-        self.objection = ""
+        self.refusal = ""
         self.names: set[str] = set()
         self._moded = moded
         self._owner: Any = getattr(function, "owner", None)
@@ -80,9 +80,9 @@ class ScriptState:
     def _visit(self, block: Any, numbers: dict[int, int]) -> None:
         for node in block.nodes():
             kind = node.kind()
-            self.objection = self.objection or _OBJECTIONS.get(kind, "")
+            self.refusal = self.refusal or _REFUSALS.get(kind, "")
             if kind in _IDENTITY_TESTS and all("Tensor" in str(side.type()) for side in node.inputs()):
-                self.objection = self.objection or "it compares two tensors with `is` in TorchScript"
+                self.refusal = self.refusal or "it compares two tensors with `is` in TorchScript"
             if kind in _ATTRIBUTES:
                 self.names.add(_ATTRIBUTES[kind])
             if kind in _ACCESSES:
@@ -93,7 +93,7 @@ class ScriptState:
     def _access(self, node: Any, numbers: dict[int, int]) -> None:
         holder, name = numbers.get(node.inputsAt(0).unique(), -1), node.s("name")
         if holder not in self._objects:
-            self.objection = self.objection or f"it uses `{name}` of an object that TorchScript makes or chooses"
+            self.refusal = self.refusal or f"it uses `{name}` of an object that TorchScript makes or chooses"
             return
         if name == "training":
             self.names.add(name)

@@ -70,7 +70,7 @@ class Surroundings:
             if isinstance(value := read(), bool | int | float | str | None | torch.dtype):
                 reads.add(checks.Probe(read, value, ambient=True), "")
         if self.has_warned:
-            reads.add(checks.Probe(_filters_that_raise, _filters_that_raise(), ambient=True), "")
+            reads.add(checks.probe(_filters_that_raise, ambient=True), "")
         variables = os.environ._data  # type: ignore[attr-defined]
         if self._reads_every_variable:
             reads.add(checks.all_entries(variables), "environ")

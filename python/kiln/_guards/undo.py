@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -53,7 +52,7 @@ class Undo:
         elif cls is torch.nn.Parameter:
             for name in ("requires_grad", "grad"):
                 read, write = functools.partial(getattr, value, name), functools.partial(setattr, value, name)
-                self._found.append((checks.Probe(read, read(), write=write), name))
+                self._found.append((checks.probe(read, write), name))
 
     def awaits_lazy_layers(self) -> bool:
         return any(map(is_lazy, self._lazy)) or any("_initialize_hook" in vars(module) for module in self._modules)
@@ -64,13 +63,14 @@ class Undo:
             return None
         self._is_in_unrepeated = True
         self._unrepeated_calls += 1
-        before, versions = self._changed_values(reads), {id(tensor): version_of(tensor) for tensor in reads.tensors}
+        before, versions = self._changed_values(reads), {id(one): version_of(one) for one in reads.tensors}
 
         def end() -> None:
             self._is_in_unrepeated = False
             after = self._changed_values(reads)
             self._spared.update(key for key in after if key not in before or not same_value(before[key], after[key]))
-            self.initialised += (one for one, old in reads.versions if version_of(one) != versions.get(id(one), old))
+            earlier = reads.versions | versions
+            self.initialised += (one for one in reads.tensors if version_of(one) != earlier[id(one)])
 
         return end
 
@@ -82,10 +82,10 @@ class Undo:
         layers = {id(part) for module in self._modules if made and _owns(module, made) for part in _parts_of(module)}
         self._spared |= self._other_threads.entries()
         for change in self._all_changes(reads):
-            holder = id(change.check[0])
+            holder = change.holder
             values = {key: pair for key, pair in change.values.items() if (holder, key) not in self._spared}
             if holder not in layers and (values or not change.values):
-                self._changes.append(dataclasses.replace(change, values=values))
+                self._changes.append(change._replace(values=values))
         self.kind = _kind_of(self._changes, updated)
 
     def put_back(self) -> None:
@@ -99,7 +99,7 @@ class Undo:
 
     def _changed_values(self, reads: Reads) -> dict[tuple[int, object], object]:
         changes = self._all_changes(reads)
-        return {(id(change.check[0]), key): new for change in changes for key, (_, new) in change.values.items()}
+        return {(change.holder, key): new for change in changes for key, (_, new) in change.values.items()}
 
 
 @contextlib.contextmanager
@@ -177,7 +177,7 @@ def _put_back(change: Change) -> None:
             object.__setattr__(value, "__class__", cls)
             object.__setattr__(value, "__dict__", attributes)
         case checks.Function(function, code, defaults, keyword_defaults):
-            function.__code__, function.__defaults__, function.__kwdefaults__ = code, defaults, keyword_defaults
+            function.__code__, function.__defaults__, function.__kwdefaults__ = code, defaults, keyword_defaults  # type: ignore[misc, attr-defined]
         case checks.Probe(expected=expected, write=write) if write:
             write(expected)
 

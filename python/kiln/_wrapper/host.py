@@ -108,7 +108,7 @@ class Host(_C.Dispatcher):
     def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool) -> Watch:
         if floats:
             varying = [Varying(**fields) for fields in floats]
-            return FloatWatch(self.original, self.forward, self.modules(), self.last_run, inputs, varying)
+            return FloatWatch(self.original, self.forward, self.modules(), self.last_run, inputs, floats=varying)
         return Watch(self.original, self.forward, self.modules(), self.last_run, inputs, revocable)
 
     def initialise_lazy_root(self, args: Args, kwargs: Kwargs) -> None:
