@@ -8,6 +8,7 @@ dependencies:
   - libtorch=2.13.0=cpu_mkl*
   # The patch release that conda-forge has clang-tools for, so that adding those replaces nothing.
   - llvmdev=22.1.0
+  - libdeflate
   - xxhash
   - zlib
   - zstd

@@ -21,6 +21,13 @@ if(NOT LLVM_FOUND)
                       "Install Debian's llvm-22-dev or conda-forge's llvmdev, or add LLVM's folder to CMAKE_PREFIX_PATH.")
 endif()
 
+# Its CRC-32 is several times as fast as zlib's. Where it has a static library, a wheel needs no other at run time.
+find_path(DEFLATE_INCLUDE_DIR libdeflate.h REQUIRED)
+find_library(DEFLATE_LIBRARY NAMES libdeflate.a deflate NAMES_PER_DIR REQUIRED)
+add_library(kiln_deflate INTERFACE)
+target_include_directories(kiln_deflate SYSTEM INTERFACE ${DEFLATE_INCLUDE_DIR})
+target_link_libraries(kiln_deflate INTERFACE ${DEFLATE_LIBRARY})
+
 # Only xxHash's header is used, so nothing needs its library at run time.
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 add_library(kiln_xxhash INTERFACE)

@@ -1,6 +1,6 @@
 #include "serialize/zip/reader.h"
 
-#include <zlib.h>
+#include <libdeflate.h>
 
 #include <algorithm>
 #include <memory>
@@ -101,29 +101,21 @@ std::uint32_t copy_stored(const Source& source, std::uint64_t offset, std::span<
   for (std::size_t done = 0; done < destination.size(); done += zip::kChunkBytes) {
     const std::span<char> chunk = destination.subspan(done, std::min(zip::kChunkBytes, destination.size() - done));
     source.read_into(offset + done, chunk);
-    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
+    checksum = libdeflate_crc32(checksum, chunk.data(), chunk.size());
   }
   return checksum;
 }
 
 std::uint32_t copy_deflated(const Source& source, std::uint64_t offset, const ZipEntry& entry,
                             std::span<char> destination) {
-  z_stream stream{};
-  if (inflateInit2(&stream, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
-  const std::unique_ptr<z_stream, int (*)(z_stream*)> cleanup(&stream, inflateEnd);
-  std::string input;
-  while (stream.total_out < destination.size()) {
-    if (stream.avail_in == 0) {
-      input = source.read(offset + stream.total_in, std::min(zip::kChunkBytes, entry.stored_size - stream.total_in));
-      stream.next_in = reinterpret_cast<Bytef*>(input.data());
-      stream.avail_in = static_cast<uInt>(input.size());
-    }
-    stream.next_out = reinterpret_cast<Bytef*>(destination.data() + stream.total_out);
-    stream.avail_out = static_cast<uInt>(std::min(zip::kChunkBytes, destination.size() - stream.total_out));
-    if (inflate(&stream, Z_NO_FLUSH) != Z_OK) break;
-  }
-  if (stream.total_out != destination.size()) fail_damaged(in_quotes(entry.name) + " cannot be decompressed");
-  return crc32_z(0, reinterpret_cast<const Bytef*>(destination.data()), destination.size());
+  const std::string stored = source.read(offset, entry.stored_size);
+  const std::unique_ptr<libdeflate_decompressor, void (*)(libdeflate_decompressor*)> inflater(
+      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
+  if (!inflater) throw std::bad_alloc();
+  const libdeflate_result result = libdeflate_deflate_decompress(inflater.get(), stored.data(), stored.size(),
+                                                                 destination.data(), destination.size(), nullptr);
+  if (result != LIBDEFLATE_SUCCESS) fail_damaged(in_quotes(entry.name) + " cannot be decompressed");
+  return libdeflate_crc32(0, destination.data(), destination.size());
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "serialize/zip/writer.h"
 
-#include <zlib.h>
+#include <libdeflate.h>
 
 #include <algorithm>
 #include <utility>
@@ -115,7 +115,7 @@ uint32_t ZipWriter::append(std::string_view bytes) {
     const std::string_view part = bytes.substr(0, zip::kChunkBytes - start);
     chunk_ += part;
     // Of the copy, so that it matches the file even while another thread trains the weights.
-    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(&chunk_[start]), part.size());
+    checksum = libdeflate_crc32(checksum, &chunk_[start], part.size());
     bytes.remove_prefix(part.size());
     if (chunk_.size() == zip::kChunkBytes) {
       sink_(chunk_);
