@@ -48,6 +48,8 @@ target_link_libraries(kiln_codegen PRIVATE kiln_llvm kiln_openmp)
 target_link_libraries(kiln_serialize PRIVATE kiln::torch nlohmann_json::nlohmann_json kiln_deflate)
 target_compile_definitions(kiln_serialize PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kiln_runtime PRIVATE kiln::torch kiln_openmp kiln_xxhash)
+# A small model's call is bound by the instruction cache, in which each stub for a library call takes a line.
+target_compile_options(kiln_runtime PRIVATE -fno-plt)
 set_source_files_properties(runtime/support/checksum_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 set(kiln_layers kiln_compiler kiln_codegen kiln_serialize kiln_runtime)
 

@@ -5,6 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 # pybind11 comes with PyTorch's headers, in the version that PyTorch was built with.
 Python_add_library(kiln_python MODULE WITH_SOABI ${sources})
 target_link_libraries(kiln_python PRIVATE kiln_internal ${TORCH_PYTHON_LIBRARY})
+target_compile_options(kiln_python PRIVATE -fno-plt)
 
 # The build tree holds an importable package: the module, beside links to the sources, so that edits need no build.
 set(package "${PROJECT_BINARY_DIR}/python/kiln")

@@ -33,8 +33,13 @@ const char* unusual_kind(const at::TensorBase& tensor) {
 }
 
 const char* unusual_external_kind(const at::TensorBase& tensor) {
-  if (const char* kind = unusual_kind(tensor)) return kind;
-  if (tensor.is_conj() || tensor.is_neg()) return "a lazily conjugated or negated tensor";
+  // Every call asks this of every weight, and nearly all of them are like this.
+  constexpr DispatchKeySet plain(
+      {DispatchKey::CPU, DispatchKey::ADInplaceOrView, DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
+  if (tensor.key_set() != plain || tensor.scalar_type() != c10::kFloat) {
+    if (const char* kind = unusual_kind(tensor)) return kind;
+    if (tensor.is_conj() || tensor.is_neg()) return "a lazily conjugated or negated tensor";
+  }
   if (tensor.numel() != 0 && tensor.storage().data() == nullptr) return "a tensor whose memory was freed";
   // `_fw_grad` would take a lock for every weight on every call.
   const auto* autograd =
