@@ -41,6 +41,7 @@ function(kiln_add_layer name)
 endfunction()
 
 kiln_add_layer(kiln_compiler compiler/ir compiler/decompose compiler/passes compiler/lower)
+target_sources(kiln_compiler PRIVATE compiler/compile.cpp)
 kiln_add_layer(kiln_codegen compiler/codegen)
 kiln_add_layer(kiln_serialize serialize)
 kiln_add_layer(kiln_runtime runtime)

@@ -1,18 +1,12 @@
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <string>
 
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
-#include "compiler/ir/attention_blocks.h"
 
 namespace kiln::decompose {
 namespace {
-
-/// Causal attention skips the keys that its queries cannot see, in this many lengths at most: each is more kernels.
-constexpr std::int64_t kCausalLengths = 4;
-constexpr std::int64_t kShortestCausalPart = 96;
 
 /// The tensors are [..., heads, length, depth].
 struct Attention {
@@ -24,50 +18,6 @@ struct Attention {
   std::optional<Value> mask;
   bool causal = false;
 };
-
-/// The same with one dimension for the batch and the heads, and with what is added to the scores at their full size.
-struct FlatAttention {
-  Value query;
-  /// [batch, depth, keys].
-  Value key;
-  Value value;
-  double scale = 1;
-  std::optional<Value> bias;
-  /// For a causal one: [batch, queries, 1], the last key that each query may see.
-  std::optional<Value> horizon;
-};
-
-Value key_positions(Value x, Size count) { return cast(iota(x.graph(), {count}), DType::Int32); }
-
-Value weighted_values(const FlatAttention& in, Value positions) {
-  Value scores = matmul(in.query * in.scale, in.key);
-  if (in.bias) scores = scores + *in.bias;
-  if (in.horizon) scores = where(less(*in.horizon, positions), -kInfinity, scores);
-  // Dividing after the product is less work. A row that may see no key gives zeros, as eager's does.
-  const Value weights = apply(ScalarOp::Decay, scores - finite_peak(scores, {-1}));
-  // In the dtype itself, as eager and the product below sum them.
-  const Value total = reduce(ScalarOp::Add, weights, {-1});
-  return matmul(weights, in.value) * where(equal(total, 0), 0, 1 / total);
-}
-
-/// For `queries` queries from `first` on, and the leading `keys` keys.
-Value attend_part(FlatAttention in, Size first, Size queries, Size keys) {
-  in.query = slice(in.query, 1, first, queries);
-  in.key = slice(in.key, 2, 0, keys);
-  in.value = slice(in.value, 1, 0, keys);
-  if (in.bias) in.bias = slice(slice(*in.bias, 1, first, queries), 2, 0, keys);
-  if (in.horizon) in.horizon = slice(*in.horizon, 1, first, queries);
-  const Value positions = key_positions(in.key, keys);
-  if (!ir::AttentionBlocks::are_worthwhile(queries)) return weighted_values(in, positions);
-
-  const ir::AttentionBlocks blocks(in.query.graph(), in.query.size(0), queries);
-  in.query = blocks.by_query(in.query, in.query.size(2));
-  in.key = blocks.for_each_block(in.key);
-  in.value = blocks.for_each_block(in.value);
-  if (in.bias) in.bias = blocks.by_query(*in.bias, keys);
-  if (in.horizon) in.horizon = blocks.by_query(*in.horizon, 1);
-  return blocks.join(weighted_values(in, positions));
-}
 
 Value attend(const Attention& in) {
   const DType dtype = floating(in.query).dtype();
@@ -81,28 +31,19 @@ Value attend(const Attention& in) {
     return reshape(broadcast_to(x, batch_shape(batch, rows, columns)), {count_of(batch), rows, columns});
   };
 
-  FlatAttention flat{flattened(in.query, queries, in.query.size(-1)),
-                     transpose(flattened(in.key, keys, in.key.size(-1)), 1, 2),
-                     flattened(in.value, keys, in.value.size(-1)), in.scale};
-  if (ir::AttentionBlocks::are_worthwhile(queries)) flat.key = ir::AttentionBlocks::lay_out_keys(flat.key);
+  std::vector<Value> operands{flattened(in.query, queries, in.query.size(-1)),
+                              transpose(flattened(in.key, keys, in.key.size(-1)), 1, 2),
+                              flattened(in.value, keys, in.value.size(-1))};
   if (in.mask) {
     const Value bias =
         in.mask->dtype() == DType::Bool ? where(*in.mask, 0, constant(in.query.graph(), -kInfinity, dtype)) : *in.mask;
     const Sizes whole = batch_shape(batch, queries, keys);
     support_only(bias.dtype() == dtype && agree(ir::broadcast_shapes(bias.shape(), whole), whole));
-    flat.bias = flattened(bias, queries, keys);
+    operands.push_back(flattened(bias, queries, keys));
   }
-  if (in.causal) flat.horizon = flattened(unsqueeze(key_positions(in.query, queries), 1), queries, 1);
-
-  const bool has_parts = in.causal && queries.is_constant();
-  const Size part = has_parts ? max(ceil_div(queries, kCausalLengths), kShortestCausalPart) : queries;
-  std::vector<Value> parts;
-  for (Size first = 0; first != queries;) {
-    const Size count = min(part, queries - first);
-    parts.push_back(attend_part(flat, first, count, has_parts ? min(first + count, keys) : keys));
-    first += count;
-  }
-  return reshape(concat(parts, 1), batch_shape(batch, queries, in.value.size(-1)));
+  const Size columns = in.value.size(-1);
+  const Value result = make(ir::Attention{in.scale, in.causal}, {count_of(batch), queries, columns}, operands);
+  return reshape(result, batch_shape(batch, queries, columns));
 }
 
 /// Gives each of the query's heads its group's key or value, as a view.

@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 namespace kiln::decompose {
 namespace {
@@ -38,12 +37,6 @@ Sizes batch_shape(Sizes batch, Size rows, Size columns) {
   return batch;
 }
 
-Dims dims_from(std::int64_t first, std::int64_t end) {
-  Dims dims(std::max<std::int64_t>(end - first, 0));
-  std::iota(dims.begin(), dims.end(), first);
-  return dims;
-}
-
 Value sum(Value x, const Dims& dims) { return cast(wide_sum(x, dims), x.dtype()); }
 
 Value mean(Value x, const Dims& dims) { return cast(wide_sum(floating(x), dims) / extent_of(x, dims), x.dtype()); }
@@ -62,11 +55,6 @@ Value vector_norm(Value x, const Dims& dims, double order) {
   if (order == 2) return sqrt(sum(x * x, dims));
   if (std::isinf(order)) return reduce(order > 0 ? ScalarOp::Max : ScalarOp::Min, abs(x), dims);
   return pointwise(ScalarOp::Pow, {sum(pointwise(ScalarOp::Pow, {abs(x), order}), dims), 1 / order});
-}
-
-Value finite_peak(Value x, const Dims& dims) {
-  const Value peak = reduce(ScalarOp::Larger, x, dims);
-  return where(is_inf(peak), 0, peak);
 }
 
 // The peak passes over a NaN, which reaches the whole row through the sum all the same.
@@ -120,24 +108,6 @@ Value matrix_product(Value a, Value b) {
 
 Value linear(Value x, Value weight, std::optional<Value> bias) {
   return scale_and_shift(matrix_product(x, weight.rank() == 2 ? transpose(weight, 0, 1) : weight), std::nullopt, bias);
-}
-
-Size overhang(const Windows& windows, std::int64_t d, Size before, Size size) {
-  const Size reach = (windows.positions[d] - 1) * windows.stride[d] + windows.dilation[d] * (windows.kernel[d] - 1) + 1;
-  const Size over = reach - before - size;
-  return generally_at_most(over, 0) ? 0 : generally_at_most(0, over) ? over : max(over, 0);
-}
-
-Value windows_of(Value x, std::int64_t first, const Windows& windows) {
-  ir::Placement layout = ir::Placement::row_major(x.shape());
-  for (std::size_t i = 0; i < windows.kernel.size(); ++i) {
-    const Size stride = layout.strides[first + i];
-    layout.sizes[first + i] = windows.positions[i];
-    layout.strides[first + i] = stride * windows.stride[i];
-    layout.sizes.push_back(windows.kernel[i]);
-    layout.strides.push_back(stride * windows.dilation[i]);
-  }
-  return view(x, layout);
 }
 
 }  // namespace kiln::decompose

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <limits>
 #include <optional>
 
 #include "compiler/decompose/op_call.h"
@@ -9,23 +8,19 @@
 namespace kiln::decompose {
 
 using ir::Dims;
+using ir::dims_from;
 using ir::DType;
+using ir::kInfinity;
 using ir::ScalarOp;
 using ir::Size;
 using ir::Sizes;
 using ir::Value;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-inline Value apply(ScalarOp op, Value x) { return pointwise(op, {x}); }
-inline Value abs(Value x) { return apply(ScalarOp::Abs, x); }
 inline Value sqrt(Value x) { return apply(ScalarOp::Sqrt, x); }
 inline Value exp(Value x) { return apply(ScalarOp::Exp, x); }
 inline Value log(Value x) { return apply(ScalarOp::Log, x); }
 inline Value log1p(Value x) { return apply(ScalarOp::Log1p, x); }
 inline Value tanh(Value x) { return apply(ScalarOp::Tanh, x); }
-inline Value is_nan(Value x) { return not_equal(x, x); }
-inline Value is_inf(Value x) { return equal(abs(x), kInfinity); }
 inline Value clamp(Value x, ir::Operand low, ir::Operand high) { return minimum(maximum(x, low), high); }
 inline Value relu(Value x) { return maximum(x, 0); }
 inline Value sigmoid(Value x) { return 1 / (1 + exp(-x)); }
@@ -39,18 +34,12 @@ Value floating(Value x);
 /// The shape of a batch of matrices.
 Sizes batch_shape(Sizes batch, Size rows, Size columns);
 
-/// The dimensions from `first` up to `end`.
-Dims dims_from(std::int64_t first, std::int64_t end);
-
 // These keep the reduced dimensions, with size 1.
 Value sum(Value x, const Dims& dims);
 Value mean(Value x, const Dims& dims);
 /// A mean that is exact where all elements are equal. Any error there would be taken for their spread.
 Value centre_of(Value x, const Dims& dims);
 Value vector_norm(Value x, const Dims& dims, double order);
-/// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
-Value finite_peak(Value x, const Dims& dims);
-
 Value softmax(Value x, const Dims& dims);
 
 struct Normalized {
@@ -71,17 +60,5 @@ ChannelAffine running_statistics(const OpCall& norm);
 /// `torch.matmul`.
 Value matrix_product(Value a, Value b);
 Value linear(Value x, Value weight, std::optional<Value> bias);
-
-/// Views `x`'s dimensions from `first` on as `positions` windows of `kernel` elements each. The positions take those
-/// dimensions' places, and the windows' own dimensions come last.
-struct Windows {
-  Sizes kernel;
-  Sizes stride;
-  Sizes dilation;
-  Sizes positions;
-};
-/// How far the windows reach past the end of `size` elements that have `before` more in front, along dimension `d`.
-Size overhang(const Windows& windows, std::int64_t d, Size before, Size size);
-Value windows_of(Value x, std::int64_t first, const Windows& windows);
 
 }  // namespace kiln::decompose

@@ -25,11 +25,11 @@ ir::Sizes without_ones(ir::Sizes shape) {
 
 class Functionalizer {
  public:
-  Functionalizer(const ir::Recording& recording, const Geometry& geometry, const Settings& settings)
+  Functionalizer(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype)
       : recording_(recording),
         geometry_(geometry),
-        settings_(settings),
-        written_(written_storages()),
+        default_dtype_(default_dtype),
+        written_(written_storages(recording)),
         storages_(result_.graph, recording, geometry, unwritten_weights()) {}
 
   Functional run() {
@@ -62,16 +62,11 @@ class Functionalizer {
   [[nodiscard]] ir::StorageId storage_of(ValueId id) const { return recording_.values[id].storage; }
   [[nodiscard]] bool is_callers(ir::StorageId id) const { return recording_.storages[id].anchor >= 0; }
 
-  [[nodiscard]] std::set<ir::StorageId> written_storages() const {
-    std::set<ir::StorageId> written;
-    for (const ir::ObservedNode& node : recording_.nodes) {
-      for (const ValueId id : node.writes) written.insert(storage_of(id));
-    }
-    return written;
-  }
-
+  /// By storage: whether it holds a capture that is no input and that the trace only reads.
   [[nodiscard]] std::vector<bool> unwritten_weights() const {
-    std::vector<bool> foldable = settings_.foldable;
+    std::vector<bool> foldable(recording_.storages.size());
+    for (const ir::Capture& capture : recording_.trace.captures) foldable[storage_of(capture.value)] = true;
+    for (const ValueId input : recording_.trace.inputs) foldable[storage_of(input)] = false;
     for (const ir::StorageId id : written_) foldable[id] = false;
     return foldable;
   }
@@ -149,7 +144,7 @@ class Functionalizer {
       return true;
     }
     if (decomposition == nullptr || !has_plain_effects()) return false;
-    OpCall call(result_.graph, storages_, recording_, index_, settings_);
+    OpCall call(result_.graph, storages_, recording_, index_, default_dtype_);
     std::vector<Value> values;
     try {
       values = (*decomposition)(call).values;
@@ -213,7 +208,7 @@ class Functionalizer {
 
   const ir::Recording& recording_;
   const Geometry& geometry_;
-  const Settings& settings_;
+  ir::DType default_dtype_;
   Functional result_;
   std::set<ir::StorageId> written_;
   Storages storages_;
@@ -227,8 +222,8 @@ class Functionalizer {
 
 }  // namespace
 
-Functional functionalize(const ir::Recording& recording, const Geometry& geometry, const Settings& settings) {
-  return Functionalizer(recording, geometry, settings).run();
+Functional functionalize(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype) {
+  return Functionalizer(recording, geometry, default_dtype).run();
 }
 
 }  // namespace kiln::decompose

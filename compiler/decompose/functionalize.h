@@ -5,19 +5,8 @@
 #include "compiler/decompose/geometry.h"
 #include "compiler/ir/graph.h"
 #include "compiler/ir/recording.h"
-#include "compiler/ir/target.h"
 
 namespace kiln::decompose {
-
-struct Settings {
-  ir::Target target;
-  ir::DType default_dtype = ir::DType::Float32;
-  bool winograd = true;
-  /// Other plans of the wrapper serve other batches, and are to share packed weights with this one.
-  bool batch_varies = false;
-  /// By storage: whether it holds a weight.
-  std::vector<bool> foldable;
-};
 
 struct Functional {
   ir::Graph graph;
@@ -30,6 +19,6 @@ struct Functional {
 
 /// Turns a recording into pure values. Each storage is a variable that holds an array, each tensor is a view of one,
 /// and a write gives the variable a new array. So an op that only makes views needs no rule: its layouts were observed.
-Functional functionalize(const ir::Recording& recording, const Geometry& geometry, const Settings& settings);
+Functional functionalize(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype);
 
 }  // namespace kiln::decompose

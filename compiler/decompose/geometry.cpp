@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
-#include <set>
 
 #include "compiler/decompose/op_table.h"
 #include "compiler/decompose/view_rules.h"
@@ -76,9 +75,6 @@ class Generalizer {
   Generalizer(ir::Recording& recording, const ir::Trace& symbolic, const ir::Symbols& symbols)
       : recording_(recording), symbolic_(symbolic), symbols_(symbols), geometry_(observed_geometry(recording)) {
     geometry_.symbols = &symbols;
-    for (const ir::ObservedNode& node : recording.nodes) {
-      for (const ValueId id : node.writes) written_.insert(storage_of(id));
-    }
     for (const ir::Capture& capture : recording.trace.captures) placed_.insert(storage_of(capture.value));
   }
 
@@ -266,10 +262,18 @@ class Generalizer {
   const ir::Symbols& symbols_;
   Geometry geometry_;
   std::set<ir::StorageId> placed_;
-  std::set<ir::StorageId> written_;
+  std::set<ir::StorageId> written_ = written_storages(recording_);
 };
 
 }  // namespace
+
+std::set<ir::StorageId> written_storages(const ir::Recording& recording) {
+  std::set<ir::StorageId> written;
+  for (const ir::ObservedNode& node : recording.nodes) {
+    for (const ValueId id : node.writes) written.insert(recording.values[id].storage);
+  }
+  return written;
+}
 
 Geometry observed_geometry(const ir::Recording& recording) {
   Geometry geometry;

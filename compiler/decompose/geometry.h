@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "compiler/ir/placement.h"
@@ -18,6 +19,8 @@ struct Geometry {
 
 /// The integers of a list, or one as a list of one. Nothing for any other argument.
 std::optional<ir::Sizes> sizes_in(const ir::Argument& argument, const ir::Symbols* symbols);
+
+std::set<ir::StorageId> written_storages(const ir::Recording& recording);
 
 /// Just what was observed.
 Geometry observed_geometry(const ir::Recording& recording);

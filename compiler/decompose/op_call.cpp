@@ -120,7 +120,7 @@ DType OpCall::promoted(std::initializer_list<std::string_view> names) const {
       priority = recording_.values[ref->id].layout.sizes.empty() ? 1 : 0;
     } else if (!std::holds_alternative<ir::Expression>(given.value) &&
                std::holds_alternative<double>(number_in(given))) {
-      dtype = settings_.default_dtype;
+      dtype = default_dtype_;
     }
     support_only(has_kernels(dtype));
     by_priority.at(priority) = promote(by_priority.at(priority).value_or(dtype), dtype);
@@ -187,7 +187,7 @@ std::optional<OpCall> OpCall::only_user(std::string_view op, std::string_view ar
       !recording_.nodes[next].writes.empty() || storages_.mentions(recording_.values[result()].storage) != 1) {
     return std::nullopt;
   }
-  const OpCall user(graph_, storages_, recording_, next, settings_);
+  const OpCall user(graph_, storages_, recording_, next, default_dtype_);
   return user.has(argument) && user.argument(argument) == Argument{ir::ValueRef{result()}} ? std::optional(user)
                                                                                            : std::nullopt;
 }

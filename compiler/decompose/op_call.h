@@ -6,7 +6,6 @@
 #include <string_view>
 #include <vector>
 
-#include "compiler/decompose/functionalize.h"
 #include "compiler/decompose/storages.h"
 
 namespace kiln::decompose {
@@ -23,13 +22,10 @@ inline void support_only(bool covered) {
 class OpCall {
  public:
   OpCall(ir::Graph& graph, const Storages& storages, const ir::Recording& recording, std::int32_t node,
-         const Settings& settings)
-      : graph_(graph), storages_(storages), recording_(recording), node_(node), settings_(settings) {}
+         ir::DType default_dtype)
+      : graph_(graph), storages_(storages), recording_(recording), node_(node), default_dtype_(default_dtype) {}
 
   [[nodiscard]] ir::Graph& graph() const { return graph_; }
-  [[nodiscard]] bool allows_winograd() const { return settings_.winograd; }
-  [[nodiscard]] bool batch_varies() const { return settings_.batch_varies; }
-  [[nodiscard]] const ir::Target& target() const { return settings_.target; }
 
   /// Whether the argument is there and is not None.
   [[nodiscard]] bool has(std::string_view name) const;
@@ -94,7 +90,7 @@ class OpCall {
   const Storages& storages_;
   const ir::Recording& recording_;
   std::int32_t node_;
-  const Settings& settings_;
+  ir::DType default_dtype_;
   std::vector<ir::Node> guards_;
   std::optional<std::int32_t> absorbed_;
 };

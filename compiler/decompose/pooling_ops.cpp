@@ -1,10 +1,13 @@
 #include <algorithm>
+#include <limits>
 
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
 
 namespace kiln::decompose {
 namespace {
+
+using ir::Windows;
 
 constexpr std::int64_t kNoPlace = std::numeric_limits<std::int64_t>::max();
 

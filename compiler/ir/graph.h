@@ -96,8 +96,33 @@ struct Guard {
   bool fault = false;
 };
 
+// Layers: ops whose best form depends on the CPU. They stay whole until `expand_layers` turns them into primitives.
+
+/// An image, [batch, spatial..., channels], by filters, [out, in, window...]. The result is channels-last too. A third
+/// operand holds a factor for each filter.
+struct Convolution {
+  Sizes stride;
+  Sizes dilation;
+  /// The zeros before each spatial dimension. Those after it follow from the result's shape.
+  Sizes padding;
+  std::int64_t groups = 1;
+};
+/// Of [batch, queries, depth], [batch, depth, keys] and [batch, keys, columns]. A fourth operand is added to the scores.
+struct Attention {
+  double scale = 1;
+  bool causal = false;
+};
+class Value;
+/// A recurrent layer's next state, [parts, batch, units]. The operands are the parts of the last state, the input's
+/// share of the gates, the hidden state's weights, and perhaps their bias.
+struct TimeStep {
+  /// Works unit by unit, on any leading dimensions. The parts of its result are along dimension 1.
+  using Cell = Value (*)(Value from_input, Value from_hidden, const std::vector<Value>& state);
+  Cell cell = nullptr;
+};
+
 using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble,
-                        Update, Repair, Reinterpret, Aten, AtenResult, Guard>;
+                        Update, Repair, Reinterpret, Aten, AtenResult, Guard, Convolution, Attention, TimeStep>;
 
 /// Nodes that a thread had better take through together, piece by piece, than compute one after another. Each falls
 /// into `tasks` equal runs of elements, of which the runs with one number need only each other. What nothing else uses

@@ -7,6 +7,12 @@
 
 namespace kiln::ir {
 
+Dims dims_from(std::int64_t first, std::int64_t end) {
+  Dims dims(std::max<std::int64_t>(end - first, 0));
+  std::iota(dims.begin(), dims.end(), first);
+  return dims;
+}
+
 Size count_of(const Sizes& sizes) { return std::accumulate(sizes.begin(), sizes.end(), Size(1), std::multiplies<>()); }
 
 Sizes strides_in_order(const Sizes& sizes) {
@@ -75,8 +81,7 @@ bool Placement::may_overlap_itself() const {
 }
 
 Dims Placement::dimension_order() const {
-  Dims order(sizes.size());
-  std::iota(order.begin(), order.end(), 0);
+  Dims order = dims_from(0, std::ssize(sizes));
   std::ranges::stable_sort(order, std::greater<>(), [&](std::int64_t d) { return std::abs(strides[d].typical()); });
   return order;
 }

@@ -12,6 +12,8 @@ namespace kiln::ir {
 /// Numbers of dimensions.
 using Dims = std::vector<std::int64_t>;
 
+/// The dimensions from `first` up to `end`.
+Dims dims_from(std::int64_t first, std::int64_t end);
 Size count_of(const Sizes& sizes);
 Sizes strides_in_order(const Sizes& sizes);
 Sizes as_sizes(const Shape& shape);

@@ -48,6 +48,9 @@ std::string op_text(const Op& any) {
                         [](const Aten& op) { return "aten " + to_string(op.node); },
                         [](const AtenResult& op) { return "result " + to_string(op.storage); },
                         [](const Guard& op) { return (op.fault ? "check " : "guard ") + to_string(op.node); },
+                        [](const Convolution&) { return std::string("convolution"); },
+                        [](const Attention&) { return std::string("attention"); },
+                        [](const TimeStep&) { return std::string("time step"); },
                     },
                     any);
 }

@@ -10,7 +10,7 @@ namespace kiln::ir {
 std::string to_text(const Sizes& shape);
 std::string to_text(const Placement& layout);
 std::string to_text(const Number& number);
-/// Two nodes have the same text only where they compute the same value.
+/// Two primitives have the same text only where they compute the same value.
 std::string to_text(const Node& node);
 std::string to_text(const Graph& graph);
 

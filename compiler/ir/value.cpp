@@ -1,19 +1,12 @@
 #include "compiler/ir/value.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "compiler/ir/internal_error.h"
 
 namespace kiln::ir {
 namespace {
-
-Dims identity_order(std::size_t rank) {
-  Dims order(rank);
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
 
 Value unpermute(Value x, const Dims& order) {
   Dims inverse(order.size());
@@ -38,7 +31,7 @@ Dims memory_order(const std::vector<Value>& values) {
     if (computed || !chosen) chosen = x.layout();
     if (computed) break;
   }
-  Dims order = identity_order(values.front().shape().size());
+  Dims order = dims_from(0, values.front().rank());
   if (!chosen) return order;
   // Dimensions of size 1 keep their places, so that equal layouts give equal nodes.
   Dims sorted = chosen->dimension_order();
@@ -106,6 +99,12 @@ Placement Value::layout() const {
 
 Value make(Graph& graph, Node node) { return {graph, graph.add(std::move(node))}; }
 
+Value make(Op op, const Sizes& shape, const std::vector<Value>& operands) {
+  Node node{std::move(op), operands.front().dtype(), shape, {}};
+  for (const Value& operand : operands) node.operands.push_back(operand.id());
+  return make(operands.front().graph(), std::move(node));
+}
+
 Value constant(Graph& graph, Number value, DType dtype, const Sizes& shape) {
   const auto as = [&]<typename T>(T) { return std::visit([](auto number) { return static_cast<T>(number); }, value); };
   if (dtype == DType::Float32) {
@@ -142,7 +141,7 @@ Value view(Value x, const Placement& layout) {
   for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
     if (layout.sizes[d] == 1) canonical.strides[d] = 0;
   }
-  return make(x.graph(), {View{std::move(canonical)}, x.dtype(), layout.sizes, {x.id()}});
+  return make(View{std::move(canonical)}, layout.sizes, {x});
 }
 
 Value reshape(Value x, const Sizes& shape) {
@@ -153,13 +152,13 @@ Value reshape(Value x, const Sizes& shape) {
 Value permute(Value x, const Dims& order) { return view(x, Placement::row_major(x.shape()).permuted(order)); }
 
 Value transpose(Value x, std::int64_t a, std::int64_t b) {
-  Dims order = identity_order(x.shape().size());
+  Dims order = dims_from(0, x.rank());
   std::swap(order.at(x.dim(a)), order.at(x.dim(b)));
   return permute(x, order);
 }
 
 Value move_dim(Value x, std::int64_t from, std::int64_t to) {
-  Dims order = identity_order(x.shape().size());
+  Dims order = dims_from(0, x.rank());
   order.erase(order.begin() + x.dim(from));
   order.insert(order.begin() + x.dim(to), x.dim(from));
   return permute(x, order);
@@ -208,6 +207,24 @@ Sizes broadcast_shapes(const Sizes& a, const Sizes& b) {
   return result;
 }
 
+Size overhang(const Windows& windows, std::int64_t d, Size before, Size size) {
+  const Size reach = (windows.positions[d] - 1) * windows.stride[d] + windows.dilation[d] * (windows.kernel[d] - 1) + 1;
+  const Size over = reach - before - size;
+  return generally_at_most(over, 0) ? 0 : generally_at_most(0, over) ? over : max(over, 0);
+}
+
+Value windows_of(Value x, std::int64_t first, const Windows& windows) {
+  Placement layout = Placement::row_major(x.shape());
+  for (std::size_t i = 0; i < windows.kernel.size(); ++i) {
+    const Size stride = layout.strides[first + i];
+    layout.sizes[first + i] = windows.positions[i];
+    layout.strides[first + i] = stride * windows.stride[i];
+    layout.sizes.push_back(windows.kernel[i]);
+    layout.strides.push_back(stride * windows.dilation[i]);
+  }
+  return view(x, layout);
+}
+
 Value pointwise(ScalarOp op, const std::vector<Operand>& operands) {
   std::optional<Value> typed;
   Sizes shape;
@@ -241,27 +258,30 @@ Value reduce(ScalarOp op, Value x, const Dims& dims) {
   Size extent = 1;
   for (const std::int64_t d : order) extent *= reduced[d] ? x.size(d) : 1;
   if (extent == 1) return x;
-  return unpermute(make(x.graph(), {Reduce{op, extent}, x.dtype(), shape, {permute(x, order).id()}}), order);
+  return unpermute(make(Reduce{op, extent}, shape, {permute(x, order)}), order);
+}
+
+Value finite_peak(Value x, const Dims& dims) {
+  const Value peak = reduce(ScalarOp::Larger, x, dims);
+  return where(is_inf(peak), 0, peak);
 }
 
 Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width) {
   const Sizes all = broadcast_shapes(a.shape(), b.shape());
-  const Value product = make(
-      a.graph(), {Pointwise{ScalarOp::Mul}, a.dtype(), all, {broadcast_to(a, all).id(), broadcast_to(b, all).id()}});
+  const Value product = make(Pointwise{ScalarOp::Mul}, all, {broadcast_to(a, all), broadcast_to(b, all)});
   const Sizes shape(all.begin(), all.end() - dims);
   const Size extent = count_of({all.end() - dims, all.end()});
   if (extent == 1) return reshape(product, shape);
-  return make(a.graph(), {Reduce{ScalarOp::Add, extent, tile_width}, a.dtype(), shape, {product.id()}});
+  return make(Reduce{ScalarOp::Add, extent, tile_width}, shape, {product});
 }
 
 Value matmul(Value a, Value b) {
-  b = reshape(b, {b.size(0), a.size(2), b.size(2)});
-  return make(a.graph(), {MatMul{}, a.dtype(), {a.size(0), a.size(1), b.size(2)}, {a.id(), b.id()}});
+  return make(MatMul{}, {a.size(0), a.size(1), b.size(2)}, {a, reshape(b, {b.size(0), a.size(2), b.size(2)})});
 }
 
 Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const Sizes& shape, const Dims& kept) {
   // Where the result has x's rank, its dimensions are taken to be x's, and keep their order in memory.
-  const Dims order = x.shape().size() == shape.size() ? memory_order({x}) : identity_order(shape.size());
+  const Dims order = x.shape().size() == shape.size() ? memory_order({x}) : dims_from(0, std::ssize(shape));
   const Sizes strides = strides_in_order(x.shape());
   Gather op{{shape, {}, 0}, {}};
   for (const std::int64_t d : kept) op.layout.strides.push_back(d < 0 ? 0 : strides.at(d));
@@ -279,23 +299,20 @@ Value index_select(Value x, std::int64_t dim, Value indices) {
   dim = x.dim(dim);
   Sizes shape = x.shape();
   Sizes index_shape(shape.size(), 1);
-  Dims kept = identity_order(shape.size());
+  Dims kept = dims_from(0, std::ssize(shape));
   shape.at(dim) = index_shape.at(dim) = indices.count();
   kept[dim] = -1;
   return gather(x, {dim}, {reshape(indices, index_shape)}, shape, kept);
 }
 
 Value repair(Value usual, Value rare, Value condition) {
-  return make(
-      usual.graph(),
-      {Repair{}, usual.dtype(), usual.shape(), {usual.id(), reshape(rare, usual.shape()).id(), condition.id()}});
+  return make(Repair{}, usual.shape(), {usual, reshape(rare, usual.shape()), condition});
 }
 
 Value stack(const std::vector<Value>& values) {
-  Node node{Stack{}, values.front().dtype(), values.front().shape(), {}};
-  node.shape.insert(node.shape.begin(), std::ssize(values));
-  for (const Value& value : values) node.operands.push_back(value.id());
-  return make(values.front().graph(), std::move(node));
+  Sizes shape = values.front().shape();
+  shape.insert(shape.begin(), std::ssize(values));
+  return make(Stack{}, shape, values);
 }
 
 Value concat(const std::vector<Value>& pieces, std::int64_t dim) {
@@ -317,13 +334,11 @@ Value pad(Value x, const Sizes& before, const Sizes& after, Number fill) {
 }
 
 Value pad_row_major(Value x, const Sizes& before, const Sizes& after, Number fill) {
-  return storable(pad_in_order(x, before, after, fill, identity_order(x.shape().size())));
+  return storable(pad_in_order(x, before, after, fill, dims_from(0, x.rank())));
 }
 
 Value storable(Value x) { return x.graph()[x.graph().under_reshapes(x.id())].is<View>() ? stored(x) : x; }
 
-Value stored(Value x) {
-  return make(x.graph(), {Assemble{{Placement::row_major(x.shape())}}, x.dtype(), x.shape(), {x.id()}});
-}
+Value stored(Value x) { return make(Assemble{{Placement::row_major(x.shape())}}, x.shape(), {x}); }
 
 }  // namespace kiln::ir

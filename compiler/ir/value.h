@@ -2,12 +2,15 @@
 
 #include <concepts>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <vector>
 
 #include "compiler/ir/graph.h"
 
 namespace kiln::ir {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// A node of a graph under construction, with array operations that add more nodes.
 ///
@@ -36,6 +39,8 @@ class Value {
 };
 
 Value make(Graph& graph, Node node);
+/// A node of its first operand's dtype.
+Value make(Op op, const Sizes& shape, const std::vector<Value>& operands);
 Value constant(Graph& graph, Number value, DType dtype, const Sizes& shape = {});
 /// A size as a number, which need not be a constant.
 Value value_of(Graph& graph, Size size, DType dtype);
@@ -54,6 +59,18 @@ Value select(Value x, std::int64_t dim, Size index);
 Value unsqueeze(Value x, std::int64_t dim);
 Value broadcast_to(Value x, const Sizes& shape);
 Sizes broadcast_shapes(const Sizes& a, const Sizes& b);
+
+struct Windows {
+  Sizes kernel;
+  Sizes stride;
+  Sizes dilation;
+  Sizes positions;
+};
+/// How far the windows reach past the end of `size` elements that have `before` more in front, along dimension `d`.
+Size overhang(const Windows& windows, std::int64_t d, Size before, Size size);
+/// Views `x`'s dimensions from `first` on as `positions` windows of `kernel` elements each. The positions take those
+/// dimensions' places, and the windows' own dimensions come last.
+Value windows_of(Value x, std::int64_t first, const Windows& windows);
 
 /// An operand of a pointwise op: a value, or a number that takes the dtype of the values beside it.
 struct Operand {
@@ -104,9 +121,16 @@ inline Value minimum(Operand a, Operand b) { return pointwise(ScalarOp::Min, {a,
 inline Value maximum(Operand a, Operand b) { return pointwise(ScalarOp::Max, {a, b}); }
 inline Value mul_add(Operand a, Operand b, Operand c) { return pointwise(ScalarOp::MulAdd, {a, b, c}); }
 inline Value where(Value condition, Operand a, Operand b) { return pointwise(ScalarOp::Select, {condition, a, b}); }
+inline Value apply(ScalarOp op, Value x) { return pointwise(op, {x}); }
+inline Value abs(Value x) { return apply(ScalarOp::Abs, x); }
+inline Value is_nan(Value x) { return not_equal(x, x); }
+inline Value is_inf(Value x) { return equal(abs(x), kInfinity); }
 
 /// The reduced dimensions stay, with size 1.
 Value reduce(ScalarOp op, Value x, const Dims& dims);
+/// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
+Value finite_peak(Value x, const Dims& dims);
+
 /// Sums `a * b` over its last `dims` dimensions in register tiles, `tile_width` wide along the last one that is left.
 Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width);
 /// [batch, m, k] by [batch, k, n].

@@ -107,6 +107,8 @@ bool is_valid(const Graph& graph, const Node& node) {
           },
           [&](const AtenResult&) { return arity == 1 && operand(0).is<Aten>(); },
           [&](const Guard&) { return arity == 1 && is_flag(node.operands[0]); },
+          // A layer is verified as the primitives that it becomes.
+          [&](const auto& /*layer*/) { return arity >= 2; },
       },
       node.op);
 }

@@ -3,8 +3,7 @@
 #include <ranges>
 #include <utility>
 
-#include "compiler/ir/attention_blocks.h"
-#include "compiler/ir/value.h"
+#include "compiler/passes/attention_blocks.h"
 #include "compiler/passes/passes.h"
 #include "compiler/passes/rewrite.h"
 
@@ -12,7 +11,6 @@ namespace kiln::passes {
 namespace {
 
 using ir::NodeId;
-using ir::Value;
 
 /// No attention has more than a few dozen nodes between its two products.
 constexpr NodeId kLongestChain = 256;
@@ -48,7 +46,7 @@ class RowChain {
 
   /// The last node in blocks, each computed from its own queries alone. `renamed` leads from `graph` to `keys`'s graph,
   /// and `keys` stands for the first product's right operand.
-  Value in_blocks(const ir::Graph& graph, const std::vector<NodeId>& renamed, const ir::AttentionBlocks& blocks,
+  Value in_blocks(const ir::Graph& graph, const std::vector<NodeId>& renamed, const AttentionBlocks& blocks,
                   Value keys) const {
     std::map<NodeId, Value> blocked;
     const auto columns_of = [&](NodeId id) { return graph[id].count() / (shape_[0] * shape_[1]); };
@@ -99,7 +97,7 @@ ir::Graph block_attention(ir::Graph graph) {
   const auto may_end_attention = [&](NodeId id) {
     const ir::Node& node = graph[id];
     return node.is<ir::MatMul>() && node.strip.number == 0 && !is_by_weight(id) &&
-           ir::AttentionBlocks::are_worthwhile(node.shape[1]);
+           AttentionBlocks::are_worthwhile(node.shape[1]);
   };
   if (std::ranges::none_of(std::views::iota(0, graph.size()), may_end_attention)) return graph;
 
@@ -119,8 +117,8 @@ ir::Graph block_attention(ir::Graph graph) {
       return result.add(std::move(node));
     }
 
-    const Value keys = ir::AttentionBlocks::lay_out_keys({result, renamed[graph[chain.first()].operands[1]]});
-    const ir::AttentionBlocks blocks(result, node.shape[0], node.shape[1]);
+    const Value keys = AttentionBlocks::lay_out_keys({result, renamed[graph[chain.first()].operands[1]]});
+    const AttentionBlocks blocks(result, node.shape[0], node.shape[1]);
     const Value weights = chain.in_blocks(graph, renamed, blocks, keys);
     return storable(blocks.join(matmul(weights, blocks.for_each_block({result, node.operands[1]})))).id();
   };

@@ -32,10 +32,10 @@ Value in_panels(Value b, std::int64_t width) {
   const Placement panels = Placement::row_major({batch, ceil_div(b.size(2), width), depth, width});
 
   ir::Assemble op;
-  std::vector<ir::NodeId> operands;
+  std::vector<Value> operands;
   const auto place = [&](Value piece, Size offset) {
     op.pieces.push_back({piece.shape(), panels.strides, offset});
-    operands.push_back(piece.id());
+    operands.push_back(piece);
   };
   if (whole > 0) place(transpose(reshape(slice(b, 2, 0, whole * width), {batch, depth, whole, width}), 1, 2), 0);
   if (rest > 0) {
@@ -43,7 +43,7 @@ Value in_panels(Value b, std::int64_t width) {
     place(unsqueeze(slice(b, 2, whole * width, rest), 1), last);
     place(constant(b.graph(), 0.0, b.dtype(), {batch, 1, depth, width - rest}), last + rest);
   }
-  const Value packed = make(b.graph(), {std::move(op), b.dtype(), panels.sizes, std::move(operands)});
+  const Value packed = make(std::move(op), panels.sizes, operands);
   return slice(reshape(transpose(packed, 2, 3), {batch, panels.sizes[1] * width, depth}), 1, 0, b.size(2));
 }
 

@@ -1,12 +1,22 @@
 #pragma once
 
-#include <string_view>
 #include <vector>
 
 #include "compiler/ir/graph.h"
 #include "compiler/ir/target.h"
 
 namespace kiln::passes {
+
+/// What a graph is tuned for.
+struct Tuning {
+  ir::Target target;
+  bool winograd = true;
+  /// Other plans of the wrapper serve other batches, and are to share packed weights with this one.
+  bool batch_varies = false;
+};
+
+/// Turns each convolution, attention and recurrent time step into the primitives that suit the target best.
+ir::Graph expand_layers(ir::Graph graph, const Tuning& tuning);
 
 /// Drops the nodes that no output and no effect needs.
 ir::Graph eliminate_dead_code(const ir::Graph& graph);
@@ -32,8 +42,5 @@ struct FoldedGraph {
 
 /// Moves what is computed from weights and constants alone, packing included, out of the graph that every call runs.
 FoldedGraph fold_constants(const ir::Graph& graph);
-
-/// Runs the passes in order, and verifies and dumps the graph after each. `without` names one to leave out, for tests.
-FoldedGraph optimize(ir::Graph graph, const ir::Target& target, std::string_view without = {});
 
 }  // namespace kiln::passes

@@ -49,27 +49,18 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 
 bool Planner::build(Entry& entry) {
   Planned& planned = *entry.planned();
-  PlanSettings settings{std::vector<bool>(entry.trace.captures.size(), true), options_.frozen_weights, memory_,
-                        options_.winograd};
+  PlanSettings settings{options_.frozen_weights, memory_, options_.winograd};
   settings.threads = options_.threads;
   if (entry.trace.has_symbols()) {
     settings.symbolic = &entry.trace.guarded->trace;
     settings.symbols = planned.symbols;
-  }
-  const ir::Recording& recording = *planned.recording;
-  std::vector<bool> is_written(recording.storages.size(), false);
-  for (const ir::ObservedNode& node : recording.nodes) {
-    for (const ir::ValueId value : node.writes) is_written[recording.values[value].storage] = true;
-  }
-  for (std::size_t i = 0; i < entry.trace.captures.size(); ++i) {
-    settings.foldable[i] = !is_written[recording.values[recording.trace.captures[i].value].storage];
   }
 
   // A bad KILN_CPU is the user's to mend, so its error goes to the caller and does not refuse the trace for good.
   codegen::host_target();
   try {
     const c10::AutoGradMode no_grad(false);
-    planned.plan = std::make_shared<const Plan>(recording, settings);
+    planned.plan = std::make_shared<const Plan>(*planned.recording, settings);
     ledger_->count_plan(planned.plan->op_counts());
     if (!entry.is_pinned || entry.trace.has_symbols()) planned.recording.reset();
     return true;

@@ -7,11 +7,11 @@
 
 namespace kiln::runtime {
 
-Instance Blueprint::instance(lower::Program program, const ir::Recording& recording) const {
-  Instance result{{std::move(program), code, recording, anchors, /*resident=*/false},
-                  {recording, anchors, output_storages}};
-  for (const ir::ValueId id : recording.trace.inputs) result.inputs.push_back(recording.values[id].layout);
-  return result;
+Instance::Instance(const compiler::Compilation& compiled, lower::Program program, const ir::Recording& recording,
+                   const std::vector<Anchor>& anchors)
+    : executable(std::move(program), compiled.main.kernels, recording, anchors, /*resident=*/false),
+      delivery(recording, anchors, compiled.output_storages) {
+  for (const ir::ValueId id : recording.trace.inputs) inputs.push_back(recording.values[id].layout);
 }
 
 std::shared_ptr<const Instance> Instances::at(std::span<const std::int64_t> symbols) const {
@@ -37,12 +37,12 @@ std::shared_ptr<const Instance> Instances::at(std::span<const std::int64_t> symb
 }
 
 std::shared_ptr<const Instance> Instances::make(std::span<const std::int64_t> symbols) const {
-  ir::SizeValues sizes(*blueprint_.symbols, symbols);
+  ir::SizeValues sizes(*compiled_.symbols, symbols);
   if (!sizes.are_served()) return nullptr;
-  lower::Program program = specialize(blueprint_.program, sizes);
-  const ir::Recording recording = specialize(recording_, blueprint_.geometry, sizes, symbols);
+  lower::Program program = specialize(compiled_.main.program, sizes);
+  const ir::Recording recording = specialize(compiled_.general, compiled_.geometry, sizes, symbols);
   if (!sizes.are_served()) return nullptr;
-  return std::make_shared<const Instance>(blueprint_.instance(std::move(program), recording));
+  return std::make_shared<const Instance>(compiled_, std::move(program), recording, anchors_);
 }
 
 }  // namespace kiln::runtime

@@ -10,10 +10,8 @@
 #include <utility>
 
 #include "compiler/codegen/target.h"
-#include "compiler/decompose/functionalize.h"
+#include "compiler/compile.h"
 #include "compiler/ir/internal_error.h"
-#include "compiler/ir/text.h"
-#include "compiler/passes/passes.h"
 #include "runtime/plan/folds.h"
 #include "runtime/plan/instances.h"
 #include "runtime/record/draw_log.h"
@@ -31,95 +29,23 @@ OpCounts count_ops(const ir::Trace& trace, const std::vector<bool>& generated) {
   return counts;
 }
 
-/// What compiling a recording gives.
-struct Compilation {
-  Blueprint blueprint;
-  Folds folds;
-  OpCounts op_counts;
-};
-
-decompose::Settings settings_for(const ir::Recording& recording, const std::vector<Anchor>& anchors,
-                                 const PlanSettings& settings) {
-  decompose::Settings source{codegen::host_target(), static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
-                             settings.winograd, !settings.symbols.empty(), std::vector<bool>(anchors.size())};
-  source.target.threads = at::get_num_threads();
-  for (std::size_t i = 0; i < anchors.size(); ++i) {
-    source.foldable[i] =
-        recording.storages[i].anchor >= 0 && !anchors[i].is_input && settings.foldable[anchors[i].position];
-  }
-  return source;
-}
-
 int compiling_threads(const PlanSettings& settings) {
   if (support::came_from_any_fork()) return 1;
   return settings.threads > 0 ? std::min(settings.threads, at::get_num_threads()) : at::get_num_threads();
 }
 
-Compilation compile(const ir::Recording& recording, decompose::Geometry geometry, const PlanSettings& settings) {
-  std::optional<PhaseTimes::Span> phase(std::in_place, *settings.memory->times, PhaseTimes::Phase::Optimise);
-  Compilation result{{.geometry = std::move(geometry), .anchors = find_anchors(recording)},
-                     {settings.memory, settings.frozen_weights}};
-  Blueprint& blueprint = result.blueprint;
-  const decompose::Settings source = settings_for(recording, blueprint.anchors, settings);
-  const int threads = compiling_threads(settings);
-  passes::FoldedGraph optimized;
-  std::vector<lower::Program> programs;
-  codegen::while_llvm_starts(source.target, threads, [&] {
-    decompose::Functional functional = decompose::functionalize(recording, blueprint.geometry, source);
-    blueprint.output_storages = std::move(functional.output_storages);
-    result.op_counts = count_ops(recording.trace, functional.generated);
-    optimized = passes::optimize(std::move(functional.graph), source.target, settings.without_pass);
-    programs.reserve(optimized.folds.size() + 1);
-    for (const ir::Graph& fold : optimized.folds) programs.push_back(lower::lower(fold, source.target));
-    programs.push_back(lower::lower(optimized.main, source.target));
-  });
-  if (ir::dumping()) ir::dump("fuse_and_reuse_buffers.program", lower::to_text(programs.back()));
-
-  phase.emplace(*settings.memory->times, PhaseTimes::Phase::Generate);
-  // All kernels are compiled together, so that the threads share them out.
-  std::vector<const lower::Kernel*> kernels;
-  for (const lower::Program& program : programs) {
-    for (const lower::Kernel& kernel : program.kernels) kernels.push_back(&kernel);
-  }
-  const std::vector<codegen::MachineCode> code = codegen::compile_kernels(kernels, source.target, threads);
-
-  auto next = code.begin();
-  for (std::size_t i = 0; i < optimized.folds.size(); ++i) {
-    const auto first = std::exchange(next, next + std::ssize(programs[i].kernels));
-    Executable fold(std::move(programs[i]), {first, next}, recording, blueprint.anchors, /*resident=*/true);
-    result.folds.add(optimized.folds[i], std::move(fold), blueprint.anchors);
-  }
-  blueprint.code.assign(next, code.end());
-  blueprint.program = std::move(programs.back());
-  blueprint.program.kernels = std::vector<lower::Kernel>();
-  return result;
-}
-
-/// Leaves as many symbols open as it can, and gives `recording` the expressions of those.
-Compilation compile_for_ranges(ir::Recording& recording, const PlanSettings& settings) {
-  std::vector<bool> is_fixed(settings.symbols.size());
-  for (std::size_t i = 0; i < is_fixed.size(); ++i) is_fixed[i] = settings.symbols[i] < 2;
-  for (;;) {
-    auto symbols = std::make_unique<ir::Symbols>(settings.symbolic->symbols, settings.symbols, is_fixed);
-    ir::Recording general = recording;
-    try {
-      const bool varies = std::ranges::count(is_fixed, false) > 0;
-      Compilation result = compile(
-          general,
-          varies ? decompose::generalize(general, *settings.symbolic, *symbols) : decompose::observed_geometry(general),
-          settings);
-      if (ir::dumping()) ir::dump("assumptions", to_text(*symbols));
-      result.blueprint.symbols = std::move(symbols);
-      recording = std::move(general);
-      return result;
-    } catch (const ir::NeedsFixedSymbols& demand) {
-      for (const std::int32_t symbol : demand.symbols) is_fixed[symbol] = true;
-    } catch (const ir::InternalError&) {
-      // As for a formula that is too long. That must not cost the other sizes their plans.
-      if (std::ranges::count(is_fixed, false) == 0) throw;
-      is_fixed.assign(is_fixed.size(), true);
-    }
-  }
+compiler::Compilation compile_for_this_process(const ir::Recording& recording, const PlanSettings& settings) {
+  using Phase = PhaseTimes::Phase;
+  std::optional<PhaseTimes::Span> phase;
+  const auto time_stage = [&](compiler::Stage stage) {
+    phase.emplace(*settings.memory->times, stage == compiler::Stage::Optimise ? Phase::Optimise : Phase::Generate);
+  };
+  compiler::Settings wanted{{codegen::host_target(), settings.winograd, !settings.symbols.empty()},
+                            static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
+                            compiling_threads(settings), settings.without_pass, time_stage};
+  wanted.tuning.target.threads = at::get_num_threads();
+  return settings.symbols.empty() ? compile(recording, wanted)
+                                  : compile_for_ranges(recording, *settings.symbolic, settings.symbols, wanted);
 }
 
 bool lies_as(const at::Tensor& tensor, const ir::Layout& layout) {
@@ -143,16 +69,19 @@ struct Plan::Parts {
 };
 
 Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
-  std::optional<ir::Recording> general;
-  if (!settings.symbols.empty()) general = recording;
-  Compilation compiled = general ? compile_for_ranges(*general, settings)
-                                 : compile(recording, decompose::observed_geometry(recording), settings);
-  auto parts = std::make_unique<Parts>(Parts{settings.memory, std::move(compiled.folds), std::move(compiled.op_counts),
+  compiler::Compilation compiled = compile_for_this_process(recording, settings);
+  auto parts = std::make_unique<Parts>(Parts{settings.memory, {settings.memory, settings.frozen_weights},
+                                             count_ops(recording.trace, compiled.generated),
                                              std::ranges::any_of(recording.nodes, &ir::ObservedNode::random)});
-  if (general) {
-    parts->by_size.emplace(std::move(compiled.blueprint), std::move(*general));
+  const std::vector<Anchor> anchors = find_anchors(recording);
+  for (auto& [graph, code] : std::exchange(compiled.folds, {})) {
+    Executable fold(std::move(code.program), std::move(code.kernels), recording, anchors, /*resident=*/true);
+    parts->folds.add(graph, std::move(fold), anchors);
+  }
+  if (compiled.symbols) {
+    parts->by_size.emplace(std::move(compiled), anchors);
   } else {
-    parts->only = compiled.blueprint.instance(std::move(compiled.blueprint.program), recording);
+    parts->only.emplace(compiled, std::move(compiled.main.program), recording, anchors);
   }
   parts_ = std::move(parts);
 }

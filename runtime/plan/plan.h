@@ -20,8 +20,6 @@ struct PlanMemory;
 std::shared_ptr<PlanMemory> make_plan_memory(std::shared_ptr<PhaseTimes> times = std::make_shared<PhaseTimes>());
 
 struct PlanSettings {
-  /// Beside `trace.captures`: whether the plan may pack or fold that tensor. The others are read on every call.
-  std::vector<bool> foldable;
   bool frozen_weights = false;
   std::shared_ptr<PlanMemory> memory;
   bool winograd = true;

@@ -5,7 +5,7 @@
 #include "compiler/ir/text.h"
 #include "compiler/ir/value.h"
 #include "compiler/lower/program.h"
-#include "compiler/passes/passes.h"
+#include "compiler/compile.h"
 #include "tests/compiler/agreement.h"
 #include "tests/support/scratch_folder.h"
 
@@ -27,7 +27,7 @@ class Graphs : public ::testing::Test {
   lower::Program lowered(Value output) {
     graph.outputs = {storable(output).id()};
     const ir::Target target = codegen::host_target();
-    return lower::lower(passes::optimize(graph, target).main, target);
+    return lower::lower(compiler::optimize(graph, {target}).main, target);
   }
 
   template <typename Op>
@@ -44,6 +44,19 @@ class Graphs : public ::testing::Test {
 };
 
 Value exp_of(Value x) { return pointwise(ScalarOp::Exp, {x}); }
+
+TEST_F(Graphs, AConvolutionTakesTheFormThatItsTuningAllows) {
+  // 30 is no whole number of tiles, so Winograd's result is a view, which an output may not be.
+  const ir::Convolution padded{.stride = {1, 1}, .dilation = {1, 1}, .padding = {1, 1}};
+  graph.outputs = {make(padded, {1, 30, 30, 64}, {input({1, 30, 30, 64}), weight({64, 64, 3, 3})}).id()};
+
+  for (const bool winograd : {false, true}) {
+    const ir::Graph after = passes::expand_layers(graph, {.winograd = winograd});
+    ir::verify(after);
+    EXPECT_EQ(count<ir::Convolution>(after), 0);
+    EXPECT_EQ(count<ir::Repair>(after), winograd ? 1 : 0);
+  }
+}
 
 TEST_F(Graphs, DeadCodeGoesButGuardsAndAtenCallsStay) {
   const Value x = input({1});

@@ -3,10 +3,8 @@
 #include <cstring>
 #include <deque>
 
-#include "compiler/codegen/jit.h"
 #include "compiler/codegen/target.h"
-#include "compiler/decompose/functionalize.h"
-#include "compiler/passes/passes.h"
+#include "compiler/compile.h"
 #include "runtime/plan/executable.h"
 #include "runtime/plan/interpreter.h"
 #include "runtime/plan/plan.h"
@@ -96,18 +94,11 @@ record::Findings record(const SmallModel& model) {
 class FencedProgram {
  public:
   explicit FencedProgram(const record::Findings& recorded) : recorded_(recorded) {
-    const ir::Target target = codegen::host_target();
-    const std::vector<runtime::Anchor> anchors = runtime::find_anchors(recorded.recording);
-    decompose::Settings settings{target};
-    for (const runtime::Anchor& anchor : anchors) settings.foldable.push_back(!anchor.is_input);
-    decompose::Functional functional =
-        decompose::functionalize(recorded.recording, decompose::observed_geometry(recorded.recording), settings);
-    output_storages_ = functional.output_storages;
-    program_ = lower::lower(passes::optimize(std::move(functional.graph), target, "fold_constants").main, target);
-    std::vector<const lower::Kernel*> kernels;
-    kernels.reserve(program_.kernels.size());
-    for (const lower::Kernel& kernel : program_.kernels) kernels.push_back(&kernel);
-    code_ = codegen::compile_kernels(kernels, target, 1);
+    compiler::Compilation compiled =
+        compiler::compile(recorded.recording, {.tuning = {codegen::host_target()}, .without_pass = "fold_constants"});
+    output_storages_ = std::move(compiled.output_storages);
+    program_ = std::move(compiled.main.program);
+    code_ = std::move(compiled.main.kernels);
   }
 
   [[nodiscard]] Tensors run(const Tensors& inputs, bool against_the_end) const {
@@ -173,8 +164,7 @@ TEST(Passes, LeavingOutAnyOneKeepsTheInterpretersResult) {
     for (const char* pass :
          {"", "dead_code", "block_attention", "split_reductions", "common_subexpressions", "fold_constants"}) {
       SCOPED_TRACE(model.name + " without " + pass);
-      const runtime::PlanSettings settings{.foldable = std::vector<bool>(recorded.captures.size(), true),
-                                           .memory = runtime::make_plan_memory(),
+      const runtime::PlanSettings settings{.memory = runtime::make_plan_memory(),
                                            .without_pass = pass};
       const runtime::Plan& plan = plans.emplace_back(recorded.recording, settings);
       EXPECT_TRUE(plan.op_counts().aten.empty());

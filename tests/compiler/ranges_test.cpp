@@ -3,7 +3,7 @@
 #include "compiler/codegen/jit.h"
 #include "compiler/codegen/target.h"
 #include "compiler/ir/attention_blocks.h"
-#include "compiler/passes/passes.h"
+#include "compiler/compile.h"
 #include "runtime/plan/region.h"
 #include "tests/compiler/agreement.h"
 #include "tests/compiler/fenced_memory.h"
@@ -83,7 +83,7 @@ void expect_as_aten_at_all_sizes(const std::function<Value(Value)>& build, const
   const Value input = reshape(make(graph, {ir::Source{}, ir::DType::Float32, {count_of(shape)}, {}}), shape);
   graph.outputs = {storable(build(input)).id()};
   const ir::Target target = codegen::host_target();
-  const lower::Program general = lower::lower(passes::optimize(graph, target, "fold_constants").main, target);
+  const lower::Program general = lower::lower(compiler::optimize(graph, {target}, "fold_constants").main, target);
   std::vector<const lower::Kernel*> kernels;
   kernels.reserve(general.kernels.size());
   for (const lower::Kernel& kernel : general.kernels) kernels.push_back(&kernel);

@@ -1,12 +1,10 @@
-#include "compiler/decompose/winograd.h"
+#include "compiler/passes/winograd.h"
 
 #include <algorithm>
 #include <cmath>
 #include <functional>
 
-#include "compiler/decompose/formulas.h"
-
-namespace kiln::decompose {
+namespace kiln::passes {
 namespace {
 
 using Line = std::vector<Value>;
@@ -86,8 +84,7 @@ Value stored_apart(Value x) {
   const Size stride = ir::round_up(x.size(-2) * x.size(-1), 2 * kLine) + kLine;
   const Sizes shape{ir::count_of({x.shape().begin(), x.shape().end() - 2}), x.size(-2), x.size(-1)};
   const ir::Placement layout{shape, {stride, x.size(-1), 1}, 0};
-  return view(make(x.graph(), {ir::Assemble{{layout}}, x.dtype(), {shape[0] * stride}, {reshape(x, shape).id()}}),
-              layout);
+  return view(make(ir::Assemble{{layout}}, {shape[0] * stride}, {reshape(x, shape)}), layout);
 }
 
 /// How many rows of tiles a thread takes from the first transform to the last, in its own cache; or nothing, where the
@@ -128,8 +125,8 @@ Value spoiled_bands(Value image, Value gain, std::int64_t tile, Size rows, Size 
     return less_equal(cast(broadcast_to(place, power.shape()), DType::Int32), positions[d] / 2);
   };
   const Value of_zeros =
-      where(is_in_a_window(0) & is_in_a_window(1), -1, constant(image.graph(), -kInfinity, image.dtype()));
-  const Value marked = stored(where(equal(power, 0), of_zeros, where(is_nan(power), kInfinity, power)));
+      where(is_in_a_window(0) & is_in_a_window(1), -1, constant(image.graph(), -ir::kInfinity, image.dtype()));
+  const Value marked = stored(where(equal(power, 0), of_zeros, where(is_nan(power), ir::kInfinity, power)));
 
   const Value by_tile = windows_of(marked, 2, {Sizes(2, half + 1), Sizes(2, half), {1, 1}, {rows, across}});
   const Value strongest = reduce(ScalarOp::Larger, by_tile, {4, 5});
@@ -139,8 +136,9 @@ Value spoiled_bands(Value image, Value gain, std::int64_t tile, Size rows, Size 
 
 }  // namespace
 
-std::int64_t winograd_tile(const ir::Shape& output, std::int64_t input_channels, const ir::Target& target) {
-  const std::int64_t lanes = target.lanes(DType::Float32);
+std::int64_t winograd_tile(const Sizes& shape, std::int64_t input_channels, const Tuning& tuning) {
+  const ir::Shape output{tuning.batch_varies ? 1 : shape[0].typical(), shape[1].typical(), shape[2].typical(), shape[3].typical()};
+  const std::int64_t lanes = tuning.target.lanes(DType::Float32);
   if (input_channels < lanes || output[3] < lanes) return 0;
 
   // In the time of one vector multiply-add: a weight from memory, and one point of one vector through a transform.
@@ -194,4 +192,4 @@ Winograd winograd_convolution(Value image, Value weight, std::int64_t tile, cons
           storable(reduce(ScalarOp::Or, spoiled, {0, 1}))};
 }
 
-}  // namespace kiln::decompose
+}  // namespace kiln::passes

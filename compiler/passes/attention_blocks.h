@@ -1,8 +1,8 @@
 #pragma once
 
-#include "compiler/ir/value.h"
+#include "compiler/passes/layers.h"
 
-namespace kiln::ir {
+namespace kiln::passes {
 
 /// Cuts attention's queries into blocks, each of which is one task of a strip. A thread then takes a block from its
 /// scores to its output while they are in the cache, and memory is linear in the length.
@@ -15,7 +15,7 @@ class AttentionBlocks {
   /// [batch, depth, keys], stored so that tiles can run along the keys. For use before the strip begins.
   static Value lay_out_keys(Value keys);
 
-  AttentionBlocks(Graph& graph, Size batch, Size queries);
+  AttentionBlocks(ir::Graph& graph, Size batch, Size queries);
 
   [[nodiscard]] Size tasks() const { return batch_ * blocks_; }
   [[nodiscard]] Size rows() const { return rows_; }
@@ -28,12 +28,12 @@ class AttentionBlocks {
   [[nodiscard]] Value join(Value x) const;
 
  private:
-  Graph& graph_;
+  ir::Graph& graph_;
   Size batch_;
   Size queries_;
   Size blocks_;
   Size rows_;
-  StripScope strip_;
+  ir::StripScope strip_;
 };
 
-}  // namespace kiln::ir
+}  // namespace kiln::passes

@@ -1,0 +1,93 @@
+#include <algorithm>
+
+#include "compiler/passes/layers.h"
+#include "compiler/passes/winograd.h"
+
+namespace kiln::passes {
+namespace {
+
+/// An image with no more channels than this is read where it lies: a copy would cost more than its strides do.
+constexpr std::int64_t kFewChannels = 4;
+
+Value split_dim(Value x, std::int64_t dim, Size outer) {
+  Sizes shape = x.shape();
+  shape[dim] /= outer;
+  shape.insert(shape.begin() + dim, outer);
+  return reshape(x, shape);
+}
+
+/// `image` is [batch, spatial..., channels]. Returns it with the zeros around it that the windows reach.
+Value padded_image(Value image, const Sizes& padding, const ir::Windows& windows) {
+  const auto rank = std::ssize(windows.kernel);
+  Sizes before(rank + 2, 0);
+  Sizes after(rank + 2, 0);
+  for (std::int64_t d = 0; d < rank; ++d) {
+    before[d + 1] = padding[d];
+    after[d + 1] = overhang(windows, d, before[d + 1], image.size(d + 1));
+  }
+  const bool pads = before != Sizes(rank + 2, 0) || after != before;
+  if (image.size(-1).typical() <= kFewChannels) return pad(image, before, after, 0.0);
+  return pads || image.layout().strides.back() != 1 ? pad_row_major(image, before, after, 0.0) : image;
+}
+
+/// Each output channel sums one input channel, so the lanes run along the channels of both.
+Value depthwise(Value patches, Value weight, const ir::Target& target) {
+  const std::int64_t spatial = weight.rank() - 2;
+  const Value by_channel = move_dim(stored(move_dim(select(weight, 1, 0), 0, -1)), -1, 0);
+  const std::int64_t lanes = target.lanes(weight.dtype());
+  const std::int64_t channels = weight.size(0).typical();
+  return contract(patches, by_channel, spatial,
+                  channels < lanes ? 0 : std::min(2 * lanes, ir::round_up(channels, lanes)));
+}
+
+/// A product of matrices, whose left one is a view of the image: no patch is ever copied.
+Value dense(Value patches, Value weight, std::int64_t groups) {
+  const std::int64_t channel_dim = weight.rank() - 1;
+  const Size depth = weight.count() / weight.size(0);
+  const Value grouped =
+      move_dim(move_dim(split_dim(patches, channel_dim, groups), channel_dim + 1, -1), channel_dim, 0);
+  const Value rows = reshape(grouped, {groups, grouped.count() / groups / depth, depth});
+  const Value columns = reshape(move_dim(weight, 1, -1), {groups, weight.size(0) / groups, depth});
+  const Value product = transpose(matmul(rows, transpose(columns, 1, 2)), 0, 1);
+
+  Sizes shape(patches.shape().begin(), patches.shape().begin() + channel_dim);
+  shape.push_back(weight.size(0));
+  return reshape(storable(product), shape);
+}
+
+/// Winograd's method needs weights that are transformed once, not on every call.
+bool allows_winograd(const ir::Convolution& op, Value weight, const ir::Windows& windows) {
+  const auto* source = weight.graph()[weight.graph().under_views(weight.id())].as<ir::Source>();
+  return source != nullptr && source->foldable && weight.dtype() == DType::Float32 && op.groups == 1 &&
+         windows.kernel == Sizes{3, 3} && op.stride == Sizes{1, 1} && op.dilation == Sizes{1, 1};
+}
+
+}  // namespace
+
+Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Value>& operands, const Tuning& tuning) {
+  const Value image = operands[0];
+  const Value filters = operands[1];
+  Sizes by_filter(filters.rank(), 1);
+  by_filter[0] = shape.back();
+  const Value weight = operands.size() > 2 ? filters * reshape(operands[2], by_filter) : filters;
+  const Sizes positions(shape.begin() + 1, shape.end() - 1);
+  ir::Windows windows{{weight.shape().begin() + 2, weight.shape().end()}, op.stride, op.dilation, positions};
+  const std::int64_t tile =
+      tuning.winograd && allows_winograd(op, filters, windows) ? winograd_tile(shape, image.size(3).typical(), tuning) : 0;
+  if (tile == 0) {
+    const Value patches = windows_of(padded_image(image, op.padding, windows), 1, windows);
+    const bool is_depthwise = image.size(-1) == op.groups && weight.size(0) == op.groups;
+    return is_depthwise ? depthwise(patches, weight, tuning.target) : dense(patches, weight, op.groups);
+  }
+
+  for (Size& size : windows.positions) size = ir::round_up(size, tile);
+  const Value padded = padded_image(image, op.padding, windows);
+  const Winograd fast = winograd_convolution(padded, weight, tile, positions, tuning.target);
+  // From the filters as they lie, so that no second copy of them is kept.
+  Value direct = dense(windows_of(padded, 1, windows), filters, 1);
+  if (operands.size() > 2) direct = direct * operands[2];
+  const Value whole = repair(fast.output, direct, fast.is_spoiled);
+  return whole.shape() == shape ? whole : slice(slice(stored(whole), 1, 0, shape[1]), 2, 0, shape[2]);
+}
+
+}  // namespace kiln::passes
