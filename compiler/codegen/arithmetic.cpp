@@ -1,5 +1,7 @@
 #include "compiler/codegen/arithmetic.h"
 
+#include <map>
+
 #include "compiler/codegen/vector_math.h"
 #include "compiler/ir/internal_error.h"
 
@@ -32,9 +34,14 @@ Value* emit_cast(Builder& b, DType from, DType to, Value* x) {
 Value* emit_float_op(Builder& b, ScalarOp op, std::span<Value* const> operands) {
   Value* x = operands.front();
   Value* y = operands.size() > 1 ? operands[1] : nullptr;
-  const auto intrinsic = [&](llvm::Intrinsic::ID id) {
-    return b.CreateIntrinsic(id, {x->getType()}, llvm::ArrayRef(operands.data(), operands.size()));
+  namespace id = llvm::Intrinsic;
+  static const std::map<ScalarOp, id::ID> intrinsics{
+      {ScalarOp::MulAdd, id::fmuladd}, {ScalarOp::Abs, id::fabs},        {ScalarOp::CopySign, id::copysign},
+      {ScalarOp::Sqrt, id::sqrt},      {ScalarOp::Floor, id::floor},     {ScalarOp::Ceil, id::ceil},
+      {ScalarOp::Trunc, id::trunc},    {ScalarOp::Round, id::nearbyint},
   };
+  if (const auto row = intrinsics.find(op); row != intrinsics.end())
+    return b.CreateIntrinsic(row->second, {x->getType()}, llvm::ArrayRef(operands.data(), operands.size()));
   const auto unless_nan = [&](Value* chosen) { return b.CreateSelect(b.CreateFCmpUNO(y, y), y, chosen); };
   switch (op) {
     case ScalarOp::Add:
@@ -45,8 +52,6 @@ Value* emit_float_op(Builder& b, ScalarOp op, std::span<Value* const> operands) 
       return b.CreateFMul(x, y);
     case ScalarOp::Div:
       return b.CreateFDiv(x, y);
-    case ScalarOp::MulAdd:
-      return intrinsic(llvm::Intrinsic::fmuladd);
     case ScalarOp::Min:
       return unless_nan(b.CreateSelect(b.CreateFCmpOLT(y, x), y, x));
     case ScalarOp::Max:
@@ -55,20 +60,6 @@ Value* emit_float_op(Builder& b, ScalarOp op, std::span<Value* const> operands) 
       return b.CreateSelect(b.CreateFCmpOLT(x, y), y, x);
     case ScalarOp::Neg:
       return b.CreateFNeg(x);
-    case ScalarOp::Abs:
-      return intrinsic(llvm::Intrinsic::fabs);
-    case ScalarOp::CopySign:
-      return intrinsic(llvm::Intrinsic::copysign);
-    case ScalarOp::Sqrt:
-      return intrinsic(llvm::Intrinsic::sqrt);
-    case ScalarOp::Floor:
-      return intrinsic(llvm::Intrinsic::floor);
-    case ScalarOp::Ceil:
-      return intrinsic(llvm::Intrinsic::ceil);
-    case ScalarOp::Trunc:
-      return intrinsic(llvm::Intrinsic::trunc);
-    case ScalarOp::Round:
-      return intrinsic(llvm::Intrinsic::nearbyint);
     case ScalarOp::Equal:
       return b.CreateFCmpOEQ(x, y);
     case ScalarOp::NotEqual:

@@ -11,12 +11,6 @@
 namespace kiln::codegen {
 namespace {
 
-lower::LoopSet own_loops(const lower::Instr& reduce) {
-  lower::LoopSet loops = 0;
-  for (const lower::LoopId loop : reduce.over) loops |= lower::loop_bit(loop);
-  return loops;
-}
-
 void emit_prefetch(Builder& b, llvm::Value* pointer, bool to_write = false) {
   // Into the second-level cache, as data.
   b.CreateIntrinsic(llvm::Intrinsic::prefetch, {b.getPtrTy()},
@@ -55,8 +49,8 @@ void move_into_totals(Builder& b, Carried& sums, llvm::Value* totals, bool keeps
 
 void BodyEmitter::reduce(lower::InstrId id) {
   const lower::Instr& instr = kernel_.body[id];
-  const lower::LoopId own_lanes = lane_loop(own_loops(instr));
-  const std::int64_t lanes = width(instr.loops | own_loops(instr));
+  const lower::LoopId own_lanes = lane_loop(instr.own_loops());
+  const std::int64_t lanes = width(instr.loops | instr.own_loops());
   const std::vector<Slot> results = slots(instr.loops);
   const std::size_t count = own_lanes < 0 ? results.size() : kernel_.loops[own_lanes].lanes / lanes;
   const std::int64_t chains = instr.over.empty() ? 1 : kernel_.loops[instr.over.back()].chains;
@@ -133,7 +127,7 @@ void BodyEmitter::emit_blocks(const lower::Instr& instr, const lower::Loop& loop
                               llvm::Value* totals, llvm::function_ref<void(llvm::Value*)> round) {
   // A few blocks add up exactly enough as they are.
   constexpr double kFewTerms = 4096;
-  const bool is_long = parameters_.sizes_vary() || kernel_.iterations(own_loops(instr)) > kFewTerms;
+  const bool is_long = parameters_.sizes_vary() || kernel_.iterations(instr.own_loops()) > kFewTerms;
   llvm::Value* length = b_.getInt64(ir::ceil_div(loop.block, loop.unroll));
   // One block even of no rounds, since the loops around this one count on it to empty the sums.
   llvm::Value* last =
@@ -147,7 +141,7 @@ void BodyEmitter::emit_blocks(const lower::Instr& instr, const lower::Loop& loop
 }
 
 void BodyEmitter::accumulate(const lower::Instr& instr, std::span<llvm::Value*> sums) {
-  const lower::LoopSet loops = instr.loops | own_loops(instr);
+  const lower::LoopSet loops = instr.loops | instr.own_loops();
   const std::int64_t lanes = width(loops);
   const lower::Instr& term = kernel_.body[instr.operands[0]];
   const bool sums_products =
@@ -164,9 +158,9 @@ void BodyEmitter::accumulate(const lower::Instr& instr, std::span<llvm::Value*> 
     }
     // Lanes past the end of a reduced loop must not count.
     const std::int64_t active = active_lanes(loops, all[i]);
-    if (llvm::Value* mask = lane_mask(own_loops(instr), all[i])) {
+    if (llvm::Value* mask = lane_mask(instr.own_loops(), all[i])) {
       sum = b_.CreateSelect(mask, sum, sums[i]);
-    } else if (lane_loop(own_loops(instr)) >= 0 && active < lanes) {
+    } else if (lane_loop(instr.own_loops()) >= 0 && active < lanes) {
       llvm::SmallVector<int, 16> blend;
       for (std::int64_t lane = 0; lane < lanes; ++lane)
         blend.push_back(static_cast<int>(lane < active ? lane : lanes + lane));
@@ -187,7 +181,7 @@ void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
   if (!kernel_.prefetch || tiles_[reduce.over.back()].offset % turns != 0) return;
   const lower::Instr& load = kernel_.body[kernel_.prefetch->load];
   const std::int64_t size = ir::size_of(load.dtype);
-  const auto depth = static_cast<std::int64_t>(kernel_.iterations(own_loops(reduce)));
+  const auto depth = static_cast<std::int64_t>(kernel_.iterations(reduce.own_loops()));
 
   lower::LoopSet within_run = 0;
   for (std::size_t level = kernel_.prefetch->level; level < kernel_.nest.size(); ++level)
@@ -195,7 +189,7 @@ void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
   lower::Affine next_run{(load.index.constant + kernel_.prefetch->elements) * size, {}};
   for (const auto& term : load.index.terms) {
     const lower::LoopSet loops = kernel_.body[term.instr].loops;
-    if ((loops & (within_run | own_loops(reduce))) == 0)
+    if ((loops & (within_run | reduce.own_loops())) == 0)
       next_run.terms.push_back({term.instr, term.coefficient * size});
   }
   lower::Affine turn;
@@ -214,7 +208,7 @@ void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
   pointer = b_.CreatePtrAdd(pointer, bytes_of(first_lane(turn, 0, known_turns)));
   pointer = b_.CreatePtrAdd(pointer, b_.CreateNSWAdd(bytes_of(b_.getInt64(known_turns)), b_.getInt64(known_bytes)));
   if (const auto* bytes = llvm::dyn_cast<llvm::ConstantInt>(prefetched_per_turn_)) {
-    for (std::int64_t line = 0; line < bytes->getSExtValue() * turns; line += kCacheLineBytes)
+    for (std::int64_t line = 0; line < bytes->getSExtValue() * turns; line += ir::kCacheLineBytes)
       emit_prefetch(b_, b_.CreatePtrAdd(pointer, b_.getInt64(line)));
   } else {
     for (std::int64_t i = 0; i < turns; ++i) emit_prefetch(b_, b_.CreatePtrAdd(pointer, bytes_of(b_.getInt64(i))));
@@ -228,7 +222,7 @@ void BodyEmitter::prefetch_epilogue() {
     const bool fills_tile =
         (loops & ~bound_) == 0 && (loops & row_loops_) != 0 && kernel_.stride(index, lane_loop(loops)) == 1;
     for (const Slot slot : fills_tile ? slots(loops) : std::vector<Slot>()) {
-      if (slot.vector * width(loops) * ir::size_of(dtype) % kCacheLineBytes == 0)
+      if (slot.vector * width(loops) * ir::size_of(dtype) % ir::kCacheLineBytes == 0)
         emit_prefetch(b_, access(parameter, dtype, index, slot).pointer, parameter == 0);
     }
   };

@@ -164,7 +164,7 @@ class NestEmitter {
       turns = b_.CreateNSWMul(turns, count_at(depth));
     llvm::Value* bytes = divided_up(number(prefetch.elements * ir::size_of(reduce->dtype)), turns);
     // Where the count of tiles varies, a turn has room for one prefetch.
-    return llvm::isa<llvm::Constant>(bytes) ? bytes : smaller(bytes, number(kCacheLineBytes));
+    return llvm::isa<llvm::Constant>(bytes) ? bytes : smaller(bytes, number(ir::kCacheLineBytes));
   }
 
   /// Numbers the tiles that share the prefetching of one run of weights.

@@ -15,7 +15,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "compiler/codegen/compiler_pool.h"
+#include "compiler/codegen/object_code.h"
 #include "compiler/ir/text.h"
 
 namespace kiln::codegen {
@@ -69,7 +69,8 @@ std::mutex table_mutex;
   pthread_atfork([] { table_mutex.lock(); }, unlock, unlock);
 }
 
-/// The process's loaded kernels, by their text. It links them with ORC, and holds none alive.
+/// The process's loaded kernels, by their text. It links them with ORC, and holds none alive. It also keeps a few idle
+/// compilers.
 class KernelTable {
  public:
   /// Never destroyed: a wrapper in a static variable may outlive any destructor's turn.
@@ -82,6 +83,21 @@ class KernelTable {
     const std::scoped_lock lock(table_mutex);
     const auto entry = loaded_.find(key);
     return entry == loaded_.end() ? nullptr : entry->second.lock();
+  }
+
+  std::unique_ptr<ObjectCompiler> take_compiler() {
+    if (const std::scoped_lock lock(table_mutex); !idle_.empty()) {
+      std::unique_ptr<ObjectCompiler> compiler = std::move(idle_.back());
+      idle_.pop_back();
+      return compiler;
+    }
+    return std::make_unique<ObjectCompiler>();
+  }
+
+  void keep_compiler(std::unique_ptr<ObjectCompiler> compiler) {
+    constexpr std::size_t kMostIdle = 4;
+    const std::scoped_lock lock(table_mutex);
+    if (idle_.size() < kMostIdle) idle_.push_back(std::move(compiler));
   }
 
   std::string new_name() { return "kiln_kernel_" + std::to_string(names_++); }
@@ -135,6 +151,7 @@ class KernelTable {
 
   std::unique_ptr<llvm::orc::LLJIT> jit_;
   std::unordered_map<std::string, std::weak_ptr<const KernelFunction>> loaded_;
+  std::vector<std::unique_ptr<ObjectCompiler>> idle_;
   std::size_t unloaded_ = 0;
   std::atomic<std::uint64_t> names_ = 0;
 };
@@ -148,11 +165,11 @@ void while_llvm_starts(const ir::Target& target, int threads, const std::functio
     if (is_caller) return work();
     // Most of what a first kernel costs is paging LLVM in, and building its tables for this CPU.
     const lower::Kernel trivial{.body = {lower::Instr{}}};
-    KernelTable::instance();
-    std::array compilers{take_compiler(), take_compiler()};
+    KernelTable& table = KernelTable::instance();
+    std::array compilers{table.take_compiler(), table.take_compiler()};
     for (std::unique_ptr<ObjectCompiler>& compiler : compilers) {
       compiler->compile(trivial, target, "trivial");
-      keep_compiler(std::move(compiler));
+      table.keep_compiler(std::move(compiler));
     }
   });
 }
@@ -176,7 +193,7 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
   std::ranges::stable_sort(missing, std::greater(), [](const auto& job) { return emitted_size(*job.first); });
   std::atomic<std::size_t> next = 0;
   on_threads(static_cast<int>(std::min<std::int64_t>(threads, std::ssize(missing))), [&](bool /*is_caller*/) {
-    std::unique_ptr<ObjectCompiler> compiler = take_compiler();
+    std::unique_ptr<ObjectCompiler> compiler = table.take_compiler();
     for (std::size_t i = next++; i < missing.size(); i = next++) {
       const auto& [kernel, entry] = missing[i];
       const std::string name = table.new_name();
@@ -186,7 +203,7 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
       }
       entry->second = table.load(entry->first, name, compiler->compile(*kernel, target, name));
     }
-    keep_compiler(std::move(compiler));
+    table.keep_compiler(std::move(compiler));
   });
 
   std::vector<MachineCode> result;

@@ -1,9 +1,10 @@
 #include "compiler/codegen/memory.h"
 
+#include <llvm/Analysis/VectorUtils.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
-#include <numeric>
 
 namespace kiln::codegen {
 namespace {
@@ -49,8 +50,7 @@ Value* load_shuffled(Builder& b, const Access& access) {
   for (std::int64_t next = begin; next < end; next += count) {
     const std::int64_t first = std::min(next, end - count);
     Mask spread(access.width, llvm::PoisonMaskElem);
-    Mask blend(access.width);
-    std::iota(blend.begin(), blend.end(), 0);
+    Mask blend = llvm::createSequentialMask(0, access.width, 0);
     for (std::int64_t lane = 0; lane < access.active; ++lane) {
       const std::int64_t element = lane * access.stride;
       if (element < next || element >= first + count) continue;
@@ -118,11 +118,8 @@ void emit_store(Builder& builder, const Access& access, Value* value) {
     }
     return;
   }
-  if (access.active < access.width) {
-    Mask leading(access.active);
-    std::iota(leading.begin(), leading.end(), 0);
-    value = builder.CreateShuffleVector(value, leading);
-  }
+  if (access.active < access.width)
+    value = builder.CreateShuffleVector(value, llvm::createSequentialMask(0, access.active, 0));
   builder.CreateAlignedStore(value, access.pointer, llvm::Align(1));
 }
 

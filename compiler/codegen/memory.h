@@ -4,8 +4,6 @@
 
 namespace kiln::codegen {
 
-constexpr std::int64_t kCacheLineBytes = 64;
-
 /// The elements that one register is loaded from or stored to. No other memory is written, or read past the last.
 struct Access {
   ir::DType dtype = ir::DType::Float32;

@@ -1,15 +1,12 @@
 #include "compiler/codegen/object_code.h"
 
 #include <llvm/IR/LLVMContext.h>
-#include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Pass.h>
 #include <llvm/Support/CommandLine.h>
-#include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/TargetSelect.h>
-#include <llvm/Target/TargetMachine.h>
 #include <llvm/Transforms/Scalar.h>
 
 #include "compiler/codegen/emit_kernel.h"
@@ -28,38 +25,28 @@ void initialize_llvm() {
   ir::check(!failed, "LLVM has no back end for this CPU");
 }
 
-struct ObjectCompiler::Pipeline {
-  std::unique_ptr<llvm::TargetMachine> machine;
-  llvm::SmallString<0> code;
-  llvm::raw_svector_ostream stream{code};
-  llvm::legacy::PassManager passes;
-};
-
-ObjectCompiler::ObjectCompiler(bool as_text) : pipeline_(std::make_unique<Pipeline>()) {
+ObjectCompiler::ObjectCompiler(bool as_text) {
   initialize_llvm();
   const llvm::Triple triple("x86_64-unknown-linux-gnu");
   std::string problem;
   const llvm::Target* back_end = llvm::TargetRegistry::lookupTarget(triple, problem);
   if (back_end == nullptr) throw ir::InternalError(problem);
   // Each function names its own CPU.
-  pipeline_->machine.reset(back_end->createTargetMachine(triple, ir::Target().architecture, "", {}, llvm::Reloc::PIC_,
-                                                         llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
+  machine_.reset(back_end->createTargetMachine(triple, ir::Target().architecture, "", {}, llvm::Reloc::PIC_,
+                                               llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
   // The IR is vectorised, unrolled and hoisted already. Only its repeated addresses and splats are worth a pass.
-  pipeline_->passes.add(llvm::createEarlyCSEPass());
+  passes_.add(llvm::createEarlyCSEPass());
   const auto format = as_text ? llvm::CodeGenFileType::AssemblyFile : llvm::CodeGenFileType::ObjectFile;
-  ir::check(!pipeline_->machine->addPassesToEmitFile(pipeline_->passes, pipeline_->stream, nullptr, format),
-            "LLVM cannot write machine code");
+  ir::check(!machine_->addPassesToEmitFile(passes_, stream_, nullptr, format), "LLVM cannot write machine code");
 }
-
-ObjectCompiler::~ObjectCompiler() = default;
 
 std::unique_ptr<llvm::MemoryBuffer> ObjectCompiler::compile(const lower::Kernel& kernel, const ir::Target& target,
                                                             const std::string& name) {
   llvm::LLVMContext context;
   context.setDiscardValueNames(true);
   llvm::Module module(name, context);
-  module.setTargetTriple(pipeline_->machine->getTargetTriple());
-  module.setDataLayout(pipeline_->machine->createDataLayout());
+  module.setTargetTriple(machine_->getTargetTriple());
+  module.setDataLayout(machine_->createDataLayout());
   emit_kernel(module, name, kernel, target);
 
   // The back end ends the process on bad IR, so it is checked here, where a fault can still be an exception.
@@ -67,9 +54,9 @@ std::unique_ptr<llvm::MemoryBuffer> ObjectCompiler::compile(const lower::Kernel&
   llvm::raw_string_ostream problems(problem);
   if (llvm::verifyModule(module, &problems)) throw ir::InternalError("a kernel is not valid LLVM IR: " + problem);
 
-  pipeline_->code.clear();
-  pipeline_->passes.run(module);
-  return llvm::MemoryBuffer::getMemBufferCopy(pipeline_->code, name);
+  code_.clear();
+  passes_.run(module);
+  return llvm::MemoryBuffer::getMemBufferCopy(code_, name);
 }
 
 }  // namespace kiln::codegen

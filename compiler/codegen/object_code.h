@@ -1,14 +1,14 @@
 #pragma once
 
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Target/TargetMachine.h>
+
 #include <memory>
 #include <string>
 
 #include "compiler/ir/target.h"
 #include "compiler/lower/kernel.h"
-
-namespace llvm {
-class MemoryBuffer;
-}  // namespace llvm
 
 namespace kiln::codegen {
 
@@ -17,16 +17,15 @@ namespace kiln::codegen {
 class ObjectCompiler {
  public:
   explicit ObjectCompiler(bool as_text = false);
-  ~ObjectCompiler();
-  ObjectCompiler(const ObjectCompiler&) = delete;
-  ObjectCompiler& operator=(const ObjectCompiler&) = delete;
 
   std::unique_ptr<llvm::MemoryBuffer> compile(const lower::Kernel& kernel, const ir::Target& target,
                                               const std::string& name);
 
  private:
-  struct Pipeline;
-  std::unique_ptr<Pipeline> pipeline_;
+  std::unique_ptr<llvm::TargetMachine> machine_;
+  llvm::SmallString<0> code_;
+  llvm::raw_svector_ostream stream_{code_};
+  llvm::legacy::PassManager passes_;
 };
 
 /// Registers LLVM's x86 back end, once.

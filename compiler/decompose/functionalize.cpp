@@ -186,8 +186,7 @@ class Functionalizer {
       const ir::StorageId storage = storage_of(id);
       if (std::ranges::find(op.storages, storage) != op.storages.end()) continue;
       Value operand = in_memory(storage);
-      if (written.contains(storage))
-        operand = make(graph, {ir::Update{}, operand.dtype(), operand.shape(), {operand.id()}});
+      if (written.contains(storage)) operand = make(ir::Update{}, operand.shape(), {operand});
       op.storages.push_back(storage);
       operands.push_back(operand.id());
     }

@@ -31,11 +31,6 @@ void fix_all(const Sizes& sizes) {
 /// Assumes that the two stay equal, or that the same one stays the larger.
 void assume_order_of(Size a, Size b) { static_cast<void>(agree(a, b) || a < b || a > b); }
 
-bool asks_for_dense(const ir::TraceNode& node) {
-  const auto format = std::ranges::find(node.arguments, "memory_format", &ir::NamedArgument::name);
-  return format != node.arguments.end() && !std::holds_alternative<std::monostate>(format->value.value);
-}
-
 /// Dense in the observed order of dimensions. One that was expanded stays so.
 Placement laid_out_as(const ir::Layout& observed, const Sizes& sizes) {
   Placement result{sizes, Sizes(sizes.size(), 0), 0};
@@ -161,7 +156,7 @@ class Generalizer {
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (views) {
         place(results[i], {sizes[i], (*views)[i].strides, (*views)[i].offset});
-        if (asks_for_dense(node)) keep_it_a_view(results[i]);
+        if (given_argument(node, "memory_format") != nullptr) keep_it_a_view(results[i]);
       } else if (!placed_.contains(storage_of(results[i]))) {
         place_first(results[i], sizes[i]);
         if (copies_only_if_needed(table_name(node.op))) keep_it_a_copy(node, results[i]);
@@ -180,9 +175,9 @@ class Generalizer {
     };
     if (base == nullptr || !std::ranges::all_of(results, is_view)) return std::nullopt;
     const auto integers = [&](std::string_view name) {
-      const auto named = std::ranges::find(node.arguments, name, &ir::NamedArgument::name);
-      require(named == node.arguments.end() || !std::holds_alternative<ir::ValueRef>(named->value.value));
-      return named == node.arguments.end() ? Sizes() : sizes_in(named->value, &symbols_).value_or(Sizes());
+      const Argument* given = given_argument(node, name);
+      require(given == nullptr || !std::holds_alternative<ir::ValueRef>(given->value));
+      return given == nullptr ? Sizes() : sizes_in(*given, &symbols_).value_or(Sizes());
     };
     auto views = place_views({table_name(node.op), geometry_.values[base->id], sizes, integers});
     const auto has_sizes = [](const Placement& view, const Sizes& wanted) { return agree(view.sizes, wanted); };
@@ -302,6 +297,12 @@ ir::Recording specialize(ir::Recording general, const Geometry& geometry, ir::Si
     node = std::move(*concrete);
   }
   return general;
+}
+
+const Argument* given_argument(const ir::TraceNode& node, std::string_view name) {
+  const auto named = std::ranges::find(node.arguments, name, &ir::NamedArgument::name);
+  const bool is_given = named != node.arguments.end() && !std::holds_alternative<std::monostate>(named->value.value);
+  return is_given ? &named->value : nullptr;
 }
 
 std::optional<Sizes> sizes_in(const Argument& argument, const ir::Symbols* symbols) {

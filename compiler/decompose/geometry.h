@@ -17,6 +17,9 @@ struct Geometry {
   const ir::Symbols* symbols = nullptr;
 };
 
+/// Null where it is missing or None.
+const ir::Argument* given_argument(const ir::TraceNode& node, std::string_view name);
+
 /// The integers of a list, or one as a list of one. Nothing for any other argument.
 std::optional<ir::Sizes> sizes_in(const ir::Argument& argument, const ir::Symbols* symbols);
 

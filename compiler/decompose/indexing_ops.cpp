@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
 

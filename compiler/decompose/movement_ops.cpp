@@ -13,24 +13,17 @@ Results copy_from_source(OpCall& call) {
   return broadcast_to(call.operand("src", call.result_dtype()), call.result_shape());
 }
 
-Decomposition joining(bool new_dimension) {
-  return [new_dimension](OpCall& c) {
-    std::vector<Value> pieces = c.tensors("tensors");
-    const std::int64_t dim = c.integer("dim");
-    for (Value& piece : pieces) piece = cast(new_dimension ? unsqueeze(piece, dim) : piece, c.result_dtype());
-    return concat(pieces, dim);
-  };
+Value joined(const OpCall& call, std::int64_t dim, bool new_dimension = false) {
+  std::vector<Value> pieces = call.tensors("tensors");
+  for (Value& piece : pieces) piece = cast(new_dimension ? unsqueeze(piece, dim) : piece, call.result_dtype());
+  return concat(pieces, dim);
 }
 
 /// `hstack` and its like, where the pieces already have the dimension to join along.
 Decomposition joining_along(std::int64_t dim) {
   return [dim](OpCall& c) {
-    std::vector<Value> pieces = c.tensors("tensors");
-    for (Value& piece : pieces) {
-      support_only(piece.rank() > std::max<std::int64_t>(dim, 1));
-      piece = cast(piece, c.result_dtype());
-    }
-    return concat(pieces, dim);
+    for (const Value& piece : c.tensors("tensors")) support_only(piece.rank() > std::max<std::int64_t>(dim, 1));
+    return joined(c, dim);
   };
 }
 
@@ -162,10 +155,8 @@ Results differences(OpCall& call) {
 OpTable movement_ops() {
   OpTable table{
       {"copy", copy_from_source},
-      {"cat", joining(false)},
-      {"concat", joining(false)},
-      {"concatenate", joining(false)},
-      {"stack", joining(true)},
+      {"cat", [](OpCall& c) { return joined(c, c.integer("dim")); }},
+      {"stack", [](OpCall& c) { return joined(c, c.integer("dim"), /*new_dimension=*/true); }},
       {"vstack", joining_along(0)},
       {"hstack", joining_along(1)},
       {"dstack", joining_along(2)},
@@ -190,6 +181,7 @@ OpTable movement_ops() {
       return c.tensor(c.has("self") ? "self" : "input");
     });
   }
+  add_aliases(table, {{"concat", "cat"}, {"concatenate", "cat"}});
   add_aliases(table, {{"tile", "repeat"}, {"row_stack", "vstack"}, {"column_stack", "hstack"}});
   for (const std::string_view name : {"clone", "contiguous", "reshape", "reshape_as", "flatten", "ravel", "to",
                                       "_to_copy", "type_as", "lift_fresh_copy"}) {

@@ -55,8 +55,8 @@ Value with_running_statistics(const OpCall& call, Value x) {
 Value with_own_statistics(const OpCall& call, Value x, const Dims& dims) {
   support_only(!call.has("running_mean") && !call.has("running_var"));
   const double epsilon = call.real("eps");
-  if (static_cast<float>(epsilon) != 0) return affine_by_channel(call, normalize(x, dims, epsilon).output);
   const Normalized result = normalize(x, dims, epsilon);
+  if (static_cast<float>(epsilon) != 0) return affine_by_channel(call, result.output);
   return affine_by_channel(call, where(is_inf(result.inverse_deviation), 0, result.output));
 }
 
@@ -77,10 +77,8 @@ Results instance_norm(OpCall& call) {
 
 Results group_norm(OpCall& call) {
   const Value x = call.tensor("input");
-  Sizes grouped = x.shape();
-  grouped[1] /= call.integer("num_groups");
-  grouped.insert(grouped.begin() + 1, call.integer("num_groups"));
-  const Value output = normalize(reshape(x, grouped), dims_from(2, x.rank() + 1), call.real("eps")).output;
+  const Value grouped = split_dim(x, 1, call.integer("num_groups"));
+  const Value output = normalize(grouped, dims_from(2, grouped.rank()), call.real("eps")).output;
   return affine_by_channel(call, reshape(output, x.shape()));
 }
 

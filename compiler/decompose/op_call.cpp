@@ -1,6 +1,5 @@
 #include "compiler/decompose/op_call.h"
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -12,8 +11,8 @@ using ir::DType;
 using ir::Value;
 
 template <typename T>
-const T& held(const Argument& argument) {
-  const auto* value = std::get_if<T>(&argument.value);
+const T& held(const auto& variant) {
+  const auto* value = std::get_if<T>(&variant);
   support_only(value != nullptr);
   return *value;
 }
@@ -47,20 +46,13 @@ ir::Number OpCall::number_in(const Argument& argument) const {
   return sizes->front().fixed();
 }
 
-const Argument* OpCall::find(std::string_view name) const {
-  const auto& arguments = recording_.trace.nodes[node_].arguments;
-  const auto named = std::ranges::find(arguments, name, &ir::NamedArgument::name);
-  return named == arguments.end() || std::holds_alternative<std::monostate>(named->value.value) ? nullptr
-                                                                                                : &named->value;
-}
-
 const Argument& OpCall::argument(std::string_view name) const {
-  const Argument* found = find(name);
+  const Argument* found = given_argument(recording_.trace.nodes[node_], name);
   if (found == nullptr) throw Unsupported();
   return *found;
 }
 
-bool OpCall::has(std::string_view name) const { return find(name) != nullptr; }
+bool OpCall::has(std::string_view name) const { return given_argument(recording_.trace.nodes[node_], name) != nullptr; }
 
 bool OpCall::is_tensor(std::string_view name) const {
   return has(name) && std::holds_alternative<ir::ValueRef>(argument(name).value);
@@ -71,7 +63,7 @@ bool OpCall::is_text(std::string_view name) const {
 }
 
 Value OpCall::read(const Argument& argument) const {
-  const ir::ValueId id = held<ir::ValueRef>(argument).id;
+  const ir::ValueId id = held<ir::ValueRef>(argument.value).id;
   support_only(storages_.is_plain(id));
   return storages_.read(id);
 }
@@ -84,15 +76,16 @@ std::optional<Value> OpCall::optional_tensor(std::string_view name) const {
 
 std::vector<Value> OpCall::tensors(std::string_view name) const {
   std::vector<Value> values;
-  for (const Argument& item : held<Argument::List>(argument(name))) {
-    if (count_of(storages_.geometry().values[held<ir::ValueRef>(item).id].sizes) != 0) values.push_back(read(item));
+  for (const Argument& item : held<Argument::List>(argument(name).value)) {
+    if (count_of(storages_.geometry().values[held<ir::ValueRef>(item.value).id].sizes) != 0)
+      values.push_back(read(item));
   }
   return values;
 }
 
 std::vector<std::optional<Value>> OpCall::optional_tensors(std::string_view name) const {
   std::vector<std::optional<Value>> values;
-  for (const Argument& item : held<Argument::List>(argument(name))) {
+  for (const Argument& item : held<Argument::List>(argument(name).value)) {
     values.push_back(std::holds_alternative<std::monostate>(item.value) ? std::nullopt : std::optional(read(item)));
   }
   return values;
@@ -136,13 +129,9 @@ ir::Number OpCall::number(std::string_view name) const { return number_in(argume
 
 double OpCall::real(std::string_view name) const { return as_real(number(name)); }
 
-std::int64_t OpCall::integer(std::string_view name) const {
-  const ir::Number value = number(name);
-  support_only(std::holds_alternative<std::int64_t>(value));
-  return std::get<std::int64_t>(value);
-}
+std::int64_t OpCall::integer(std::string_view name) const { return held<std::int64_t>(number(name)); }
 
-std::string_view OpCall::text(std::string_view name) const { return held<std::string>(argument(name)); }
+std::string_view OpCall::text(std::string_view name) const { return held<std::string>(argument(name).value); }
 
 ir::Sizes OpCall::sizes(std::string_view name) const {
   const auto sizes = sizes_in(argument(name), storages_.geometry().symbols);
@@ -165,20 +154,18 @@ ir::Sizes OpCall::sizes(std::string_view name, std::int64_t count) const {
 
 std::vector<double> OpCall::reals(std::string_view name) const {
   std::vector<double> values;
-  for (const Argument& item : held<Argument::List>(argument(name))) values.push_back(as_real(number_in(item)));
+  for (const Argument& item : held<Argument::List>(argument(name).value)) values.push_back(as_real(number_in(item)));
   return values;
 }
 
-ir::ValueId OpCall::result() const { return held<ir::ValueRef>(recording_.trace.nodes[node_].results.at(0)).id; }
+ir::ValueId OpCall::result() const { return held<ir::ValueRef>(recording_.trace.nodes[node_].results.at(0).value).id; }
 
 std::int64_t OpCall::recorded_integer() const {
-  const ir::Number value = number_in(recording_.trace.nodes[node_].results.at(0));
-  support_only(std::holds_alternative<std::int64_t>(value));
-  return std::get<std::int64_t>(value);
+  return held<std::int64_t>(number_in(recording_.trace.nodes[node_].results.at(0)));
 }
 
 bool OpCall::is_weight(std::string_view name) const {
-  return storages_.is_weight(recording_.values[held<ir::ValueRef>(argument(name)).id].storage);
+  return storages_.is_weight(recording_.values[held<ir::ValueRef>(argument(name).value).id].storage);
 }
 
 std::optional<OpCall> OpCall::only_user(std::string_view op, std::string_view argument) const {

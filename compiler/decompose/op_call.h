@@ -78,7 +78,6 @@ class OpCall {
   [[nodiscard]] const std::vector<ir::Node>& guards() const { return guards_; }
 
  private:
-  [[nodiscard]] const ir::Argument* find(std::string_view name) const;
   [[nodiscard]] const ir::Argument& argument(std::string_view name) const;
   [[nodiscard]] ir::Value read(const ir::Argument& argument) const;
   [[nodiscard]] ir::ValueId result() const;

@@ -24,7 +24,10 @@ const Decomposition* find_decomposition(std::string_view op) {
     }
     return all;
   }();
-  const auto row = table.find(table_name(op));
+  // `torch.special` repeats many ops under their own names.
+  constexpr std::string_view kSpecial = "special_";
+  const std::string_view name = table_name(op);
+  const auto row = table.find(name.substr(name.starts_with(kSpecial) ? kSpecial.size() : 0));
   return row == table.end() ? nullptr : &row->second;
 }
 

@@ -1,5 +1,4 @@
 #include <cfloat>
-#include <cmath>
 #include <numbers>
 
 #include "compiler/decompose/formulas.h"
@@ -301,9 +300,8 @@ OpTable pointwise_ops() {
       {"deg2rad", float_unary([](Value x) { return x * (pi / 180); })},
       {"rad2deg", float_unary([](Value x) { return x * (180 / pi); })},
       {"sinc", float_unary([](Value x) { return where(equal(x, 0), 1, apply(Sin, x * pi) / (x * pi)); })},
-      {"special_ndtr", float_unary([](Value x) { return (1 + apply(Erf, x * (std::numbers::sqrt2 / 2))) * 0.5; })},
-      {"special_entr",
-       float_unary([](Value x) { return where(less(x, 0), -kInfinity, where(equal(x, 0), 0, -x * log(x))); })},
+      {"ndtr", float_unary([](Value x) { return (1 + apply(Erf, x * (std::numbers::sqrt2 / 2))) * 0.5; })},
+      {"entr", float_unary([](Value x) { return where(less(x, 0), -kInfinity, where(equal(x, 0), 0, -x * log(x))); })},
       {"sinh", float_unary(hyperbolic(Sinh))},
       {"cosh", float_unary(hyperbolic(Cosh))},
       {"asinh", float_unary(inverse_hyperbolic(Asinh))},
@@ -314,7 +312,7 @@ OpTable pointwise_ops() {
       {"nextafter", float_binary(of_two(NextAfter))},
       {"logaddexp", float_binary(log_add_exp)},
       {"xlogy", times_logarithm(Log)},
-      {"special_xlog1py", times_logarithm(Log1p)},
+      {"xlog1py", times_logarithm(Log1p)},
   };
   table.merge(comparisons_and_logic());
   for (const ScalarOp op :
@@ -330,16 +328,8 @@ OpTable pointwise_ops() {
                       {"absolute", "abs"},
                       {"sgn", "sign"},
                       {"fix", "trunc"},
-                      {"special_expit", "sigmoid"},
-                      {"special_erf", "erf"},
-                      {"special_erfc", "erfc"},
-                      {"special_exp2", "exp2"},
-                      {"special_expm1", "expm1"},
-                      {"special_log1p", "log1p"},
-                      {"special_logit", "logit"},
-                      {"special_sinc", "sinc"},
-                      {"special_xlogy", "xlogy"},
-                      {"special_gammaln", "lgamma"},
+                      {"expit", "sigmoid"},
+                      {"gammaln", "lgamma"},
                       {"arcsin", "asin"},
                       {"arccos", "acos"},
                       {"arctan", "atan"},

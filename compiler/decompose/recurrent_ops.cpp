@@ -55,7 +55,8 @@ Decomposition one_step(Cell cell) {
   return [cell](OpCall& c) {
     const CellState state = initial_state(c);
     return parts_along(cell(linear(c.tensor("input"), c.tensor("w_ih"), c.optional_tensor("b_ih")),
-                            linear(state[0], c.tensor("w_hh"), c.optional_tensor("b_hh")), state), 1);
+                            linear(state[0], c.tensor("w_hh"), c.optional_tensor("b_hh")), state),
+                       1);
   };
 }
 

@@ -167,12 +167,7 @@ OpTable reduction_ops() {
       // Only an ATen step's sizes can depend on values, and those are checked anyway.
       {"size", [](OpCall&) { return Results{}; }},
   };
-  add_aliases(table, {{"_softmax", "softmax"},
-                      {"_log_softmax", "log_softmax"},
-                      {"special_softmax", "softmax"},
-                      {"special_log_softmax", "log_softmax"},
-                      {"special_logsumexp", "logsumexp"},
-                      {"_local_scalar_dense", "item"}});
+  add_aliases(table, {{"_softmax", "softmax"}, {"_log_softmax", "log_softmax"}, {"_local_scalar_dense", "item"}});
   return table;
 }
 

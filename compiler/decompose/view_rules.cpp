@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <numeric>
 
 namespace kiln::decompose {
 namespace {
@@ -50,11 +49,7 @@ std::int64_t dimension(const ViewCall& call, std::string_view name = "dim") {
   return wrapped(call, integer(call, name));
 }
 
-Dims all_dims(const ViewCall& call) {
-  Dims order(call.base.sizes.size());
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
+Dims all_dims(const ViewCall& call) { return ir::dims_from(0, std::ssize(call.base.sizes)); }
 
 Views in_same_order(const ViewCall& call) {
   if (!agree(count_of(call.sizes.front()), count_of(call.base.sizes))) return std::nullopt;

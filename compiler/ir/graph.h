@@ -107,7 +107,8 @@ struct Convolution {
   Sizes padding;
   std::int64_t groups = 1;
 };
-/// Of [batch, queries, depth], [batch, depth, keys] and [batch, keys, columns]. A fourth operand is added to the scores.
+/// Of [batch, queries, depth], [batch, depth, keys] and [batch, keys, columns]. A fourth operand is added to the
+/// scores.
 struct Attention {
   double scale = 1;
   bool causal = false;

@@ -20,9 +20,6 @@ constexpr std::int64_t kLeastTypical = 24;
 constexpr std::size_t kMostTerms = 512;
 constexpr std::size_t kHighestDegree = 32;
 
-/// The samples only steer shortcuts, so a rare overflow among them is harmless.
-std::int64_t apply_or_zero(Kind kind, std::int64_t a, std::int64_t b) { return apply(kind, a, b).value_or(0); }
-
 std::int64_t apply_exactly(Kind kind, std::int64_t a, std::int64_t b) { return combine(kind, a, b).example(); }
 
 /// A dimension of size 1 broadcasts and has no place in memory order, so it is another program.
@@ -250,7 +247,8 @@ Size Symbols::opaque(Kind kind, Size left, Size right) {
   if (atom.bounds.lowest == atom.bounds.highest) return static_cast<std::int64_t>(atom.bounds.lowest);
   for (std::size_t i = 0; i < atom.samples.size(); ++i) {
     const auto sample = [i](Size size) { return size.is_constant() ? size.example() : size.formula()->samples.at(i); };
-    atom.samples.at(i) = apply_or_zero(kind, sample(left), sample(right));
+    // The samples only steer shortcuts, so a rare overflow among them is harmless.
+    atom.samples.at(i) = apply(kind, sample(left), sample(right)).value_or(0);
   }
   return add_atom(atom);
 }

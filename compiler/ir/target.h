@@ -7,6 +7,8 @@
 
 namespace kiln::ir {
 
+constexpr std::int64_t kCacheLineBytes = 64;
+
 /// All that the compiler knows of a CPU. One generator serves every instruction set through it.
 struct Target {
   std::int64_t vector_bytes = 16;

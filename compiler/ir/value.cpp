@@ -164,6 +164,13 @@ Value move_dim(Value x, std::int64_t from, std::int64_t to) {
   return permute(x, order);
 }
 
+Value split_dim(Value x, std::int64_t dim, Size outer) {
+  Sizes shape = x.shape();
+  shape[dim] /= outer;
+  shape.insert(shape.begin() + dim, outer);
+  return reshape(x, shape);
+}
+
 Value slice(Value x, std::int64_t dim, Size start, Size length, Size step) {
   dim = x.dim(dim);
   Placement layout = Placement::row_major(x.shape());
@@ -286,13 +293,13 @@ Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const
   Gather op{{shape, {}, 0}, {}};
   for (const std::int64_t d : kept) op.layout.strides.push_back(d < 0 ? 0 : strides.at(d));
   op.layout = op.layout.permuted(order);
-  std::vector<NodeId> operands{x.id()};
+  std::vector<Value> operands{x};
   for (std::size_t i = 0; i < dims.size(); ++i) {
     op.axes.push_back({strides.at(x.dim(dims[i])), x.size(dims[i])});
-    operands.push_back(permute(broadcast_to(cast(indices[i], DType::Int64), shape), order).id());
+    operands.push_back(permute(broadcast_to(cast(indices[i], DType::Int64), shape), order));
   }
   const Sizes permuted_shape = op.layout.sizes;
-  return unpermute(make(x.graph(), {std::move(op), x.dtype(), permuted_shape, std::move(operands)}), order);
+  return unpermute(make(std::move(op), permuted_shape, operands), order);
 }
 
 Value index_select(Value x, std::int64_t dim, Value indices) {

@@ -54,6 +54,8 @@ Value reshape(Value x, const Sizes& shape);
 Value permute(Value x, const Dims& order);
 Value transpose(Value x, std::int64_t a, std::int64_t b);
 Value move_dim(Value x, std::int64_t from, std::int64_t to);
+/// Makes two dimensions of one, of which the first has size `outer`.
+Value split_dim(Value x, std::int64_t dim, Size outer);
 Value slice(Value x, std::int64_t dim, Size start, Size length, Size step = 1);
 Value select(Value x, std::int64_t dim, Size index);
 Value unsqueeze(Value x, std::int64_t dim);

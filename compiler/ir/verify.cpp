@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <string>
-#include <utility>
 
 #include "compiler/ir/graph.h"
 #include "compiler/ir/internal_error.h"

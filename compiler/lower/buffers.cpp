@@ -10,8 +10,6 @@
 namespace kiln::lower {
 namespace {
 
-constexpr std::int64_t kCacheLine = 64;
-
 /// Calls `visit(BufferId&)` for each buffer that a step reads or writes.
 template <typename Visit>
 void for_each_buffer(Step& any, const Visit& visit) {
@@ -116,7 +114,7 @@ void elide_copies(Program& program) {
 void reuse_buffers(Program& program) {
   const std::vector<std::size_t> last_uses = find_last_uses(program);
   const auto room = [&](BufferId id) {
-    return ir::round_up(std::max<std::int64_t>(program.buffers[id].bytes.example(), 1), kCacheLine);
+    return ir::round_up(std::max<std::int64_t>(program.buffers[id].bytes.example(), 1), ir::kCacheLineBytes);
   };
   enum class Life : std::uint8_t { Unborn, Live, Dead };
   std::vector<Life> life(program.buffers.size(), Life::Unborn);

@@ -1,7 +1,6 @@
 #include "compiler/lower/draft.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
 #include <tuple>
 
@@ -45,7 +44,7 @@ class DraftAttempt {
   InstrId add(Instr instr) {
     instr.loops |= kernel().loops_of(instr.index);
     for (const InstrId operand : instr.operands) instr.loops |= kernel().body[operand].loops;
-    for (const LoopId loop : instr.over) instr.loops &= ~loop_bit(loop);
+    instr.loops &= ~instr.own_loops();
     kernel().body.push_back(std::move(instr));
     if (kernel().body.size() > kMaxInstrs && !is_void()) outcome_ = Outcome::TooLarge;
     return static_cast<InstrId>(kernel().body.size() - 1);

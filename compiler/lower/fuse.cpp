@@ -4,7 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <unordered_map>
+#include <set>
 #include <unordered_set>
 #include <utility>
 
@@ -122,13 +122,14 @@ class Fuser {
     if (graph_[value].count() < 1) return;
     for (;;) {
       const Group group = gather_group(owner, value);
+      std::set<NodeId> repairs;
+      std::ranges::copy_if(group, std::inserter(repairs, repairs.end()),
+                           [&](NodeId id) { return graph_[id].is<ir::Repair>(); });
       std::optional<Draft> mending;
-      if (const NodeId repair = first_repair(group); repair >= 0) {
-        mending = draft_repair(repair, value, destination, group);
-        if (!mending) {
-          store(repair);
-          continue;
-        }
+      if (repairs.size() == 1) mending = draft_repair(*repairs.begin(), value, destination, group);
+      if (!repairs.empty() && !mending) {
+        store(*repairs.begin());
+        continue;
       }
       std::optional<Draft> draft = draft_in_strip(owner, value, destination, group);
       if (!draft) draft = draft_kernel(graph_, value, destination, group, {});
@@ -149,25 +150,13 @@ class Fuser {
     fusion_.kernels[owner].push_back(std::move(draft));
   }
 
-  [[nodiscard]] NodeId first_repair(const Group& group) const {
-    NodeId first = -1;
-    for (const NodeId id : group) {
-      if (graph_[id].is<ir::Repair>() && (first < 0 || id < first)) first = id;
-    }
-    return first;
-  }
-
   /// The kernel that writes `value` again from the repair's second operand, so that the usual kernel pays nothing for
   /// the choice. Nothing where that takes more than pointwise work.
   [[nodiscard]] std::optional<Draft> draft_repair(NodeId repair, NodeId value, const ir::Placement& destination,
                                                   const Group& group) const {
-    const auto is_another = [&](NodeId id) { return id != repair && graph_[id].is<ir::Repair>(); };
-    const auto is_pointwise = [&](const std::pair<NodeId, InstrId>& site) {
-      return graph_[site.first].is<ir::Pointwise>();
-    };
+    const auto is_pointwise = [&](const auto& site) { return graph_[site.first].template is<ir::Pointwise>(); };
     std::optional<Draft> draft = draft_kernel(graph_, value, destination, group, {}, /*repairs=*/true);
-    if (!draft || std::ranges::any_of(group, is_another) || !std::ranges::all_of(draft->sites, is_pointwise))
-      return std::nullopt;
+    if (!draft || !std::ranges::all_of(draft->sites, is_pointwise)) return std::nullopt;
     draft->condition = graph_.under_reshapes(graph_[repair].operands[2]);
     schedule_loops(draft->kernel, target_);
     return draft;

@@ -23,6 +23,12 @@ bool Affine::operator<(const Affine& other) const {
   });
 }
 
+LoopSet Instr::own_loops() const {
+  LoopSet set = 0;
+  for (const LoopId loop : over) set |= loop_bit(loop);
+  return set;
+}
+
 Size Loop::tiles() const {
   const Size fewest = ceil_div(extent, lanes * rows);
   // A large tile must fit whole.

@@ -64,6 +64,8 @@ struct Instr {
   LoopSet loops = 0;
   /// For a load: a partial vector may be read whole, as the buffer goes on past it.
   bool may_overread = false;
+
+  [[nodiscard]] LoopSet own_loops() const;
 };
 
 /// A loop handles a tile of its range at a time: `lanes` in vectors, or up to `rows` side by side in registers.

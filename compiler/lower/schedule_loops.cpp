@@ -86,11 +86,8 @@ Vectorisation vectorise_reductions(const Kernel& kernel, LoopId outer, std::int6
   for (const auto& [loop, saved] : candidates) {
     const auto clashes = [&](LoopId chosen) {
       const LoopSet both = loop_bit(chosen) | loop_bit(loop);
-      return std::ranges::any_of(kernel.body, [&](const Instr& instr) {
-        LoopSet all = instr.loops;
-        for (const LoopId own : instr.over) all |= loop_bit(own);
-        return (all & both) == both;
-      });
+      return std::ranges::any_of(
+          kernel.body, [&](const Instr& instr) { return ((instr.loops | instr.own_loops()) & both) == both; });
     };
     if (saved <= 0 || std::ranges::any_of(result.loops, clashes)) continue;
     result.loops.push_back(loop);

@@ -1,4 +1,3 @@
-
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -93,13 +92,11 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
   }
   std::ranges::stable_partition(row_levels, [&](const Level& level) { return level.loop != rows; });
 
-  LoopSet depth_loops = 0;
   LoopSet column_loops = 0;
   LoopSet row_loops = 0;
   for (const Level& level : row_levels) row_loops |= loop_bit(level.loop);
-  for (const LoopId loop : reduce.over) depth_loops |= loop_bit(loop);
   for (const Level& level : columns) column_loops |= loop_bit(level.loop);
-  const auto depth_bytes = static_cast<std::int64_t>(kernel.iterations(depth_loops)) * ir::size_of(reduce.dtype);
+  const auto depth_bytes = static_cast<std::int64_t>(kernel.iterations(reduce.own_loops())) * ir::size_of(reduce.dtype);
   const std::int64_t b_bytes = depth_bytes * static_cast<std::int64_t>(kernel.iterations(column_loops));
   // Each block reads all of b. Where b stays in the cache that is cheap, and small blocks keep a nearer still.
   const bool b_is_small = b_bytes <= target.l2_bytes / 2;

@@ -82,7 +82,7 @@ Value expand(const ir::Attention& op, const Sizes& shape, const std::vector<Valu
 
 Value AttentionBlocks::lay_out_keys(Value keys) {
   // An odd number of cache lines from row to row spreads a tile's rows over the cache's sets.
-  const std::int64_t line = 64 / size_of(keys.dtype());
+  const std::int64_t line = ir::kCacheLineBytes / size_of(keys.dtype());
   const Size stride = round_up(keys.size(2) + line, 2 * line) - line;
   const ir::Placement layout{keys.shape(), {keys.size(1) * stride, stride, 1}, 0};
   // The room after the last row lets a tile read whole vectors.

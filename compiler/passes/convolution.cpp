@@ -9,13 +9,6 @@ namespace {
 /// An image with no more channels than this is read where it lies: a copy would cost more than its strides do.
 constexpr std::int64_t kFewChannels = 4;
 
-Value split_dim(Value x, std::int64_t dim, Size outer) {
-  Sizes shape = x.shape();
-  shape[dim] /= outer;
-  shape.insert(shape.begin() + dim, outer);
-  return reshape(x, shape);
-}
-
 /// `image` is [batch, spatial..., channels]. Returns it with the zeros around it that the windows reach.
 Value padded_image(Value image, const Sizes& padding, const ir::Windows& windows) {
   const auto rank = std::ssize(windows.kernel);
@@ -72,8 +65,9 @@ Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Va
   const Value weight = operands.size() > 2 ? filters * reshape(operands[2], by_filter) : filters;
   const Sizes positions(shape.begin() + 1, shape.end() - 1);
   ir::Windows windows{{weight.shape().begin() + 2, weight.shape().end()}, op.stride, op.dilation, positions};
-  const std::int64_t tile =
-      tuning.winograd && allows_winograd(op, filters, windows) ? winograd_tile(shape, image.size(3).typical(), tuning) : 0;
+  const std::int64_t tile = tuning.winograd && allows_winograd(op, filters, windows)
+                                ? winograd_tile(shape, image.size(3).typical(), tuning)
+                                : 0;
   if (tile == 0) {
     const Value patches = windows_of(padded_image(image, op.padding, windows), 1, windows);
     const bool is_depthwise = image.size(-1) == op.groups && weight.size(0) == op.groups;

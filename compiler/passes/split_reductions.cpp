@@ -2,6 +2,7 @@
 #include <ranges>
 #include <utility>
 
+#include "compiler/ir/value.h"
 #include "compiler/passes/passes.h"
 #include "compiler/passes/rewrite.h"
 
@@ -38,10 +39,8 @@ ir::Graph split_reductions(ir::Graph graph) {
     const std::int64_t parts = part_count(result, node);
     if (parts > 1) {
       auto& reduce = std::get<ir::Reduce>(node.op);
-      const ir::Sizes shape{node.count(), parts};
-      const ir::NodeId partial =
-          result.add({ir::Reduce{reduce.op, reduce.extent / parts}, node.dtype, shape, node.operands});
-      node.operands = {result.add({ir::Assemble{{ir::Placement::row_major(shape)}}, node.dtype, shape, {partial}})};
+      const ir::Value all(result, node.operands[0]);
+      node.operands = {stored(make(ir::Reduce{reduce.op, reduce.extent / parts}, {node.count(), parts}, {all})).id()};
       reduce.extent = parts;
     }
     return result.add(std::move(node));

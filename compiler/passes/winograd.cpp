@@ -80,7 +80,7 @@ Value transform_squares(Value x, const Transform& transform) {
 /// Stores [batch, tiles, channels] with a cache line between the points that make up the batch. A transform touches all
 /// of them at once, and a power of two between them would put them all in one set of the cache.
 Value stored_apart(Value x) {
-  constexpr std::int64_t kLine = 16;
+  constexpr std::int64_t kLine = ir::kCacheLineBytes / sizeof(float);
   const Size stride = ir::round_up(x.size(-2) * x.size(-1), 2 * kLine) + kLine;
   const Sizes shape{ir::count_of({x.shape().begin(), x.shape().end() - 2}), x.size(-2), x.size(-1)};
   const ir::Placement layout{shape, {stride, x.size(-1), 1}, 0};
@@ -137,7 +137,8 @@ Value spoiled_bands(Value image, Value gain, std::int64_t tile, Size rows, Size 
 }  // namespace
 
 std::int64_t winograd_tile(const Sizes& shape, std::int64_t input_channels, const Tuning& tuning) {
-  const ir::Shape output{tuning.batch_varies ? 1 : shape[0].typical(), shape[1].typical(), shape[2].typical(), shape[3].typical()};
+  const ir::Shape output{tuning.batch_varies ? 1 : shape[0].typical(), shape[1].typical(), shape[2].typical(),
+                         shape[3].typical()};
   const std::int64_t lanes = tuning.target.lanes(DType::Float32);
   if (input_channels < lanes || output[3] < lanes) return 0;
 

@@ -42,7 +42,9 @@ compiler::Compilation compile_for_this_process(const ir::Recording& recording, c
   };
   compiler::Settings wanted{{codegen::host_target(), settings.winograd, !settings.symbols.empty()},
                             static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
-                            compiling_threads(settings), settings.without_pass, time_stage};
+                            compiling_threads(settings),
+                            settings.without_pass,
+                            time_stage};
   wanted.tuning.target.threads = at::get_num_threads();
   return settings.symbols.empty() ? compile(recording, wanted)
                                   : compile_for_ranges(recording, *settings.symbolic, settings.symbols, wanted);
@@ -70,7 +72,8 @@ struct Plan::Parts {
 
 Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
   compiler::Compilation compiled = compile_for_this_process(recording, settings);
-  auto parts = std::make_unique<Parts>(Parts{settings.memory, {settings.memory, settings.frozen_weights},
+  auto parts = std::make_unique<Parts>(Parts{settings.memory,
+                                             {settings.memory, settings.frozen_weights},
                                              count_ops(recording.trace, compiled.generated),
                                              std::ranges::any_of(recording.nodes, &ir::ObservedNode::random)});
   const std::vector<Anchor> anchors = find_anchors(recording);

@@ -1,11 +1,11 @@
 #include <filesystem>
 
 #include "compiler/codegen/target.h"
+#include "compiler/compile.h"
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/text.h"
 #include "compiler/ir/value.h"
 #include "compiler/lower/program.h"
-#include "compiler/compile.h"
 #include "tests/compiler/agreement.h"
 #include "tests/support/scratch_folder.h"
 

@@ -164,8 +164,7 @@ TEST(Passes, LeavingOutAnyOneKeepsTheInterpretersResult) {
     for (const char* pass :
          {"", "dead_code", "block_attention", "split_reductions", "common_subexpressions", "fold_constants"}) {
       SCOPED_TRACE(model.name + " without " + pass);
-      const runtime::PlanSettings settings{.memory = runtime::make_plan_memory(),
-                                           .without_pass = pass};
+      const runtime::PlanSettings settings{.memory = runtime::make_plan_memory(), .without_pass = pass};
       const runtime::Plan& plan = plans.emplace_back(recorded.recording, settings);
       EXPECT_TRUE(plan.op_counts().aten.empty());
       expect_agreement(plan.run(inputs, recorded.captures, 0).outputs, expected, kModelRoundings);
