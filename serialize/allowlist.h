@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 namespace kiln::serialize {
 

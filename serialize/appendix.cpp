@@ -3,9 +3,9 @@
 #include <map>
 #include <utility>
 
-#include "serialize/bytes.h"
-#include "serialize/errors.h"
-#include "serialize/text.h"
+#include "serialize/support/bytes.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/text.h"
 #include "serialize/torch_file/writer.h"
 
 namespace kiln::serialize {

@@ -4,7 +4,7 @@
 #include <torch/serialize/output-archive.h>
 
 #include "serialize/archive_layout.h"
-#include "serialize/errors.h"
+#include "serialize/support/errors.h"
 
 namespace kiln::serialize {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "serialize/contents.h"
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 namespace torch::serialize {
 class InputArchive;

@@ -6,9 +6,9 @@
 
 #include "serialize/allowlist.h"
 #include "serialize/appendix.h"
-#include "serialize/errors.h"
 #include "serialize/program/program.h"
-#include "serialize/text.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/text.h"
 
 namespace kiln::serialize {
 namespace {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 namespace kiln::serialize {
 

@@ -4,10 +4,10 @@
 
 #include "serialize/appendix.h"
 #include "serialize/archive_layout.h"
-#include "serialize/errors.h"
 #include "serialize/io/file_error.h"
-#include "serialize/limits.h"
-#include "serialize/text.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/limits.h"
+#include "serialize/support/text.h"
 #include "serialize/torch_file/foreign.h"
 #include "serialize/torch_file/reader.h"
 #include "serialize/torch_file/writer.h"

@@ -4,7 +4,7 @@
 #include <iosfwd>
 
 #include "serialize/contents.h"
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 namespace kiln::serialize {
 

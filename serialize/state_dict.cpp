@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "serialize/file.h"
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 
 namespace kiln {
 namespace {

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "compiler/ir/dtype.h"
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 
 namespace kiln::tools {
 

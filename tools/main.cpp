@@ -5,7 +5,7 @@
 #include <iostream>
 #include <map>
 
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 #include "tools/commands.h"
 
 namespace kiln::tools {

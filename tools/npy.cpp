@@ -9,9 +9,9 @@
 #include <numeric>
 #include <span>
 
-#include "serialize/bytes.h"
-#include "serialize/layout.h"
-#include "serialize/text.h"
+#include "serialize/support/bytes.h"
+#include "serialize/support/layout.h"
+#include "serialize/support/text.h"
 
 namespace kiln::tools {
 namespace {

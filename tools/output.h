@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 
 namespace kiln::tools {
 

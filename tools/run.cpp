@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "runtime/sizes/describe.h"
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 #include "tools/commands.h"
 #include "tools/saved_model.h"
 #include "tools/tensor_files.h"

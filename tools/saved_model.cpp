@@ -21,7 +21,7 @@
 #include "runtime/sizes/ranges.h"
 #include "serialize/allowlist.h"
 #include "serialize/file.h"
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 #include "tools/conversion.h"
 #include "tools/tensor_files.h"
 #include "tools/trace_text.h"

@@ -9,7 +9,7 @@
 
 #include "serialize/io/atomic_file.h"
 #include "serialize/io/descriptor.h"
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 #include "serialize/zip/reader.h"
 #include "tools/npy.h"
 #include "tools/trace_text.h"

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "runtime/sizes/describe.h"
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 
 namespace kiln::tools {
 namespace {

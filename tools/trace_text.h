@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 namespace kiln::tools {
 

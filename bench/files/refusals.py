@@ -13,7 +13,7 @@ import kiln
 from ..support.arguments import Parser
 from ..support.machine import in_new_process, memory_bytes
 
-# Just under those of serialize/limits.h.
+# Just under those of serialize/support/limits.h.
 OPCODES = 3_999_000
 JSON_VALUES = 3_999_000
 PROGRAM_BYTES = (64 << 20) - 2000

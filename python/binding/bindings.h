@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "python/binding/torch_bridge.h"
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 /// The parts of the extension module, each in a file of its own.
 namespace kiln::python {

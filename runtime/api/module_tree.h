@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 namespace kiln::runtime {
 

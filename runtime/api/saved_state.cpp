@@ -9,7 +9,7 @@
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
 #include "serialize/allowlist.h"
-#include "serialize/limits.h"
+#include "serialize/support/limits.h"
 
 namespace kiln::runtime {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "runtime/engine/engine.h"
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 /// Between what an engine holds and what a file does.
 namespace kiln::runtime {

@@ -6,7 +6,7 @@
 
 #include <istream>
 
-#include "serialize/errors.h"
+#include "serialize/support/errors.h"
 
 namespace kiln::serialize {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "serialize/errors.h"
-#include "serialize/text.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/text.h"
 
 namespace kiln::serialize::pickle {
 namespace {

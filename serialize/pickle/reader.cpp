@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "serialize/bytes.h"
-#include "serialize/limits.h"
+#include "serialize/support/bytes.h"
+#include "serialize/support/limits.h"
 
 namespace kiln::serialize::pickle {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "serialize/bytes.h"
+#include "serialize/support/bytes.h"
 
 namespace kiln::serialize::pickle {
 

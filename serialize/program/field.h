@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "serialize/errors.h"
-#include "serialize/text.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/text.h"
 
 namespace kiln::serialize {
 

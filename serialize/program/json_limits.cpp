@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "serialize/errors.h"
-#include "serialize/limits.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/limits.h"
 
 namespace kiln::serialize {
 namespace {

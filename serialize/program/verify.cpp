@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "compiler/ir/open_sizes.h"
-#include "serialize/errors.h"
-#include "serialize/layout.h"
-#include "serialize/limits.h"
-#include "serialize/text.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/layout.h"
+#include "serialize/support/limits.h"
+#include "serialize/support/text.h"
 
 namespace kiln::serialize {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "serialize/state.h"
+#include "serialize/program/state.h"
 
 /// The structure that format 1 promises. Each function throws `FormatError` where it is broken.
 namespace kiln::serialize {

@@ -5,12 +5,12 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "serialize/errors.h"
 #include "serialize/program/json_limits.h"
 #include "serialize/program/program.h"
 #include "serialize/program/spelling.h"
 #include "serialize/program/verify.h"
-#include "serialize/text.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/text.h"
 
 namespace kiln::serialize {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <cctype>
 
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 #include "serialize/torch_file/reader.h"
 
 namespace kiln::serialize {

@@ -8,10 +8,10 @@
 #include <optional>
 
 #include "compiler/ir/dtype.h"
-#include "serialize/errors.h"
-#include "serialize/layout.h"
-#include "serialize/limits.h"
-#include "serialize/text.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/layout.h"
+#include "serialize/support/limits.h"
+#include "serialize/support/text.h"
 #include "serialize/torch_file/foreign.h"
 #include "serialize/torch_file/storage_class.h"
 #include "serialize/zip/records.h"

@@ -6,9 +6,9 @@
 #include <memory>
 #include <new>
 
-#include "serialize/bytes.h"
-#include "serialize/limits.h"
-#include "serialize/text.h"
+#include "serialize/support/bytes.h"
+#include "serialize/support/limits.h"
+#include "serialize/support/text.h"
 #include "serialize/zip/records.h"
 
 namespace kiln::serialize {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "serialize/bytes.h"
+#include "serialize/support/bytes.h"
 #include "serialize/zip/records.h"
 
 namespace kiln::serialize {

@@ -1,6 +1,6 @@
 #include <zlib.h>
 
-#include "serialize/limits.h"
+#include "serialize/support/limits.h"
 #include "serialize/zip/writer.h"
 #include "tests/serialize/samples.h"
 

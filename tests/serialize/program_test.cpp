@@ -1,7 +1,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "serialize/allowlist.h"
-#include "serialize/limits.h"
+#include "serialize/support/limits.h"
 #include "tests/serialize/samples.h"
 
 namespace kiln::serialize {

@@ -1,4 +1,4 @@
-#include "serialize/text.h"
+#include "serialize/support/text.h"
 
 #include <array>
 #include <bit>

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "serialize/errors.h"
+#include "serialize/support/errors.h"
 
 namespace kiln::serialize {
 

@@ -1,9 +1,9 @@
-#include "serialize/layout.h"
+#include "serialize/support/layout.h"
 
 #include <algorithm>
 
-#include "serialize/errors.h"
-#include "serialize/limits.h"
+#include "serialize/support/errors.h"
+#include "serialize/support/limits.h"
 
 namespace kiln::serialize {
 
