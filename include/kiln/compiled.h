@@ -74,8 +74,9 @@ class KILN_API CompiledImpl : public torch::nn::Module {
   /// By the names that `signatures` lists.
   std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
 
-  /// Traces and compiles for such inputs under `no_grad`, and packs the weights, without any effect on the model, the
-  /// inputs or the random generator. The trace is kept for saving whatever `Options::max_plans` is.
+  /// Traces and compiles for such inputs under `no_grad`, and packs the weights. Writes to the inputs and the buffers
+  /// are taken back, as are random draws. What the model does only once stays, and so does an assignment to a C++
+  /// member. The trace is kept for saving whatever `Options::max_plans` is.
   void warm_up(const std::vector<at::Tensor>& inputs);
   /// The same for each stored signature in the current mode, and for all of its ranges. Sides of value guards that
   /// neither zeros nor ones reach are compiled on their first call.

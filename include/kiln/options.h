@@ -4,7 +4,7 @@ namespace kiln {
 
 /// How a model is compiled and run. Options are saved with it.
 struct Options {
-  /// Promises that weights kiln cannot watch, such as those in shared memory, do not change behind its back.
+  /// Promises that no weight changes through memory that is shared, mapped or borrowed, so that none is checksummed.
   bool frozen_weights = false;
   /// Throws `NotTraceable` where a call would otherwise run the original.
   bool strict = false;
