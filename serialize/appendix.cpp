@@ -1,7 +1,6 @@
 #include "serialize/appendix.h"
 
 #include <map>
-#include <utility>
 
 #include "serialize/support/bytes.h"
 #include "serialize/support/errors.h"

@@ -40,12 +40,6 @@ double percentile(const std::vector<double>& sorted, std::size_t percent) {
   return sorted[sorted.size() * percent / 100];
 }
 
-std::vector<runtime::StepTime> time_steps(const std::function<void()>& call, double seconds) {
-  runtime::StepProfiler profiler;
-  time_calls(call, seconds);
-  return profiler.steps();
-}
-
 struct Measurements {
   std::string signature;
   int threads = 0;
@@ -71,7 +65,9 @@ Measurements measure(const CallOptions& options, double seconds) {
   measured.first_call = milliseconds_since(call_start);
   time_calls(call, seconds / 10);
   measured.calls = time_calls(call, seconds);
-  measured.steps = time_steps(call, seconds / 4);
+  runtime::StepProfiler profiler;
+  time_calls(call, seconds / 4);
+  measured.steps = profiler.steps();
 
   measured.signature = state.name + runtime::describe(*prepared.trace);
   const ir::Trace& trace = prepared.trace->trace;

@@ -4,7 +4,6 @@
 
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <string>
 
 #include "serialize/support/text.h"
 

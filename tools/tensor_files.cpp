@@ -2,13 +2,12 @@
 
 #include <kiln/error.h>
 
-#include <algorithm>
 #include <fstream>
 #include <map>
 #include <sstream>
 
 #include "serialize/io/atomic_file.h"
-#include "serialize/io/descriptor.h"
+#include "serialize/io/file_error.h"
 #include "serialize/support/text.h"
 #include "serialize/zip/reader.h"
 #include "tools/npy.h"

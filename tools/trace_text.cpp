@@ -10,15 +10,7 @@
 namespace kiln::tools {
 namespace {
 
-template <typename Items, typename Describe>
-std::string joined(const Items& items, const Describe& describe) {
-  std::string text;
-  for (const auto& item : items) text += (&item == &*items.begin() ? "" : ", ") + describe(item);
-  return text;
-}
-
-std::string argument_text(const ir::Argument& argument) { return runtime::describe(argument); }
-std::string value_text(ir::ValueId id) { return argument_text({ir::ValueRef{id}}); }
+std::string value_text(ir::ValueId id) { return runtime::describe(ir::Argument{ir::ValueRef{id}}); }
 
 /// One line of a trace's listing, and one box of its picture.
 struct Statement {
@@ -30,19 +22,21 @@ struct Statement {
 
 Statement statement_of(const ir::TraceNode& node, const ir::Trace& trace) {
   Statement statement{.is_op = true};
-  const std::string arguments = joined(node.arguments, [&](const ir::NamedArgument& argument) {
+  std::vector<std::string> arguments;
+  for (const ir::NamedArgument& argument : node.arguments) {
     ir::for_each_value(argument.value, [&](ir::ValueId id) { statement.uses.push_back(id); });
-    return argument.name + "=" + runtime::describe(argument.value, trace.symbols);
-  });
+    arguments.push_back(argument.name + "=" + runtime::describe(argument.value, trace.symbols));
+  }
+  std::vector<std::string> results;
   for (const ir::Argument& result : node.results) {
     ir::for_each_value(result, [&](ir::ValueId id) { statement.defines.push_back(id); });
+    results.push_back(runtime::describe(result));
   }
-  const std::string results = joined(node.results, argument_text);
-  statement.text = node.op + "(" + arguments + ")";
+  statement.text = node.op + "(" + c10::Join(", ", arguments) + ")";
   if (!statement.defines.empty()) {
-    statement.text = results + " = " + statement.text;
+    statement.text = listed(results) + " = " + statement.text;
   } else if (!results.empty()) {
-    statement.text = "guard " + statement.text + " == " + results;
+    statement.text = "guard " + statement.text + " == " + listed(results);
   }
   if (!node.grad_enabled) statement.text += " under no_grad";
   return statement;

@@ -8,42 +8,30 @@
 namespace kiln::decompose {
 namespace {
 
-/// The tensors are [..., heads, length, depth].
-struct Attention {
-  Value query;
-  Value key;
-  Value value;
-  double scale = 1;
-  /// Added to the scores, or true where a key may be seen.
-  std::optional<Value> mask;
-  bool causal = false;
-};
-
-Value attend(const Attention& in) {
-  const DType dtype = floating(in.query).dtype();
-  support_only(in.key.dtype() == dtype && in.value.dtype() == dtype);
-  const Size queries = in.query.size(-2);
-  const Size keys = in.key.size(-2);
+/// The tensors are [..., heads, length, depth]. The mask is added to the scores, or is true where a key may be seen.
+Value attend(Value query, Value key, Value value, const ir::Attention& op, std::optional<Value> mask = std::nullopt) {
+  const DType dtype = floating(query).dtype();
+  support_only(key.dtype() == dtype && value.dtype() == dtype);
+  const Size queries = query.size(-2);
+  const Size keys = key.size(-2);
   Sizes batch;
-  for (const Value& x : {in.query, in.key, in.value})
+  for (const Value& x : {query, key, value})
     batch = ir::broadcast_shapes(batch, {x.shape().begin(), x.shape().end() - 2});
   const auto flattened = [&](Value x, Size rows, Size columns) {
     return reshape(broadcast_to(x, batch_shape(batch, rows, columns)), {count_of(batch), rows, columns});
   };
 
-  std::vector<Value> operands{flattened(in.query, queries, in.query.size(-1)),
-                              transpose(flattened(in.key, keys, in.key.size(-1)), 1, 2),
-                              flattened(in.value, keys, in.value.size(-1))};
-  if (in.mask) {
-    const Value bias =
-        in.mask->dtype() == DType::Bool ? where(*in.mask, 0, constant(in.query.graph(), -kInfinity, dtype)) : *in.mask;
+  std::vector<Value> operands{flattened(query, queries, query.size(-1)),
+                              transpose(flattened(key, keys, key.size(-1)), 1, 2),
+                              flattened(value, keys, value.size(-1))};
+  if (mask) {
+    const Value bias = mask->dtype() == DType::Bool ? where(*mask, 0, constant(key.graph(), -kInfinity, dtype)) : *mask;
     const Sizes whole = batch_shape(batch, queries, keys);
     support_only(bias.dtype() == dtype && agree(ir::broadcast_shapes(bias.shape(), whole), whole));
     operands.push_back(flattened(bias, queries, keys));
   }
-  const Size columns = in.value.size(-1);
-  const Value result = make(ir::Attention{in.scale, in.causal}, {count_of(batch), queries, columns}, operands);
-  return reshape(result, batch_shape(batch, queries, columns));
+  const Size columns = value.size(-1);
+  return reshape(make(op, {count_of(batch), queries, columns}, operands), batch_shape(batch, queries, columns));
 }
 
 /// Gives each of the query's heads its group's key or value, as a view.
@@ -57,15 +45,12 @@ Value share_heads(Value x, Size heads) {
 
 Results scaled_dot_product_attention(OpCall& call) {
   support_only(call.real("dropout_p") == 0);
-  Attention in{call.tensor("query"), call.tensor("key"), call.tensor("value")};
-  in.scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(static_cast<double>(in.query.size(-1).fixed()));
-  in.mask = call.optional_tensor("attn_mask");
-  in.causal = call.flag("is_causal");
-  if (call.flag("enable_gqa")) {
-    in.key = share_heads(in.key, in.query.size(-3));
-    in.value = share_heads(in.value, in.query.size(-3));
-  }
-  return attend(in);
+  const Value query = call.tensor("query");
+  const auto for_each_head = [&](Value x) { return call.flag("enable_gqa") ? share_heads(x, query.size(-3)) : x; };
+  const Value key = for_each_head(call.tensor("key"));
+  const Value value = for_each_head(call.tensor("value"));
+  const double scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(query.size(-1).fixed());
+  return attend(query, key, value, {scale, call.flag("is_causal")}, call.optional_tensor("attn_mask"));
 }
 
 /// True where the fast paths hide a key, to broadcast against [batch, heads, queries, keys].
@@ -88,17 +73,18 @@ std::vector<Value> multi_head(const OpCall& call, const std::array<Value, 3>& in
     return transpose(
         reshape(linear(inputs.at(i), part("qkv_weight"), part("qkv_bias")), {shape[0], shape[1], heads, depth}), 1, 2);
   };
-  const Attention in{projected(0), projected(1), projected(2), 1 / std::sqrt(static_cast<double>(depth))};
+  const auto [query, key, value] = std::array{projected(0), projected(1), projected(2)};
+  const double scale = 1 / std::sqrt(depth);
   const auto output_of = [&](Value mixed) {
     return linear(reshape(transpose(mixed, 1, 2), shape), call.tensor("proj_weight"), call.tensor("proj_bias"));
   };
-  if (!call.has("mask") && !call.flag("need_weights")) return {output_of(attend(in))};
+  if (!call.has("mask") && !call.flag("need_weights")) return {output_of(attend(query, key, value, {scale}))};
 
   // On these paths a row that may see no key gives NaN, as a plain softmax does.
-  Value scores = matrix_product(in.query, transpose(in.key, -1, -2)) * in.scale;
+  Value scores = matrix_product(query, transpose(key, -1, -2)) * scale;
   if (call.has("mask")) scores = where(hidden_keys(call), -kInfinity, scores);
   const Value weights = softmax(scores, {-1});
-  std::vector<Value> results{output_of(matrix_product(weights, in.value))};
+  std::vector<Value> results{output_of(matrix_product(weights, value))};
   if (call.flag("need_weights")) results.push_back(call.flag("average_attn_weights") ? mean(weights, {1}) : weights);
   return results;
 }

@@ -1,13 +1,11 @@
 #include "compiler/lower/program.h"
 
 #include <algorithm>
-
 #include <map>
 #include <utility>
 
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/overloaded.h"
-
 #include "compiler/lower/buffers.h"
 #include "compiler/lower/fuse.h"
 #include "compiler/lower/parallel_steps.h"

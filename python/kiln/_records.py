@@ -13,7 +13,7 @@ import torch
 
 from ._C import TreeKind
 from ._errors import FormatError
-from ._guards.namespace import instance_dict, slot_values, slots_of
+from ._guards.namespace import held_by, instance_dict
 
 
 class Parts(NamedTuple):
@@ -106,7 +106,7 @@ def split(value: Any) -> Parts | None:
         in_step = all(item is dict.get(value, name) for name, item in vars(value).items())
         return _mutable(TreeKind.RECORD, cls, dict(value.items())) if in_step else None
     if _is_plain_dataclass(cls):
-        return _mutable(TreeKind.RECORD, cls, (instance_dict(value) or {}) | slot_values(value, slots_of(cls)))
+        return _mutable(TreeKind.RECORD, cls, held_by(value))
     return None
 
 
@@ -120,23 +120,18 @@ def _mutable(kind: int, cls: type, items: dict[Any, Any]) -> Parts:
 
 
 def contents(container: Any) -> object:
-    """What a container holds now, in a form that stays as it is."""
+    """The keys and values that a container holds now, in a form that stays as it is."""
     if type(container) is list:
-        return tuple(container)
+        return (), tuple(container)
     if type(container) is dict:
-        return tuple(container.items())
+        return tuple(container), tuple(container.values())
     parts = split(container)
     return parts and (parts.keys, parts.children)
 
 
 def restore(container: Any, earlier: Any) -> None:
     """Takes what `contents` gave."""
-    if type(container) is list:
-        refill(container, [], earlier)
-    elif type(container) is dict:
-        refill(container, [key for key, _ in earlier], [item for _, item in earlier])
-    else:
-        refill(container, *earlier)
+    refill(container, *earlier)
 
 
 def refill(container: Any, keys: list[Any], children: list[Any]) -> Any:

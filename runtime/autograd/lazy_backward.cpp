@@ -10,6 +10,7 @@
 
 #include "runtime/plan/holders.h"
 #include "runtime/plan/interpreter.h"
+#include "runtime/plan/tensors.h"
 #include "runtime/sizes/specs.h"
 
 namespace kiln::runtime {
@@ -148,10 +149,6 @@ class FailingBackward final : public Node {
 };
 
 }  // namespace
-
-std::int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor.unsafeGetTensorImpl()->version_counter().current_version();
-}
 
 void attach_lazy_backward(std::shared_ptr<const ir::GuardedTrace> guarded, std::span<const at::Tensor> inputs,
                           std::span<const at::Tensor> captures, const std::vector<bool>& wanted,

@@ -2,7 +2,6 @@
 
 #include <ATen/core/TensorBody.h>
 
-#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -11,9 +10,6 @@
 #include "compiler/ir/signature.h"
 
 namespace kiln::runtime {
-
-/// How often autograd has seen the tensor written; 0 for one made in inference mode, which keeps no count.
-std::int64_t version_of(const at::Tensor& tensor);
 
 /// Gives the `wanted` outputs, which have no history, a backward that replays the trace under autograd if it is asked.
 void attach_lazy_backward(std::shared_ptr<const ir::GuardedTrace> guarded, std::span<const at::Tensor> inputs,

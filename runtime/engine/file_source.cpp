@@ -9,6 +9,7 @@
 #include "runtime/engine/declared.h"
 #include "runtime/engine/replay.h"
 #include "runtime/engine/source.h"
+#include "runtime/plan/tensors.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
 

@@ -13,11 +13,8 @@ namespace {
 
 bool lies_as_recorded(const at::Tensor& tensor, const ir::ObservedValue& value) {
   if (tensor.numel() == 0) return true;
-  for (std::size_t d = 0; d < value.layout.sizes.size(); ++d) {
-    if (value.layout.sizes[d] != 1 && tensor.strides()[d] != value.layout.strides[d]) return false;
-  }
-  return tensor.storage_offset() == value.layout.offset && tensor.is_conj() == value.conjugated &&
-         tensor.is_neg() == value.negated;
+  return lies_as(tensor, value.layout) && tensor.storage_offset() == value.layout.offset &&
+         tensor.is_conj() == value.conjugated && tensor.is_neg() == value.negated;
 }
 
 /// A storage of the call's own in which `tensor` lies as recorded. That is usually the tensor's, but an op may choose

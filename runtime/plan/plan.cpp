@@ -14,6 +14,7 @@
 #include "compiler/ir/internal_error.h"
 #include "runtime/plan/folds.h"
 #include "runtime/plan/instances.h"
+#include "runtime/plan/tensors.h"
 #include "runtime/record/draw_log.h"
 #include "runtime/support/fork_safety.h"
 
@@ -48,14 +49,6 @@ compiler::Compilation compile_for_this_process(const ir::Recording& recording, c
   wanted.tuning.target.threads = at::get_num_threads();
   return settings.symbols.empty() ? compile(recording, wanted)
                                   : compile_for_ranges(recording, *settings.symbolic, settings.symbols, wanted);
-}
-
-bool lies_as(const at::Tensor& tensor, const ir::Layout& layout) {
-  if (tensor.sizes() != layout.sizes) return false;
-  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
-    if (layout.sizes[d] != 1 && tensor.strides()[d] != layout.strides[d]) return false;
-  }
-  return true;
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include "runtime/plan/profile.h"
 
-#include <iomanip>
-#include <sstream>
 #include <utility>
+
+#include "runtime/support/decimals.h"
 
 namespace kiln::runtime {
 namespace {
@@ -27,19 +27,14 @@ void StepProfiler::add(const StepInfo& step, double seconds) {
 std::string to_text(const std::vector<StepTime>& steps) {
   double total = 0;
   for (const StepTime& step : steps) total += step.seconds;
-  std::ostringstream text;
-  text << "        us   share  GFLOP/s  step\n" << std::fixed << std::setprecision(1);
+  std::string text = "        us   share  GFLOP/s  step\n";
   for (const StepTime& step : steps) {
     const double seconds = step.seconds / static_cast<double>(step.calls);
-    text << std::setw(10) << seconds * 1e6 << std::setw(7) << 100 * step.seconds / total << '%' << std::setw(9);
-    if (step.flops > 0) {
-      text << step.flops / seconds / 1e9;
-    } else {
-      text << "";
-    }
-    text << "  " << (step.generated ? "" : "ATen: ") << step.label << '\n';
+    text += with_decimals(seconds * 1e6, 1, 10) + with_decimals(100 * step.seconds / total, 1, 7) + "%";
+    text += step.flops > 0 ? with_decimals(step.flops / seconds / 1e9, 1, 9) : std::string(9, ' ');
+    text += (step.generated ? "  " : "  ATen: ") + step.label + "\n";
   }
-  return text.str();
+  return text;
 }
 
 }  // namespace kiln::runtime

@@ -39,4 +39,12 @@ at::Tensor tensor_in(c10::Storage storage, const ir::ObservedValue& value, std::
   return tensor;
 }
 
+bool lies_as(const at::Tensor& tensor, const ir::Layout& layout) {
+  if (tensor.sizes() != layout.sizes) return false;
+  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
+    if (layout.sizes[d] != 1 && tensor.strides()[d] != layout.strides[d]) return false;
+  }
+  return true;
+}
+
 }  // namespace kiln::runtime

@@ -9,6 +9,7 @@
 #include "runtime/plan/fingerprint.h"
 #include "runtime/plan/holders.h"
 #include "runtime/plan/mappings.h"
+#include "runtime/plan/tensors.h"
 
 namespace kiln::runtime {
 
@@ -36,11 +37,6 @@ class WeightWatch {
  private:
   friend class WeightWatches;
   struct Shared;
-
-  static std::uint32_t version_of(const at::Tensor& tensor) {
-    const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
-    return counter.enabled() ? counter.current_version() : 0;
-  }
 
   /// Whether the tensor is where it was, and has the version that it had. Only then may `bytes_` be read.
   [[nodiscard]] bool is_in_place(const at::Tensor& tensor) const {

@@ -17,9 +17,7 @@ std::string comma_separated(const std::vector<Item>& items, const Describe& desc
   return text;
 }
 
-std::string describe_shape(const ir::Shape& shape) {
-  return "[" + comma_separated(shape, [](std::int64_t size, std::size_t) { return std::to_string(size); }) + "]";
-}
+std::string describe_shape(const ir::Shape& shape) { return "[" + c10::Join(", ", shape) + "]"; }
 
 std::string describe_dtype(ir::DType dtype) {
   const bool is_known = ir::dtype_numbered(static_cast<int>(dtype)).has_value();

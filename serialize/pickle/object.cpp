@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 
 #include "serialize/support/errors.h"
 #include "serialize/support/text.h"
@@ -65,32 +66,19 @@ const Object* Object::find(std::string_view key) const {
 }
 
 std::string Object::description() const {
-  switch (kind_) {
-    case Kind::None:
-      return "None";
-    case Kind::Bool:
-      return "a bool";
-    case Kind::Integer:
-      return "an integer";
-    case Kind::Text:
-      return "a string";
-    case Kind::Bytes:
-      return "bytes";
-    case Kind::Tuple:
-    case Kind::List:
-      return "a sequence of " + std::to_string(items().size());
-    case Kind::Dict:
-      return "a dict";
-    case Kind::Global:
-      return "the name " + global_name(*this);
-    case Kind::Call:
-      return items()[0]->kind() == Kind::Global ? "an object made by " + global_name(*items()[0]) : "an object";
-    case Kind::PersistentId:
-      return "a storage";
-    case Kind::Other:
-      break;
-  }
-  return "a number or a set";
+  if (kind_ == Kind::Tuple || kind_ == Kind::List) return "a sequence of " + std::to_string(items().size());
+  if (kind_ == Kind::Global) return "the name " + global_name(*this);
+  if (kind_ == Kind::Call && items()[0]->kind() == Kind::Global) return "an object made by " + global_name(*items()[0]);
+  static const std::map<Kind, const char*> names{{Kind::None, "None"},
+                                                 {Kind::Bool, "a bool"},
+                                                 {Kind::Integer, "an integer"},
+                                                 {Kind::Text, "a string"},
+                                                 {Kind::Bytes, "bytes"},
+                                                 {Kind::Dict, "a dict"},
+                                                 {Kind::Call, "an object"},
+                                                 {Kind::PersistentId, "a storage"},
+                                                 {Kind::Other, "a number or a set"}};
+  return names.at(kind_);
 }
 
 void Object::fail_expecting(const char* what, const char* expected) const {

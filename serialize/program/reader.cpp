@@ -10,11 +10,6 @@
 namespace kiln::serialize {
 namespace {
 
-nlohmann::json parse_program(std::string_view text) {
-  check_json_limits(text);
-  return nlohmann::json::parse(text);
-}
-
 std::int32_t read_id(const Field& field) { return field.integer<std::int32_t>(); }
 
 /// A signature holds the sizes and strides of one call, in which the format would allow expressions too.
@@ -106,13 +101,12 @@ std::vector<bool> read_modes(const Field& field) {
 }
 
 ir::Signature read_signature(const Field& field) {
-  const auto read_position = [](const Field& item) { return item.integer<std::int32_t>(); };
   return {.arguments = read_tree(field.member("arguments")),
           .inputs = field.member("inputs").each(read_input),
           .overlaps = field.member("overlaps").each(read_overlap),
           .training = read_modes(field.member("modes")),
           .default_dtype = read_dtype(field.member("default_dtype")),
-          .distinct_inputs = field.has("distinct_inputs") ? field.member("distinct_inputs").each(read_position)
+          .distinct_inputs = field.has("distinct_inputs") ? field.member("distinct_inputs").each(read_id)
                                                           : std::vector<std::int32_t>()};
 }
 
@@ -177,7 +171,8 @@ Options read_options(const Field& field) {
 }  // namespace
 
 Program read_program(std::string_view text) {
-  const nlohmann::json document = parse_program(text);
+  check_json_limits(text);
+  const auto document = nlohmann::json::parse(text);
   const Field root(document);
 
   Program program;

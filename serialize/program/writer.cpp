@@ -1,10 +1,9 @@
 #include <torch/version.h>
 
-#include <array>
 #include <bit>
-#include <charconv>
 #include <nlohmann/json.hpp>
 
+#include "compiler/ir/text.h"
 #include "serialize/program/json_limits.h"
 #include "serialize/program/program.h"
 #include "serialize/program/spelling.h"
@@ -25,10 +24,7 @@ json write_each(const Items& items, const Write& write) {
 }
 
 /// As text, since JSON has no NaN or infinity and many parsers lose the sign of zero. It reads back exactly.
-std::string write_float(double value) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
-}
+std::string write_float(double value) { return ir::to_text(ir::Number(value)); }
 
 json write_expression(const ir::Expression& expression) {
   using Kind = ir::Expression::Kind;

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._guards.namespace import instance_dict, slot_values, slots_of
+from .._guards.namespace import cells_of, held_by, instance_dict, slots_of
 from .._wrapper.assignment import KEY
 from .._wrapper.base import Wrapper
 from .._wrapper.host import owner_module
@@ -94,20 +94,7 @@ def members_of(holder: Any) -> dict[Any, Any]:
         # A hook's key is a number that differs between instances, so its position names it.
         code = {name: list(vars(holder)[name].values()) for name in _HOOKS if vars(holder).get(name)}
         return own | tables | code | dict(holder._modules.items())
-    if issubclass(cls, dict):
-        return dict(dict.items(holder))
-    if issubclass(cls, list | tuple | collections.deque):
-        return dict(enumerate(holder))
-    if cls is types.MethodType:
-        return {"__self__": holder.__self__}
-    if cls is functools.partial:
-        return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
-    if cls is types.FunctionType:
-        variables = {name: cell.cell_contents for name, cell in _cells_of(holder).items() if cell != types.CellType()}
-        return variables | {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
-    if issubclass(cls, _NOT_THE_MODELS):
-        return {}
-    return (instance_dict(holder) or {}) | slot_values(holder, slots_of(cls))
+    return {} if issubclass(cls, _NOT_THE_MODELS) else held_by(holder)
 
 
 def setter_of(holder: Any, step: Any) -> Callable[[Any], None] | None:
@@ -119,7 +106,7 @@ def setter_of(holder: Any, step: Any) -> Callable[[Any], None] | None:
     if issubclass(cls, list | collections.deque):
         return functools.partial(holder.__setitem__, step) if step in range(len(holder)) else None
     if cls is types.FunctionType:
-        cell = _cells_of(holder).get(step)
+        cell = cells_of(holder).get(step)
         return None if cell is None else functools.partial(setattr, cell, "cell_contents")
     if step in slots_of(cls):
         return functools.partial(slots_of(cls)[step].__set__, holder)
@@ -132,7 +119,3 @@ def setter_of(holder: Any, step: Any) -> Callable[[Any], None] | None:
 
 def name_of(path: Path) -> str:
     return "".join(f".{step}" if isinstance(step, str) else f"[{step!r}]" for step in path).removeprefix(".")
-
-
-def _cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

@@ -7,7 +7,7 @@ import types
 from typing import Any, NamedTuple
 
 from .. import _C
-from .checks import MISSING, Cell, Check, Entries, Items, Probe
+from .checks import MISSING, Cell, Check, Entries, Items, Probe, select
 
 
 class Change(NamedTuple):
@@ -43,11 +43,16 @@ def is_unset(value: object) -> bool:
     return value is MISSING or value is None or isinstance(value, bool)
 
 
+def is_or_holds(value: Any, *classes: type) -> bool:
+    items = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
+    return any(isinstance(item, classes) for item in (value, *items))
+
+
 def differences(check: Check) -> dict[Any, tuple[Any, Any]]:
     """What the check expects and what it would find now, by key or position, where the two differ."""
     pairs: dict[Any, tuple[Any, Any]] = {}
     if isinstance(check, Entries):
-        now = _entries_now(check)
+        now = select(check.mapping, check.keys, check.inverted)
         pairs = {key: (check.expected.get(key, MISSING), now.get(key, MISSING)) for key in (*check.expected, *now)}
     elif isinstance(check, Items | Cell):
         items = list.__iter__(check.items) if isinstance(check, Items) else gc.get_referents(check.cell)
@@ -57,10 +62,6 @@ def differences(check: Check) -> dict[Any, tuple[Any, Any]]:
         with contextlib.suppress(AttributeError):
             pairs = {0: (check.expected, check.read())}
     return {key: pair for key, pair in pairs.items() if not _C.same_value(*pair)}
-
-
-def _entries_now(check: Entries) -> dict[Any, Any]:
-    return {key: value for key, value in dict.items(check.mapping) if (key in check.keys) != check.inverted}
 
 
 def _separate_entries(check: Entries, via: str, changes: list[Change]) -> list[Check]:
@@ -73,8 +74,7 @@ def _separate_entries(check: Entries, via: str, changes: list[Change]) -> list[C
     effects = {key: pair for key, pair in changed.items() if not _is_lazy_import(check.mapping, *pair)}
     changes += [Change(key, is_unset(pair[0]), check, {key: pair}) for key, pair in effects.items()]
     keys = check.keys.union(effects) if check.inverted else check.keys.difference(effects)
-    expected = {key: value for key, value in _entries_now(check).items() if key not in effects}
-    return [check._replace(expected=expected, keys=keys)]
+    return [check._replace(expected=select(check.mapping, keys, check.inverted), keys=keys)]
 
 
 def _is_lazy_import(variables: dict[str, Any], old: object, new: object) -> bool:

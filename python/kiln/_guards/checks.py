@@ -116,9 +116,13 @@ def probe(read: Callable[[], object], write: Callable[[Any], object] | None = No
     return Probe(read, read(), ambient, write)
 
 
+def select(mapping: dict[Any, Any], keys: frozenset[str], inverted: bool) -> dict[Any, Any]:
+    return {key: value for key, value in dict.items(mapping) if (key in keys) != inverted}
+
+
 def all_entries(mapping: dict[Any, Any]) -> Entries:
     return Entries(mapping, dict(dict.items(mapping)), frozenset(), inverted=True)
 
 
 def named_entries(mapping: dict[str, Any], keys: frozenset[str]) -> Entries:
-    return Entries(mapping, {key: value for key, value in mapping.items() if key in keys}, keys, inverted=False)
+    return Entries(mapping, select(mapping, keys, inverted=False), keys, inverted=False)

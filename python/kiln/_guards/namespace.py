@@ -1,5 +1,6 @@
 """A set of named variables, of which a run depends on those that its code names."""
 
+import collections
 import functools
 import threading
 import types
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .checks import Check, Entries, Probe
+from .checks import Check, Entries, Probe, select
 
 
 @dataclass
@@ -30,11 +31,11 @@ class Namespace:
     def checks(self, names: frozenset[str], ignored: frozenset[str]) -> list[Check]:
         """That the variables in `names`, which lacks those in `ignored`, are as they were before the run."""
         keys = ignored if self.whole else names
-        expected = _select(self.before, keys, self.whole)
+        expected = select(self.before, keys, self.whole)
         if isinstance(self.live, dict):
             return [Entries(self.live, expected, keys, self.whole, self.owner)]
         if isinstance(self.live, Slots):
-            return [self.live.probe(name, expected) for name in _select(self.live.members, keys, self.whole)]
+            return [self.live.probe(name, expected) for name in select(self.live.members, keys, self.whole)]
         local = self.live
         read = functools.partial(_selected_items, local, keys, self.whole)
         return [Probe(read, tuple(expected.items()), ambient=True, write=lambda _: local.put(self.before))]
@@ -73,12 +74,8 @@ class ThreadValues:
         vars(self.local).update(values)
 
 
-def _select(variables: dict[str, Any], keys: frozenset[str], inverted: bool) -> dict[str, Any]:
-    return {key: value for key, value in variables.items() if (key in keys) != inverted}
-
-
 def _selected_items(gather: Callable[[], dict[str, Any]], keys: frozenset[str], inverted: bool) -> tuple[Any, ...]:
-    return tuple(_select(gather(), keys, inverted).items())
+    return tuple(select(gather(), keys, inverted).items())
 
 
 def instance_dict(value: object) -> dict[str, Any] | None:
@@ -108,3 +105,26 @@ def slot_values(value: object, slots: dict[str, types.MemberDescriptorType]) -> 
         except AttributeError:
             continue
     return values
+
+
+def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def held_by(holder: Any) -> dict[Any, Any]:
+    """What an object holds, by key, position, attribute or variable. Classes and Python modules count as empty."""
+    cls = type(holder)
+    if issubclass(cls, dict):
+        return dict(dict.items(holder))
+    if issubclass(cls, list | tuple | collections.deque):
+        return dict(enumerate(holder))
+    if cls is types.MethodType:
+        return {"__self__": holder.__self__}
+    if cls is functools.partial:
+        return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
+    if cls is types.FunctionType:
+        variables = {name: cell.cell_contents for name, cell in cells_of(holder).items() if cell != types.CellType()}
+        return variables | {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
+    if issubclass(cls, type | types.ModuleType):
+        return {}
+    return (instance_dict(holder) or {}) | slot_values(holder, slots_of(cls))

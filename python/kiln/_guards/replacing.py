@@ -8,7 +8,7 @@ import torch
 
 from .. import _C
 from . import checks
-from .changes import differences
+from .changes import differences, is_or_holds
 from .checks import Check
 
 
@@ -43,16 +43,8 @@ def replaced_weights(guard: Sequence[Check]) -> dict[int, torch.Tensor]:
 
 def keeps_replaced_weights(guard: Sequence[Check]) -> bool:
     """Whether it holds on to a tensor or a module that the model has let go of."""
-    return any(
-        isinstance(old, torch.Tensor | torch.nn.Module) or _holds_weights(old)
-        for check in guard
-        for old, _ in differences(check).values()
-    )
-
-
-def _holds_weights(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
-    return any(isinstance(item, torch.Tensor | torch.nn.Module) for item in items)
+    olds = (old for check in guard for old, _ in differences(check).values())
+    return any(is_or_holds(old, torch.Tensor, torch.nn.Module) for old in olds)
 
 
 def _is_class_check(check: Check, tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from .._C import ChangeKind, OtherThreadsWrites, same_value
 from . import checks
-from .changes import Change, is_unset, separate_changes
+from .changes import Change, is_or_holds, is_unset, separate_changes
 from .checks import MISSING, Check
 from .reads import Reads, version_of
 
@@ -134,8 +134,9 @@ def _kind_of(changes: list[Change], updated: Collection[str]) -> ChangeKind:
     replaced = [(old, new) for old, new in pairs if not _is_fill(old, new)]
     started = [new for one in changes if one.variable in updated for _, new in one.values.values()]
     moved = [value for value in started + [old for old, _ in replaced] if type(value) in _PLAIN_VALUES]
+    makes_tensors = any(is_or_holds(new, torch.Tensor) for _, new in pairs)
     # A table that is made anew for a larger size may depend on that size, as dynamically scaled position codes do.
-    if moved and (not any(_holds_tensor(new) for _, new in pairs) or any(_is_rewritten(*pair) for pair in replaced)):
+    if moved and (not makes_tensors or any(_is_rewritten(*pair) for pair in replaced)):
         return ChangeKind.ADVANCE
     return ChangeKind.REBUILD if replaced else ChangeKind.FILL
 
@@ -151,12 +152,6 @@ def _is_rewritten(old: object, new: object) -> bool:
     if type(old) is not torch.Tensor or type(new) is not torch.Tensor or old.dim() != new.dim() or not old.any():
         return False
     return not torch.equal(old, new[tuple(map(slice, old.shape))].to(old))
-
-
-def _holds_tensor(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return any(isinstance(item, torch.Tensor) for item in (value.values() if type(value) is dict else value))
-    return isinstance(value, torch.Tensor)
 
 
 def _put_back(change: Change) -> None:

@@ -54,10 +54,6 @@ def reduce_definition(definition: Any, by_value: tuple[Any, ...]) -> tuple[Any, 
     return declare, (make, arguments, name), (fill, state), None, None, define
 
 
-def reduce_code(by_value: tuple[Any, ...]) -> tuple[Any, ...]:
-    return make_code, (PYTHON, *by_value)
-
-
 def make_code(python: str, make: Callable[..., types.CodeType], arguments: tuple[Any, ...]) -> types.CodeType:
     if python != PYTHON:
         raise pickle.UnpicklingError(f"it holds code that Python {python} compiled, and this is Python {PYTHON}")

@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import functools
 import io
 import multiprocessing.connection
 import multiprocessing.context
@@ -18,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from .._errors import Error
-from .._guards.namespace import instance_dict, slot_values, slots_of
+from .._guards.namespace import held_by
 
 _LOCKS: dict[type, str] = {
     type(threading.Lock()): "Lock",
@@ -117,28 +116,14 @@ def names_of(parts: list[Any], root: object) -> list[str]:
 
 
 def _members(holder: Any) -> Iterator[tuple[str, Any]]:
+    """Each with the text that leads to it. Unlike a model's state, a pickle takes in the globals of its functions."""
     cls = type(holder)
-    if issubclass(cls, dict):
-        yield from ((f"[{key!r}]", value) for key, value in dict.items(holder))
-    elif issubclass(cls, list | tuple | collections.deque):
-        yield from ((f"[{position}]", value) for position, value in enumerate(holder))
-    elif cls is types.MethodType:
+    if cls is types.MethodType:
         yield from (("", holder.__self__), ("", holder.__func__))
-    elif cls is functools.partial:
-        yield from ((".func", holder.func), (".args", holder.args), (".keywords", holder.keywords))
-    elif cls is types.FunctionType:
-        yield from _variables(holder)
-    elif not issubclass(cls, types.ModuleType | type):
-        for name, value in ((instance_dict(holder) or {}) | slot_values(holder, slots_of(cls))).items():
-            if name == "_modules" and isinstance(value, dict):
-                yield from ((f".{key}", child) for key, child in value.items())
-            else:
-                yield f".{name}", value
-
-
-def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():
-            yield f".{name}", cell.cell_contents
-    for name in function.__globals__.keys() & function.__code__.co_names:
-        yield f".{name}", function.__globals__[name]
+    members = held_by(holder)
+    if cls is types.FunctionType:
+        members |= {name: holder.__globals__[name] for name in holder.__globals__.keys() & holder.__code__.co_names}
+    is_indexed = issubclass(cls, dict | list | tuple | collections.deque)
+    if not is_indexed and isinstance(members.get("_modules"), dict):
+        members |= members.pop("_modules")
+    yield from ((f"[{key!r}]" if is_indexed else f".{key}", value) for key, value in members.items())

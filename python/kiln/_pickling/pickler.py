@@ -93,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is Assignment:
             return Assignment, tuple(value)
         if cls is types.CodeType:
-            return definitions.reduce_code(self.dispatch_table[cls](value))
+            return definitions.make_code, (definitions.PYTHON, *self.dispatch_table[cls](value))
         if issubclass(cls, Wrapper):
             return _reduce_wrapper(value)
         if issubclass(cls, torch.Tensor):
