@@ -3,7 +3,7 @@
 #include "compiler/codegen/jit.h"
 #include "compiler/codegen/target.h"
 #include "compiler/compile.h"
-#include "compiler/ir/attention_blocks.h"
+#include "compiler/passes/attention_blocks.h"
 #include "runtime/plan/region.h"
 #include "tests/compiler/agreement.h"
 #include "tests/compiler/fenced_memory.h"
