@@ -6,6 +6,7 @@ import decimal
 import functools
 import hashlib
 import io
+import json
 import operator
 import queue
 import sys
@@ -123,6 +124,7 @@ FORMATS = {
     "map": (Config, lambda config: float(*map(TEMPLATE.format, [config]))),
     "partial": (Config, lambda config: float(functools.partial(TEMPLATE.format, config)())),
     "pattern": (Config, by_pattern),
+    "vars_as_a_callback": (Config, lambda config: len(json.dumps(config, default=vars))),
     "equality": (types.SimpleNamespace, lambda config: 1 + (config == REFERENCE)),
     "f_string": (types.SimpleNamespace, lambda config: len(f"{config}")),
     "percent": (types.SimpleNamespace, lambda config: len("%s" % config)),  # noqa: UP031

@@ -178,6 +178,16 @@ def test_what_keeps_falling_back_is_soon_traced_no_more(kind, sizes):
 
 
 @pytest.mark.usefixtures("no_grad")
+def test_a_forward_that_builds_a_module_keeps_its_trace_in_a_process_that_has_used_torch_compile():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    fast, others = kiln.compile(lambda x: nn.Softmax(dim=-1)(x)), []
+    for _ in range(3):
+        assert_as_eager(fast, torch.randn(2, 4))
+        others.append(nn.Tanh())
+    assert kiln.explain(fast).traces == 1
+
+
+@pytest.mark.usefixtures("no_grad")
 @pytest.mark.parametrize("cls", [Rebinding, ReplacingChild])
 def test_what_each_call_replaces_does_not_have_the_model_described_each_time(cls, monkeypatch):
     fast = kiln.compile(cls(models.mlp()).eval())

@@ -41,8 +41,8 @@ class Names:
     compared_pairs: frozenset[tuple[str, str] | None]
     # It may compare or format an object whole.
     inspects_objects: bool
-    # It has a class pattern with positions, which stand for attributes that it does not name.
-    matches_by_position: bool
+    # It reads attributes without naming them: by a class pattern's positions, or by passing `vars` for others to call.
+    reads_unnamed: bool
     # The attributes that it assigns after reading them for more than a test for None, as with a running maximum.
     updated: frozenset[str]
 
@@ -92,9 +92,15 @@ def names_in(code: CodeType) -> Names:
             _compared_parameters(code, index) for index in tests if not _compares_with_state(instructions, index)
         ),
         len(comparisons) > len(tests) or formats or not _INSPECTORS.isdisjoint(attributes | global_names),
-        any(one.opname == "MATCH_CLASS" and one.arg for one in instructions),
+        any(map(_reads_unnamed, instructions)),
         _updated_attributes(instructions),
     )
+
+
+def _reads_unnamed(instruction: dis.Instruction) -> bool:
+    if (instruction.opname, instruction.argval) == ("LOAD_GLOBAL", "vars"):
+        return not (instruction.arg or 0) & 1  # The lowest bit is set where the global is about to be called.
+    return instruction.opname == "MATCH_CLASS" and bool(instruction.arg)
 
 
 def _updated_attributes(instructions: tuple[dis.Instruction, ...]) -> frozenset[str]:

@@ -31,6 +31,9 @@ _QUIET_FUNCTIONS = {
     ),
     "os": ("_Environ.",),
     "torch._ops": ("_Ops.", "_OpNamespace.", "OpOverload"),
+    # Once `torch.compile` has run, each new module is entered in a table that leads to all the others.
+    "torch._dynamo.mutation_guard": ("GenerationTracker.tag",),
+    "torch._dynamo.utils": ("ExactWeakKeyDictionary.",),
     "torch._functorch.predispatch": ("lazy_load_decompositions",),
 }
 # The parts of kiln through which a nested wrapper reaches its original.
@@ -287,7 +290,7 @@ class Watch:
                 self.reads.name_import(name, None)
         self._arguments.asked_for_class |= "__class__" in names.attributes
         self._arguments.asked_for_identity |= names.tests_identity
-        if names.matches_by_position:
+        if names.reads_unnamed:
             self.reads.read_every_object()
         if names.inspects_objects:
             self.reads.read_simple_namespaces()
