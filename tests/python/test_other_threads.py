@@ -276,6 +276,11 @@ def test_ctrl_c_inside_an_op_that_python_implements_ends_the_call(beside_a_call)
     fast, signals = kiln.compile(lambda x: torch.ops.kiln_tests.pause(x) + 1), [signal.SIGINT]
     assert_as_eager(fast, torch.ones(1))
     beside_a_call(lambda: signals and signal.raise_signal(signals.pop()))
-    with pytest.raises(KeyboardInterrupt):
-        fast(torch.ones(1))
+    # A job that a shell starts in the background ignores this signal, and so has no handler for it.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fast(torch.ones(1))
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert_as_eager(fast, torch.ones(1))
