@@ -8,6 +8,7 @@ import io
 import pickle
 import subprocess
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -222,6 +223,37 @@ def with_tensors_in_fixed_places():
 def test_tensors_in_hooks_default_arguments_and_immutable_holders_are_restored():
     model, fast = compiled(with_tensors_in_fixed_places)
     assert_as_eager(kiln.load(saved(fast), original=with_tensors_in_fixed_places()), torch.randn(3, 4), eager=model)
+
+
+def with_a_scale(tensor):
+    tensor.scale = torch.rand(4)
+    return tensor
+
+
+HOLDERS = {
+    "parameter": (lambda: with_a_scale(nn.Parameter(torch.rand(4))), lambda held, x: x * held * held.scale),
+    "tensor": (lambda: with_a_scale(torch.rand(4)), lambda held, x: x * held * held.scale),
+    "tensor_in_a_list": (lambda: [with_a_scale(torch.rand(4))], lambda held, x: x * held[0] * held[0].scale),
+    "set": (lambda: {torch.rand(4)}, lambda held, x: x * sum(held)),
+    "mapping_proxy": (lambda: types.MappingProxyType({"scale": torch.rand(4)}), lambda held, x: x * held["scale"]),
+    "method_of_a_tensor": (lambda: torch.rand(4).mul, lambda held, x: held(x)),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_tensors_that_other_tensors_and_rarer_containers_hold_are_restored(kind):
+    make, use = HOLDERS[kind]
+
+    class Holding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.held = make()
+
+        def forward(self, x):
+            return use(self.held, x)
+
+    model, fast = compiled(Holding)
+    assert_as_eager(kiln.load(saved(fast), original=Holding()), torch.randn(3, 4), eager=model)
 
 
 def test_a_given_original_need_not_have_the_saved_models_hooks():

@@ -69,15 +69,30 @@ def find_attributes(original: Any, is_part: Callable[[object], bool]) -> Iterato
         path, holder = pending.popleft()
         is_in_tree = id(unwrapped(holder)) in in_tree
         for step, value in members_of(holder).items():
-            if is_in_tree and step in ("_parameters", "_buffers"):
-                continue
-            if is_data(value):
+            is_table = is_in_tree and step in ("_parameters", "_buffers")
+            if is_table or is_data(value):
+                for place, tensor in _tensors_with_attributes((*path, step), value):
+                    if id(tensor) not in seen:
+                        seen[id(tensor)] = tensor
+                        pending.append((place, tensor))
                 is_empty = value is None or (type(value) in (list, tuple, *_DICTS) and not value)
-                if holds_tensors(value) or (is_in_tree and is_empty):
+                if not is_table and (holds_tensors(value) or (is_in_tree and is_empty)):
                     yield (*path, step), value
-            elif id(unwrapped(value)) not in seen and (type(value) in (list, tuple, *_DICTS) or is_part(value)):
+            elif id(unwrapped(value)) not in seen and (
+                type(value) in (list, tuple, set, frozenset, *_DICTS) or is_part(value)
+            ):
                 seen[id(unwrapped(value))] = value
                 pending.append(((*path, step), value))
+
+
+def _tensors_with_attributes(path: Path, data: Any) -> Iterator[tuple[Path, torch.Tensor]]:
+    """Quantisation code often keeps a scale as `weight.scale`. A subclass with its own ops is left alone."""
+    if isinstance(data, torch.Tensor):
+        if vars(data) and type(data).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            yield path, data
+    elif type(data) in (list, tuple, *_DICTS):
+        for step, item in held_by(data).items():
+            yield from _tensors_with_attributes((*path, step), item)
 
 
 def unwrapped(value: Any) -> Any:

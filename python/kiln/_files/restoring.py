@@ -143,7 +143,9 @@ class _Restorer:
                 return self._own_rows[id(saved)]
             if _same_tensor(own, saved) or self._is_same_view(own, saved):
                 return own
-            if isinstance(own, torch.Tensor if in_place else torch.nn.Parameter) and own.shape == saved.shape:
+            # Another tensor in its place would lack its attributes.
+            stays = isinstance(own, torch.Tensor) and (in_place or isinstance(own, torch.nn.Parameter) or vars(own))
+            if stays and own.shape == saved.shape:
                 self.writes.append(functools.partial(own.copy_, saved))
                 return own
             return saved

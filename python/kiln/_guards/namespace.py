@@ -116,9 +116,11 @@ def held_by(holder: Any) -> dict[Any, Any]:
     cls = type(holder)
     if issubclass(cls, dict):
         return dict(dict.items(holder))
-    if issubclass(cls, list | tuple | collections.deque):
+    if cls is types.MappingProxyType:
+        return dict(holder)
+    if issubclass(cls, list | tuple | set | frozenset | collections.deque):
         return dict(enumerate(holder))
-    if cls is types.MethodType:
+    if cls in (types.MethodType, types.BuiltinMethodType):
         return {"__self__": holder.__self__}
     if cls is functools.partial:
         return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
