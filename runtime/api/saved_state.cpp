@@ -70,6 +70,7 @@ Weights weights_of(const std::vector<TableEntry>& table) {
 Engine::Contents contents_of(const serialize::State& state) {
   Engine::Contents contents{state.options, state.name, weights_of(state.tensors)};
   std::vector<std::int32_t> rows;
+  rows.reserve(state.tensors.size());
   for (std::int32_t next = 0; const TableEntry& row : state.tensors) {
     rows.push_back(row.kind == TableEntry::Kind::Constant ? BoundTrace::kConstant : next++);
   }

@@ -73,6 +73,7 @@ Holders::Holders(std::span<const at::Tensor> captures, const Census& census) {
   for (const at::Tensor& capture : captures) explained[capture.unsafeGetTensorImpl()] = explained_references(capture);
   for (const c10::TensorImpl* tensor : census.in_native_modules) ++explained[tensor];
   std::vector<const c10::TensorImpl*> bases;
+  // NOLINTBEGIN(bugprone-nondeterministic-pointer-iteration-order): both loops only count.
   for (const auto& entry : explained) {
     if (const c10::TensorImpl* base = viewed_by(*entry.first)) bases.push_back(base);
   }
@@ -81,6 +82,7 @@ Holders::Holders(std::span<const at::Tensor> captures, const Census& census) {
   for (const auto& [tensor, references] : explained) {
     if (references_to(*tensor) <= references) ++known_[tensor->unsafe_storage().unsafeGetStorageImpl()];
   }
+  // NOLINTEND(bugprone-nondeterministic-pointer-iteration-order)
 }
 
 bool Holders::are_all_known(const c10::StorageImpl& storage) const {

@@ -23,10 +23,10 @@ using pickle::Object;
 
 constexpr std::string_view kPickleName = "data.pkl";
 
-const Source& checked_to_be_zip(const Source& source) {
+ZipReader open_zip(const Source& source) {
   const std::string start = source.read(0, std::min<std::uint64_t>(source.size(), 512));
   if (!start.starts_with("PK")) throw FormatError(describe_foreign_bytes(start));
-  return source;
+  return ZipReader(source);
 }
 
 /// The outermost folder with a pickle in it. Zipping an unzipped file again may add a level or take one away.
@@ -94,7 +94,7 @@ void prefer_huge_pages(void* start, std::size_t size) {
 
 TorchFileReader::TorchFileReader(const Source& source)
     : source_(&source),
-      zip_(checked_to_be_zip(source)),
+      zip_(open_zip(source)),
       folder_(find_folder(zip_)),
       document_(std::in_place, read_pickle()) {}
 
