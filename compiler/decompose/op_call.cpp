@@ -55,7 +55,12 @@ const Argument& OpCall::argument(std::string_view name) const {
 bool OpCall::has(std::string_view name) const { return given_argument(recording_.trace.nodes[node_], name) != nullptr; }
 
 bool OpCall::is_tensor(std::string_view name) const {
-  return has(name) && std::holds_alternative<ir::ValueRef>(argument(name).value);
+  return has(name) && std::holds_alternative<ir::ValueRef>(argument(name).value) && !is_parameter(name);
+}
+
+bool OpCall::is_parameter(std::string_view name) const {
+  const auto* ref = has(name) ? std::get_if<ir::ValueRef>(&argument(name).value) : nullptr;
+  return ref != nullptr && recording_.values[ref->id].is_number;
 }
 
 bool OpCall::is_text(std::string_view name) const {
@@ -93,7 +98,7 @@ std::vector<std::optional<Value>> OpCall::optional_tensors(std::string_view name
 
 Value OpCall::operand(std::string_view name, DType dtype) const {
   support_only(has_kernels(dtype));
-  if (is_tensor(name)) return cast(tensor(name), dtype);
+  if (is_tensor(name) || is_parameter(name)) return cast(tensor(name), dtype);
   if (std::holds_alternative<ir::Expression>(argument(name).value) && (is_float(dtype) || dtype == DType::Int64))
     return value_of(graph_, size(name), dtype);
   support_only(can_hold(dtype, number(name)));
@@ -108,7 +113,9 @@ DType OpCall::promoted(std::initializer_list<std::string_view> names) const {
     const Argument& given = argument(name);
     DType dtype = std::holds_alternative<bool>(given.value) ? DType::Bool : DType::Int64;
     std::size_t priority = 2;
-    if (const auto* ref = std::get_if<ir::ValueRef>(&given.value)) {
+    if (is_parameter(name)) {
+      if (is_float(tensor(name).dtype())) dtype = default_dtype_;
+    } else if (const auto* ref = std::get_if<ir::ValueRef>(&given.value)) {
       dtype = recording_.values[ref->id].dtype;
       priority = recording_.values[ref->id].layout.sizes.empty() ? 1 : 0;
     } else if (!std::holds_alternative<ir::Expression>(given.value) &&

@@ -30,6 +30,8 @@ class OpCall {
   /// Whether the argument is there and is not None.
   [[nodiscard]] bool has(std::string_view name) const;
   [[nodiscard]] bool is_tensor(std::string_view name) const;
+  /// Whether it is a number that each call gives anew. Only `operand` and `promoted` can take one.
+  [[nodiscard]] bool is_parameter(std::string_view name) const;
   [[nodiscard]] bool is_text(std::string_view name) const;
 
   [[nodiscard]] ir::Value tensor(std::string_view name) const;

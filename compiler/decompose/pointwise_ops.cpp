@@ -53,7 +53,8 @@ Decomposition float_test(const Unary& f) {
 }
 
 Value scaled(const OpCall& call, std::string_view factor, Value x) {
-  return !call.has(factor) || call.real(factor) == 1 ? x : x * call.operand(factor, x.dtype());
+  const bool is_one = !call.has(factor) || (!call.is_parameter(factor) && call.real(factor) == 1);
+  return is_one ? x : x * call.operand(factor, x.dtype());
 }
 
 Decomposition with_alpha(ScalarOp op, std::string_view first, std::string_view second) {

@@ -32,6 +32,8 @@ struct ObservedValue {
   /// The tensor is a lazily conjugated or negated view, so its memory does not hold its values.
   bool conjugated = false;
   bool negated = false;
+  /// It is an input without dimensions that stands for a scalar argument, and so promotes as a number does.
+  bool is_number = false;
 };
 
 struct ObservedNode {

@@ -34,6 +34,7 @@ struct LoadOptions {
   std::optional<int> max_plans = std::nullopt;
   std::optional<bool> winograd = std::nullopt;
   std::optional<bool> compile_on_call = std::nullopt;
+  std::optional<bool> assume_pure = std::nullopt;
 };
 
 namespace detail {

@@ -16,6 +16,9 @@ struct Options {
   bool winograd = true;
   /// With false, only a warm-up traces and compiles. A call that finds no plan falls back, and so never waits for one.
   bool compile_on_call = true;
+  /// Promises that a C++ original reads only its inputs, weights and modes, and has no effect outside tensors. A
+  /// compiled call then does not run its code. The promise is about that code, so a file does not keep it.
+  bool assume_pure = false;
 };
 
 }  // namespace kiln

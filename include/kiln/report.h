@@ -30,6 +30,9 @@ struct Report {
   std::vector<std::string> signatures;
   /// What getting ready has cost so far, by phase: "trace", "optimise", "generate" and "pack".
   std::map<std::string, double> compile_seconds;
+  /// Those of the compiled calls in which the original's own code ran, while plans did the work of its ops.
+  std::int64_t followed_calls = 0;
+  std::vector<std::string> follow_reasons;
 };
 
 KILN_API std::ostream& operator<<(std::ostream& stream, const Report& report);

@@ -12,6 +12,7 @@
 #include "python/binding/bindings.h"
 #include "python/binding/python_call.h"
 #include "runtime/plan/thread_limit.h"
+#include "runtime/record/interception.h"
 #include "runtime/record/recorder.h"
 #include "runtime/support/fork_safety.h"
 
@@ -72,13 +73,14 @@ py::object Dispatcher::call_as_bound(py::handle host, py::handle module, py::han
   site.describe(binding->parameters);
   if (!site.flattened.unlisted.empty()) {
     const std::string reason = "it is given " + site.flattened.unlisted + ", which a trace cannot stand for";
-    return fall_back(site, reason, !site.flattened.tensors.empty());
+    return engine_.has_original() && !engine_.options().strict ? follow_unlisted(site, reason)
+                                                               : fall_back(site, reason);
   }
   if (!engine_.has_original()) {
     return stored_floats_.size() > 1 ? serve_as_stored(site, *binding) : serve(site, *binding, {});
   }
   if (torch_function_mode_is_active()) {
-    return fall_back(site, "a TorchFunctionMode is active, as under `with torch.device(...)`", true);
+    return fall_back(site, "a TorchFunctionMode is active, as under `with torch.device(...)`");
   }
   // A warm-up compiles floats as constants.
   const ArgumentNames varying = engine_.options().compile_on_call ? floats_.in(*site.tree) : ArgumentNames();
@@ -88,11 +90,10 @@ py::object Dispatcher::call_as_bound(py::handle host, py::handle module, py::han
 
 py::object Dispatcher::serve(CallSite& site, const Binding& binding, const ArgumentNames& varying) {
   site.flattened.vary(varying);
-  PythonCall call(*this, site, binding.training, untraceable_);
+  PythonCall call(*this, site, binding.training);
   runtime::Outcome outcome = engine_.call(call);
   keeps_falling_back_ = outcome.untraceable && !call.was_recorded() && engine_.has_original();
   if (outcome.untraceable) {
-    untraceable_ = true;
     // The refusal would stand for every value, and other values may take a path that can be traced.
     floats_.keep_constant(varying);
   } else if (outcome.trace || (call.was_recorded() && !call.inputs().empty())) {
@@ -138,7 +139,7 @@ py::object Dispatcher::serve_as_stored(const CallSite& site, const Binding& bind
   }
 }
 
-py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason, bool warn) {
+py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason) {
   if (!engine_.has_original()) {
     const Report report = engine_.report();
     std::ostringstream message;
@@ -149,11 +150,34 @@ py::object Dispatcher::fall_back(const CallSite& site, const std::string& reason
   }
   // Inside another wrapper's trace nothing falls back: the original's ops belong to that trace.
   if (record::Recorder::is_recording()) return site.host.attr("run_original")(site.args, site.kwargs);
-  if (const std::string warning = engine_.note_fallback(reason); warn && !warning.empty())
-    site.host.attr("warn")(warning);
+  if (const std::string warning = engine_.note_fallback(reason); !warning.empty()) site.host.attr("warn")(warning);
   const runtime::ThreadLimit limit(engine_.options().threads);
-  // Some steps of a model that is given no tensor, but a PIL image or an array, may be given one.
-  return site.host.attr(site.flattened.tensors.empty() ? "run_with_children" : "run_original")(site.args, site.kwargs);
+  return site.host.attr("run_original")(site.args, site.kwargs);
+}
+
+py::object Dispatcher::follow_unlisted(const CallSite& site, const std::string& reason) {
+  py::object result;
+  const auto run = [&] { result = site.host.attr("run_original")(site.args, site.kwargs); };
+  const bool is_nested = record::Interception::is_recording() || record::Interception::is_following();
+  if (!engine_.follow_code(run, site.flattened.tensors, reason, paces_["forward"]) && !is_nested) {
+    std::ignore = engine_.note_fallback(reason);
+  }
+  return result;
+}
+
+py::object Dispatcher::follow_method(const std::string& name, const py::object& method, const py::tuple& args,
+                                     const py::dict& kwargs) {
+  support::leave_parents_pool();
+  std::vector<at::Tensor> inputs;
+  const auto note_input = [&](py::handle value) {
+    if (is_tensor(value)) inputs.push_back(tensor_of(value));
+  };
+  for (const py::handle value : args) note_input(value);
+  for (const auto item : kwargs) note_input(item.second);
+  py::object result;
+  const auto run = [&] { result = method(*args, **kwargs); };
+  engine_.follow_code(run, inputs, "its method " + name + " runs ops outside forward", paces_[name]);
+  return result;
 }
 
 void Dispatcher::with_example(const py::tuple& args, const py::dict& kwargs,
@@ -166,7 +190,7 @@ void Dispatcher::with_example(const py::tuple& args, const py::dict& kwargs,
   CallSite site{host, args, kwargs};
   site.describe(binding->parameters);
   site.flattened.refuse_unlisted_example();
-  PythonCall call(*this, site, binding->training, false);
+  PythonCall call(*this, site, binding->training);
   use(call);
   floats_.note_declared(engine_.traces());
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -22,6 +23,9 @@ class Dispatcher {
 
   /// `module` is the wrapper, where this is its `__call__` and so must run its hooks, and otherwise None.
   py::object call(py::handle host, py::handle module, py::handle args, py::handle kwargs);
+  /// Calls a method of the wrapper other than `forward`.
+  py::object follow_method(const std::string& name, const py::object& method, const py::tuple& args,
+                           const py::dict& kwargs);
   /// Hands `use` a call on these arguments that the user has not made.
   void with_example(const py::tuple& args, const py::dict& kwargs, c10::function_ref<void(runtime::Call&)> use);
   serialize::State snapshot();
@@ -66,15 +70,16 @@ class Dispatcher {
   py::object serve_with_varying(CallSite& site, const Binding& binding, const ArgumentNames& varying);
   /// Without an original: tries each way in which the stored traces take floats.
   py::object serve_as_stored(const CallSite& site, const Binding& binding);
-  py::object fall_back(const CallSite& site, const std::string& reason, bool warn);
+  py::object fall_back(const CallSite& site, const std::string& reason);
+  py::object follow_unlisted(const CallSite& site, const std::string& reason);
 
   std::vector<std::weak_ptr<StateGuard>> guards_;
   std::vector<std::weak_ptr<StateGuard>> trace_guards_;
   /// A call keeps the one that it began with.
   std::shared_ptr<const Binding> binding_;
-  /// The original has run because it cannot be traced.
-  bool untraceable_ = false;
-  /// The last call did so without being recorded.
+  /// For what is followed without a signature, by the method's name.
+  std::map<std::string, follow::Pace> paces_;
+  /// The last call ran the original because it cannot be traced, and was not recorded.
   bool keeps_falling_back_ = false;
   bool put_off_refresh_ = false;
   std::uint64_t bindings_made_ = 0;

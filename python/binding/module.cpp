@@ -65,6 +65,8 @@ void bind_report(py::module_& module) {
       .def_readwrite("aten_ops", &Report::aten_ops)
       .def_readwrite("signatures", &Report::signatures)
       .def_readwrite("compile_seconds", &Report::compile_seconds)
+      .def_readwrite("followed_calls", &Report::followed_calls)
+      .def_readwrite("follow_reasons", &Report::follow_reasons)
       .def("__str__", text);
 }
 
@@ -74,6 +76,8 @@ void bind_dispatcher(py::module_& module) {
   dispatcher.def(py::init<const serialize::State&, bool, const py::list&>())
       .def("bind", &Dispatcher::bind)
       .def("snapshot", &Dispatcher::snapshot)
+      .def("follow_method", &Dispatcher::follow_method)
+      .def("reason_for_no_trace", [](Dispatcher& self) { return self.engine().reason_for_no_trace(); })
       .def("report", [](Dispatcher& self) { return self.engine().report(); })
       .def("reset", [](Dispatcher& self) { self.engine().reset(); })
       .def("options", [](Dispatcher& self) { return self.engine().options(); })

@@ -6,6 +6,8 @@
 #include <exception>
 #include <utility>
 
+#include "runtime/support/host_lock.h"
+
 namespace kiln::python {
 namespace {
 
@@ -20,22 +22,34 @@ std::int64_t coarse_milliseconds() {
   return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
 }
 
+void without_gil(c10::function_ref<void()> work) {
+  // Not a destructor's job: taking the GIL ends a daemon thread at exit, by an unwinding that a destructor would abort.
+  std::exception_ptr error;
+  PyThreadState* thread = PyEval_SaveThread();
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  if (error) std::rethrow_exception(error);
+}
+
+[[maybe_unused]] const support::Unlocker registered_unlocker = support::without_host_lock() =
+    [](c10::function_ref<void()> work) { PyGILState_Check() != 0 ? without_gil(work) : work(); };
+
 }  // namespace
 
-PythonCall::PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::vector<bool>& training,
-                       bool compile_children)
+PythonCall::PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::vector<bool>& training)
     : Call(site.flattened.tensors, training),
       dispatcher_(&dispatcher),
       site_(&site),
-      compile_children_(compile_children),
       bindings_made_(dispatcher.bindings_made()),
       facts_{inputs(), site.args, site.kwargs, site.flattened.tensor_attributes},
       scope_(&facts_) {}
 
 void PythonCall::run_original() {
-  const py::object run = std::exchange(is_watching_, false)
-                             ? watch_.attr("run")
-                             : site_->host.attr(compile_children_ ? "run_with_children" : "run_original");
+  const py::object run = std::exchange(is_watching_, false) ? watch_.attr("run") : site_->host.attr("run_original");
   try {
     result_ = run(site_->args, site_->kwargs);
   } catch (const py::error_already_set& error) {
@@ -76,6 +90,8 @@ runtime::HostFindings PythonCall::end_trace() {
   }
   guard_->set_companions(findings.attr("lock"), own_results);
   run.refusal = findings.attr("refusal").cast<std::string>();
+  run.effect = findings.attr("effect").cast<std::string>();
+  for (const py::handle tensor : findings.attr("overwritten")) run.overwritten.push_back(tensor_of(tensor));
   run.may_settle = findings.attr("may_settle").cast<bool>();
   run.differentiable = findings.attr("differentiable").cast<bool>();
   run.ignores_grad_mode = findings.attr("ignores_grad_mode").cast<bool>();
@@ -104,22 +120,10 @@ std::string PythonCall::location() {
   return py::module_::import("kiln._guards.location").attr("users_line")().cast<std::string>();
 }
 
-void PythonCall::unlocked(c10::function_ref<void()> work) {
-  // Not a destructor's job: taking the GIL ends a daemon thread at exit, by an unwinding that a destructor would abort.
-  std::exception_ptr error;
-  PyThreadState* thread = PyEval_SaveThread();
-  try {
-    work();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  PyEval_RestoreThread(thread);
-  if (error) std::rethrow_exception(error);
-}
+void PythonCall::unlocked(c10::function_ref<void()> work) { without_gil(work); }
 
 bool PythonCall::run_plan(const runtime::HostGuard* guard, c10::function_ref<void()> work) {
   if (dispatcher_->has_put_off_refresh() && !was_recorded()) throw OutdatedTable();
-  signals_checked_at_ = coarse_milliseconds();
   const auto* state_guard = static_cast<const StateGuard*>(guard);
   const py::object lock = state_guard != nullptr ? state_guard->lock() : py::object();
   if (!lock) return Call::run_plan(guard, work);
@@ -139,6 +143,7 @@ bool PythonCall::run_plan(const runtime::HostGuard* guard, c10::function_ref<voi
 void PythonCall::check_for_interrupt() {
   // Taking the GIL from a busy thread costs some milliseconds.
   constexpr std::int64_t kMillisecondsBetweenChecks = 50;
+  if (signals_checked_at_ == 0) signals_checked_at_ = coarse_milliseconds();
   if (coarse_milliseconds() - signals_checked_at_ < kMillisecondsBetweenChecks) return;
   // Python handles signals only on the main thread.
   if (gettid() == getpid()) {

@@ -25,8 +25,7 @@ class OutdatedTable : public std::exception {};
 
 class PythonCall final : public runtime::Call {
  public:
-  /// With `compile_children`, a run of the original that is not recorded goes through its compiled children.
-  PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::vector<bool>& training, bool compile_children);
+  PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::vector<bool>& training);
 
   const ir::Tree& arguments() override { return *site_->tree; }
   void run_original() override;
@@ -49,7 +48,6 @@ class PythonCall final : public runtime::Call {
  private:
   Dispatcher* dispatcher_;
   const CallSite* site_;
-  bool compile_children_;
   std::uint64_t bindings_made_;
   CallFacts facts_;
   CallScope scope_;

@@ -93,11 +93,11 @@ def original(fast: Any) -> Any:
 
 def reset(fast: Any) -> None:
     """Forgets the plans, and the traces too where there is an original. It is for changes that no guard can see."""
-    for host in host_of(fast, "reset").with_descendants():
-        host.reset()
-        host.earlier_traces.clear()
-        if host.declared is not None:
-            _declare(host, *host.declared)
+    host = host_of(fast, "reset")
+    host.reset()
+    host.earlier_traces.clear()
+    if host.declared is not None:
+        _declare(host, *host.declared)
 
 
 def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shapes: Any) -> Wrapper:

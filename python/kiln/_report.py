@@ -1,7 +1,6 @@
 """`kiln.explain`."""
 
 import dataclasses
-from collections import Counter
 from typing import Any
 
 from . import _C
@@ -10,10 +9,7 @@ from ._wrapper.base import host_of
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a wrapper has done in this process. It prints for a person.
-
-    Where the root cannot be traced, the plans, compiled calls and ops of its compiled children are counted too.
-    """
+    """What a wrapper has done in this process. It prints for a person."""
 
     name: str
     # Recorded runs of the original.
@@ -30,6 +26,9 @@ class Report:
     signatures: list[str]
     # What getting ready has cost so far, by phase: "trace", "optimise", "generate" and "pack".
     compile_seconds: dict[str, float]
+    # Those of the compiled calls in which the original's own code ran, while plans did the work of its ops.
+    followed_calls: int
+    follow_reasons: list[str]
 
     def __str__(self) -> str:
         native = _C.Report()
@@ -39,17 +38,6 @@ class Report:
 
 
 def explain(fast: Any) -> Report:
-    """Tells how the calls of a wrapper have been served, and why any of them fell back."""
-    root, *_ = reports = [host.report() for host in host_of(fast, "explain").with_descendants()]
-    return Report(
-        name=root.name,
-        traces=root.traces,
-        compilations=sum(report.compilations for report in reports),
-        compiled_calls=sum(report.compiled_calls for report in reports),
-        fallback_calls=root.fallback_calls,
-        fallback_reasons=root.fallback_reasons,
-        jit_ops=dict(sum((Counter(report.jit_ops) for report in reports), Counter[str]())),
-        aten_ops=dict(sum((Counter(report.aten_ops) for report in reports), Counter[str]())),
-        signatures=root.signatures,
-        compile_seconds={phase: sum(one.compile_seconds[phase] for one in reports) for phase in root.compile_seconds},
-    )
+    """Tells how the calls of a wrapper have been served, and why any of them were followed or fell back."""
+    report = host_of(fast, "explain").report()
+    return Report(**{field.name: getattr(report, field.name) for field in dataclasses.fields(Report)})

@@ -22,7 +22,8 @@ Options overridden(const Options& saved, const LoadOptions& given) {
           .threads = given.threads.value_or(whole.threads),
           .max_plans = given.max_plans.value_or(whole.max_plans),
           .winograd = given.winograd.value_or(whole.winograd && saved.winograd),
-          .compile_on_call = given.compile_on_call.value_or(whole.compile_on_call)};
+          .compile_on_call = given.compile_on_call.value_or(whole.compile_on_call),
+          .assume_pure = given.assume_pure.value_or(whole.assume_pure)};
 }
 
 template <typename Source>

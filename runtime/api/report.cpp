@@ -27,6 +27,7 @@ void print_ops(std::ostream& stream, std::string_view heading, const std::map<st
 std::ostream& operator<<(std::ostream& stream, const Report& report) {
   stream << report.name << ": ";
   print_count(stream, report.compiled_calls, "compiled call");
+  if (report.followed_calls > 0) stream << " (" << report.followed_calls << " followed)";
   stream << ", ";
   print_count(stream, report.fallback_calls, "fallback call");
   stream << ", ";
@@ -34,9 +35,12 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
   stream << ", ";
   print_count(stream, report.compilations, "compilation");
   stream << '\n';
+  if (report.compiled_calls + report.fallback_calls + report.traces == 0)
+    stream << "No call has reached the wrapper.\n";
   print_lines(stream, "Signatures", report.signatures);
   print_ops(stream, "Ops in generated code", report.jit_ops);
   print_ops(stream, "Ops run through ATen", report.aten_ops);
+  print_lines(stream, "Followed because", report.follow_reasons);
   print_lines(stream, "Fell back because", report.fallback_reasons);
   return stream;
 }

@@ -102,9 +102,12 @@ serialize::State state_of(const Engine& engine, std::vector<bool> training) {
   return state;
 }
 
-std::vector<std::string> save_warnings(const serialize::State& state) {
+std::vector<std::string> save_warnings(const serialize::State& state, const std::string& reason_for_no_trace) {
   std::vector<std::string> warnings;
-  if (std::ranges::none_of(state.traces, is_for_inference)) {
+  if (std::ranges::none_of(state.traces, is_for_inference) && !reason_for_no_trace.empty()) {
+    warnings.push_back("The saved " + state.name + " holds no inference trace, because " + reason_for_no_trace +
+                       ". It will not run in eval mode without its original.");
+  } else if (std::ranges::none_of(state.traces, is_for_inference)) {
     warnings.push_back(
         "The saved " + state.name +
         " holds no inference trace, so it will not run in eval mode without its original. Call it once in "

@@ -16,6 +16,6 @@ Engine::Contents contents_of(const serialize::State& state);
 serialize::State state_of(const Engine& engine, std::vector<bool> training);
 
 /// What to warn of when `state` is saved: no inference trace, one side of a value guard, an op off the allowlist.
-std::vector<std::string> save_warnings(const serialize::State& state);
+std::vector<std::string> save_warnings(const serialize::State& state, const std::string& reason_for_no_trace);
 
 }  // namespace kiln::runtime

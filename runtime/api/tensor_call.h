@@ -1,5 +1,6 @@
 #pragma once
 
+#include <kiln/options.h>
 #include <kiln/original.h>
 
 #include <span>
@@ -16,12 +17,16 @@ class TensorCall final : public Call {
   /// `original` is null where there is none. `form` is the stored argument structure that the inputs stand for, or null
   /// for plain positional ones.
   TensorCall(std::span<const at::Tensor> inputs, const std::vector<bool>& training, const detail::Original* original,
-             const ir::Tree* form)
-      : Call(inputs, training), original_(original), form_(form) {}
+             const ir::Tree* form, const Options& options)
+      : Call(inputs, training),
+        original_(original),
+        form_(form),
+        is_unguarded_(original != nullptr && !options.assume_pure) {}
 
   const ir::Tree& arguments() override;
   bool has_arguments(const ir::Tree& tree) override;
   void run_original() override;
+  [[nodiscard]] bool is_unguarded() const override { return is_unguarded_; }
   void begin_trace(bool revocable) override;
   std::span<const at::Tensor> traced_inputs() override { return aliases_; }
   HostFindings end_trace() override;
@@ -33,6 +38,7 @@ class TensorCall final : public Call {
  private:
   const detail::Original* original_;
   const ir::Tree* form_;
+  bool is_unguarded_;
   ir::Tree positional_;
   /// What a recorded run is given. An argument then never is the very tensor that the model holds, and one that the
   /// model keeps shows in its count of references.

@@ -9,6 +9,7 @@
 #include "runtime/api/dynamic_batch.h"
 #include "runtime/api/tensor_call.h"
 #include "runtime/sizes/examples.h"
+#include "runtime/sizes/ranges.h"
 #include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
@@ -103,7 +104,7 @@ std::vector<at::Tensor> Wrapper::run(const std::map<std::string, at::Tensor>& in
 
 std::vector<at::Tensor> Wrapper::run_as(std::span<const at::Tensor> inputs, const ir::Tree* form) {
   const auto tree = synchronise();
-  TensorCall call(inputs, modes(*tree), original(), form);
+  TensorCall call(inputs, modes(*tree), original(), form, engine_.options());
   return call.outputs_of(engine_.call(call));
 }
 
@@ -114,7 +115,7 @@ void Wrapper::warm_up(std::span<const at::Tensor> inputs) {
 void Wrapper::warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form, Example example) {
   const c10::AutoGradMode no_grad(false);
   const auto tree = synchronise();
-  TensorCall call(inputs, modes(*tree), original(), form);
+  TensorCall call(inputs, modes(*tree), original(), form, engine_.options());
   engine_.warm_up(call, example);
 }
 
@@ -133,8 +134,63 @@ void Wrapper::declare_dynamic_batch(std::span<const at::Tensor> example, const D
   const c10::AutoGradMode no_grad(false);
   const auto tree = synchronise();
   declare_batch(engine_, example, batch, [&](std::span<const at::Tensor> inputs) {
-    return std::make_unique<TensorCall>(inputs, modes(*tree), original(), nullptr);
+    return std::make_unique<TensorCall>(inputs, modes(*tree), original(), nullptr, engine_.options());
   });
+  if (engine_.options().assume_pure) return;
+  std::vector<at::Tensor> copies;
+  for (const at::Tensor& input : example) copies.push_back(input.clone());
+  const auto lock = support::brief_lock(this);
+  declared_.push_back({std::move(copies), batch, modes(*tree)});
+}
+
+std::vector<std::string> Wrapper::renew_traces() {
+  const c10::AutoGradMode no_grad(false);
+  const auto tree = synchronise();
+  const auto with_call = [&](std::span<const at::Tensor> inputs, const auto& use) {
+    TensorCall call(inputs, modes(*tree), original(), nullptr, engine_.options());
+    return use(call);
+  };
+  const auto record = [&](const std::vector<at::Tensor>& inputs) {
+    with_call(inputs, [&](Call& call) { engine_.record_example(call); });
+  };
+  std::vector<Declared> declared;
+  {
+    const auto lock = support::brief_lock(this);
+    declared = declared_;
+  }
+  std::erase_if(declared, [&](const Declared& one) { return one.modes != modes(*tree); });
+
+  const auto stored = engine_.traces();
+  Habit::Departures departures = engine_.take_departures(modes(*tree));
+  if (departures.keeps_changing) {
+    engine_.forget_traces();
+    return {
+        "The saved " + engine_.report().name +
+        " holds no trace, because its ops or their scalars changed with each of its latest calls. Where you changed "
+        "them yourself, call it once more before saving."};
+  }
+  // The calls within a range have no recorded call to be compared with.
+  for (const Declared& one : declared) {
+    departures.model_changed = departures.model_changed ||
+                               !with_call(one.example, [&](Call& call) { return engine_.bears_out_its_ranges(call); });
+  }
+  if (departures.model_changed) {
+    engine_.forget_traces();
+    {
+      const auto lock = support::brief_lock(this);
+      declared_.clear();
+    }
+    for (const Declared& one : declared) declare_dynamic_batch(one.example, one.batch);
+    for (const auto& guarded : stored) {
+      const auto is_example = [&](const auto& inputs) { return takes_shapes_of(*guarded, inputs); };
+      if (guarded->signature.training == modes(*tree) && guarded->trace.symbols.empty() &&
+          std::ranges::none_of(departures.examples, is_example)) {
+        warm_up_on_examples(*guarded, record);
+      }
+    }
+  }
+  std::ranges::for_each(departures.examples, record);
+  return {};
 }
 
 serialize::State Wrapper::snapshot() {
@@ -145,8 +201,11 @@ serialize::State Wrapper::snapshot() {
 }
 
 serialize::State Wrapper::snapshot_to_save() {
+  std::vector<std::string> warnings;
+  if (original_ && !engine_.options().assume_pure) warnings = renew_traces();
   serialize::State state = snapshot();
-  for (const std::string& warning : save_warnings(state)) TORCH_WARN(warning);
+  if (warnings.empty()) warnings = save_warnings(state, engine_.reason_for_no_trace());
+  for (const std::string& warning : warnings) TORCH_WARN(warning);
   return state;
 }
 

@@ -47,7 +47,16 @@ class Wrapper {
   [[nodiscard]] Engine& engine() { return engine_; }
 
  private:
+  struct Declared {
+    std::vector<at::Tensor> example;
+    DynamicBatch batch;
+    std::vector<bool> modes;
+  };
+
   serialize::State snapshot();
+  /// Traces again where followed calls have shown that the stored traces are not all that the original does. Returns a
+  /// warning where none can be.
+  std::vector<std::string> renew_traces();
   /// The original's tree as it is now, of which the engine has been told.
   std::shared_ptr<const ModuleTree> synchronise();
   [[nodiscard]] const std::vector<bool>& modes(const ModuleTree& tree) const;
@@ -59,6 +68,8 @@ class Wrapper {
   std::shared_ptr<torch::nn::Module> members_;
   torch::nn::Module* shown_in_ = nullptr;
   Published<ModuleTree> tree_;
+  /// Guarded by `support::brief_lock` on this object.
+  std::vector<Declared> declared_;
 
   /// These serve a model without its original.
   std::vector<bool> loaded_modes_;

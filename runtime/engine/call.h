@@ -12,6 +12,8 @@
 #include <vector>
 
 #include "compiler/ir/signature.h"
+#include "runtime/follow/followed_run.h"
+#include "runtime/support/interrupted.h"
 
 namespace kiln::runtime {
 
@@ -46,9 +48,6 @@ struct HostChanges {
   std::function<void()> put_back = [] {};
 };
 
-/// A second base of a host's errors that are not the model's, such as the one for Ctrl-C. The engine lets them pass.
-class Interrupted {};
-
 /// The host's account of a run of the original that was just recorded.
 struct HostFindings {
   ir::Tree results;
@@ -57,6 +56,10 @@ struct HostFindings {
   /// Also kept with a refusal, which lasts while it holds. Without one, the engine itself refuses a run that keeps a
   /// tensor it computed, so the host must then hold no reference to `outputs`.
   std::shared_ptr<const HostGuard> guard;
+  /// What later calls must run the original for, although the trace says all that they compute: "it prints (net.py:9)".
+  std::string effect;
+  /// The tensors that the effect put others in place of. A run that used one is refused for its effect.
+  std::vector<at::Tensor> overwritten;
   /// Why this run cannot stand for later ones, with the user's line: "it draws from Python's generator (net.py:12)".
   std::string refusal;
   /// The refusal may be the first call's alone, as where a cache was filled: the next call is recorded once more.
@@ -105,6 +108,8 @@ class Call {
   virtual std::span<const at::Tensor> traced_inputs() { return inputs_; }
   /// Whether `run_original` replays a stored trace, which does nothing that a recorder cannot see.
   [[nodiscard]] virtual bool is_replay() const { return false; }
+  /// Whether the host cannot guard what the original reads, so that every call must run its code.
+  [[nodiscard]] virtual bool is_unguarded() const { return false; }
   /// The user's file and line that is running now, or nothing. Asked inside a recorded run, perhaps from within an op.
   virtual std::string location() { return {}; }
 
@@ -122,6 +127,9 @@ class Call {
   virtual void pass_on_interrupt(const std::exception& /*error*/) {}
   /// Called once for each cause. It may throw.
   virtual void warn(const std::string& message) = 0;
+
+  /// The engine sets this while recorded runs are to be followed too. It is given each of them to run.
+  c10::function_ref<follow::FollowedRun(c10::function_ref<void()>)> follow_recorded_run = nullptr;
 
  private:
   std::span<const at::Tensor> inputs_;
@@ -143,7 +151,7 @@ struct Outcome {
   std::vector<at::Tensor> outputs;
   /// The one that came with `trace`, in which a host can keep what rebuilds the results. Null for a loaded trace.
   std::shared_ptr<const HostGuard> guard;
-  /// The original ran because it cannot be traced, so its children are worth compiling.
+  /// The original ran because it cannot be traced.
   bool untraceable = false;
 };
 

@@ -116,7 +116,7 @@ std::optional<DryRun> settled_run(RevocableRun& first, Call& call, const Store& 
     next.restore_arguments(call);
     const std::vector<at::Tensor> written = next.undo.written();
     next.take_back();
-    if (next.recorded.entry.is_refused()) break;
+    if (next.recorded.entry.is_refused() || !next.recorded.effect.empty()) break;
     // State that the first run made and each run updates holds the example, and has no earlier values to go back to.
     if (std::ranges::any_of(written, [&](const at::Tensor& one) { return first.undo.has_allocated(one); })) break;
     if (std::ranges::any_of(first.undo.written(),

@@ -1,5 +1,6 @@
 #include "runtime/engine/engine.h"
 
+#include <c10/util/ScopeExit.h>
 #include <kiln/error.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include "runtime/autograd/lazy_backward.h"
 #include "runtime/engine/replay.h"
 #include "runtime/plan/thread_limit.h"
+#include "runtime/record/interception.h"
 #include "runtime/record/recorder.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
@@ -55,11 +57,18 @@ Outcome Engine::call(Call& call) {
   if (record::Recorder::is_recording()) {
     return with_source(call, *version, [&](Call& reached) { return source_->run(reached, [] { return Outcome(); }); });
   }
+  // Inside a followed call, this wrapper's own plans serve it better than the other's would.
+  std::optional<record::Interception::Pause> unfollowed;
+  if (record::Interception::is_following()) unfollowed.emplace();
   if (const auto obstacle = obstacle_to(call)) return fall_back(call, *version, *obstacle);
   if (call.inputs().empty() && passes_plain_data_) return fall_back(call, *version, Fallback::for_plain_data());
 
   const Candidates candidates(call, *version);
   if (auto outcome = serve_compiled(call, candidates, version)) return std::move(*outcome);
+  if (const Entry* entry = candidates.unplanned; entry != nullptr && entry->usage->habit) {
+    note_reuse(*entry);
+    return follow_call(call, *version, *entry->fallback(), entry->usage->habit.get());
+  }
   if (const auto reason = reason_not_to_trace(call, candidates, *version)) return fall_back(call, *version, *reason);
   return with_source(call, *version, [&](Call& reached) { return trace_and_serve(reached, *version); });
 }
@@ -143,12 +152,19 @@ std::optional<Fallback> Engine::reason_not_to_trace(Call& call, const Candidates
 }
 
 Outcome Engine::trace_and_serve(Call& reached, const Store::Version& version) {
+  const auto follow_too = [&](c10::function_ref<void()> run) {
+    return run_followed(reached, {.is_recorded = true}, run, true);
+  };
+  if (reached.is_unguarded()) reached.follow_recorded_run = follow_too;
+  const auto stop_following = c10::make_scope_exit([&] { reached.follow_recorded_run = nullptr; });
   RecordedCall recorded = recording(context_, [&] { return source_->record(reached, version); });
   Outcome outcome;
-  if (auto fresh = entry_from(recorded, version)) {
+  if (auto fresh = entry_from(recorded, reached, version)) {
     context_.budget.borrow(*fresh);
     const EntryPtr entry = planner_.complete(std::move(*fresh), reached, version);
-    if (const Fallback* fallback = entry->fallback()) {
+    if (entry->falls_back_for(Fallback::Kind::Unguarded)) {
+      if (recorded.followed.plans_run > 0) context_.ledger.count_followed_call(entry->fallback()->reason);
+    } else if (const Fallback* fallback = entry->fallback()) {
       outcome = count_fallback(reached, *fallback);
     } else if (entry->is_pure() && !entry->plan_serves(reached.inputs())) {
       if (auto on_copies = try_plans_on_copies(reached, *context_.store.current())) return std::move(*on_copies);
@@ -169,6 +185,7 @@ Outcome Engine::trace_and_serve(Call& reached, const Store::Version& version) {
 }
 
 Outcome Engine::fall_back(Call& call, const Store::Version& version, const Fallback& fallback) {
+  if (has_original_ && fallback.is_followed()) return follow_call(call, version, fallback, nullptr);
   return with_source(call, version, [&](Call& reached) {
     const ThreadLimit limit(context_.options.threads);
     return source_->run(reached, [&] { return count_fallback(reached, fallback); });
@@ -180,13 +197,32 @@ Outcome Engine::with_source(Call& call, const Store::Version& version, Source::S
 }
 
 /// Nothing where the next call should be recorded afresh.
-std::optional<Entry> Engine::entry_from(const RecordedCall& recorded, const Store::Version& version) {
+std::optional<Entry> Engine::entry_from(const RecordedCall& recorded, const Call& call, const Store::Version& version) {
   Entry entry = recorded.replacement.value_or(recorded.entry);
   if (entry.fallback() && entry.fallback()->kind == Fallback::Kind::PlainData) passes_plain_data_ = true;
   // What was recorded refers to rows that are gone.
   if (!entry.is_refused() && weights() != version.weights) return std::nullopt;
-  if (recorded.may_settle && !context_.budget.had_second_chance(entry.trace.guarded->signature)) return std::nullopt;
   entry.usage->last_call = ++clock_;
+  if (recorded.may_settle && !context_.budget.had_second_chance(entry.trace.guarded->signature)) {
+    if (!entry.is_saved) return std::nullopt;
+    entry.service = Replayable::Unsettled;
+    return entry;
+  }
+  const Planned* planned = entry.planned();
+  if (planned == nullptr || (!call.is_unguarded() && recorded.effect.empty())) return entry;
+  if (!call.is_unguarded()) {
+    entry.service = Fallback{Fallback::Kind::Unguarded, recorded.effect};
+  } else if (!planned->lazy_backward.empty()) {
+    entry.service = Fallback::for_unguarded_gradients();
+  } else if (!entry.trace.has_symbols()) {
+    entry.service = Fallback::for_lack_of_guards();
+    follow::Footprint footprint = recorded.followed.footprint;
+    footprint.keep_only(entry.trace.captures);
+    entry.usage->habit = std::make_unique<Habit>(std::move(footprint));
+    drop_contradicted(entry);
+  } else {
+    return std::nullopt;
+  }
   return entry;
 }
 
@@ -227,6 +263,7 @@ void Engine::warm_up(Call& call, Example example) { prepare(call, /*with_plan=*/
 
 void Engine::prepare(Call& call, bool with_plan, Example example) {
   if (record::Recorder::is_recording()) return;
+  const record::Interception::Pause unfollowed;
   if (const auto obstacle = obstacle_to(call)) {
     announce(call, *obstacle);
     return;
@@ -243,15 +280,26 @@ void Engine::prepare(Call& call, bool with_plan, Example example) {
 }
 
 void Engine::pin(Call& reached, bool with_plan, Example example) {
+  const auto follow_too = [&](c10::function_ref<void()> run) {
+    return run_followed(reached, {.is_recorded = true, .is_warm_up = with_plan, .may_compile = with_plan}, run, true);
+  };
+  if (reached.is_unguarded()) reached.follow_recorded_run = follow_too;
+  const auto stop_following = c10::make_scope_exit([&] { reached.follow_recorded_run = nullptr; });
   const DryRun run = recording(context_, [&] { return source_->dry_run(reached, example); });
   const Store::Version& version = *run.version;
-  auto fresh = entry_from(run.recorded, version);
+  auto fresh = entry_from(run.recorded, reached, version);
+  const bool will_be_followed = has_original_ && fresh && fresh->fallback() && fresh->fallback()->is_followed();
+  if (with_plan && (reached.is_unguarded() ? run.recorded.followed.unplanned > 0 : will_be_followed)) {
+    reached.follow_recorded_run = follow_too;
+    warm_up_segments(reached, example);
+  }
   if (!fresh || (fresh->trace.has_symbols() && !with_plan)) return;
   const auto twin = std::ranges::find_if(version.entries, [&](const EntryPtr& stored) {
     return stored->is_twin_of(*fresh) && stored->is_current() && stored->plan_serves(reached.inputs());
   });
   const Entry* replaced = twin == version.entries.end() ? nullptr : twin->get();
-  if (replaced != nullptr && replaced->planned()) fresh->planned()->plan = replaced->planned()->plan;
+  if (replaced != nullptr && replaced->planned() && fresh->planned())
+    fresh->planned()->plan = replaced->planned()->plan;
   fresh->is_pinned = true;
   fresh->usage->reused = true;
 
@@ -263,6 +311,9 @@ void Engine::pin(Call& reached, bool with_plan, Example example) {
     const Store::VersionPtr outdated = context_.store.add(entry, version.weights.get(), replaced);
   }
   if (entry->is_refused()) announce(reached, *entry->fallback());
+  if (entry->falls_back_for(Fallback::Kind::Untraceable) && has_original_ && !with_plan) {
+    reached.warn("kiln has no trace of " + context_.name + " to save, because " + entry->fallback()->reason + ".");
+  }
   if (with_plan && entry->is_pure() && entry->plan_serves(reached.inputs())) {
     static_cast<void>(planner_.run(*entry, reached));
   }
@@ -273,9 +324,11 @@ RecordedCall Engine::dry_run(Call& call) {
     return NotTraceable(context_.name + " cannot have dynamic sizes, because " + reason + ".");
   };
   if (record::Recorder::is_recording()) throw refusal("they are declared while a compiled model is traced");
+  const record::Interception::Pause unfollowed;
   if (const auto obstacle = obstacle_to(call)) throw refusal(obstacle->reason);
   RecordedCall recorded = runtime::dry_run(call, context_.store, Example::Given).recorded;
   if (const Fallback* fallback = recorded.entry.fallback()) throw refusal(fallback->reason);
+  if (!recorded.effect.empty()) throw refusal(recorded.effect);
   return recorded;
 }
 
@@ -301,8 +354,15 @@ void Engine::declare(Call& example, Declaration declaration) {
 void Engine::bind(Weights weights) { context_.store.bind(std::move(weights)); }
 
 void Engine::reset() {
+  forget_traces();
+  segment_planner_.reset();
+  pace_.reset();
+}
+
+void Engine::forget_traces() {
   context_.store.reset();
   context_.budget.forgive();
+  has_contradicted_itself_ = false;
 }
 
 Engine::Contents Engine::snapshot() const {

@@ -10,11 +10,13 @@
 #include "runtime/engine/declared.h"
 #include "runtime/engine/planner.h"
 #include "runtime/engine/source.h"
+#include "runtime/follow/pace.h"
+#include "runtime/follow/segment_planner.h"
 
 namespace kiln::runtime {
 
-/// All of a wrapper that does not depend on its language: it decides for each call whether to run a plan, trace, or
-/// fall back. Any number of threads may use it at once, and a forked child may go on using it.
+/// All of a wrapper that does not depend on its language: it decides for each call whether to run a plan, trace, follow
+/// the original or fall back. Any number of threads may use it at once, and a forked child may go on using it.
 ///
 /// Reads that bypass the dispatcher need nothing from the host: `tolist()` becomes a value guard, and `numpy()` and
 /// `data_ptr()` refuse the trace.
@@ -56,6 +58,22 @@ class Engine {
   /// `NotTraceable` under `Options::strict`. Returns the warning to give, or nothing where it has been given.
   [[nodiscard]] std::string note_fallback(const std::string& reason);
 
+  /// Follows code of the model's that no trace is made of, such as a method beside `forward`. Returns whether a plan
+  /// ran.
+  bool follow_code(c10::function_ref<void()> code, std::span<const at::Tensor> inputs, const std::string& reason,
+                   follow::Pace& pace);
+
+  /// These serve a host without guards before it saves. This one gives what followed calls in these modes have done
+  /// that the stored traces lack.
+  [[nodiscard]] Habit::Departures take_departures(const std::vector<bool>& training);
+  /// Whether the original does on this call what a stored trace with symbols says. It takes the run back.
+  [[nodiscard]] bool bears_out_its_ranges(Call& call);
+  /// Unlike `reset`, it keeps the plans for followed calls.
+  void forget_traces();
+
+  /// Why a call in eval mode left no trace, as a clause, or nothing where none was made.
+  [[nodiscard]] std::string reason_for_no_trace() const;
+
   /// Tells the engine the parameters and buffers as they are now. Call it before a call or a snapshot
   /// where one may be a new object; changes inside a tensor, `.data` included, need no notice. Traces and plans stay,
   /// unless names or ties differ. It may also be called from `Call::end_trace`, which then refuses that run.
@@ -89,9 +107,14 @@ class Engine {
   std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates, const Store::Version& version);
   Outcome trace_and_serve(Call& reached, const Store::Version& version);
   Outcome fall_back(Call& call, const Store::Version& version, const Fallback& fallback);
+  Outcome follow_call(Call& call, const Store::Version& version, const Fallback& fallback, Habit* habit);
+  follow::FollowedRun run_followed(Call& call, follow::Occasion occasion, c10::function_ref<void()> run,
+                                   bool takes_footprint);
+  void warm_up_segments(Call& reached, Example example);
+  void drop_contradicted(const Entry& fresh);
 
   Outcome with_source(Call& call, const Store::Version& version, Source::Serve serve);
-  std::optional<Entry> entry_from(const RecordedCall& recorded, const Store::Version& version);
+  std::optional<Entry> entry_from(const RecordedCall& recorded, const Call& call, const Store::Version& version);
   void prepare(Call& call, bool with_plan, Example example);
   void pin(Call& reached, bool with_plan, Example example);
   void announce(Call& call, const Fallback& fallback);
@@ -103,6 +126,11 @@ class Engine {
   Context context_;
   std::unique_ptr<Source> source_;
   Planner planner_{context_.options, context_.store, context_.ledger};
+  follow::SegmentPlanner segment_planner_{context_.options, planner_.memory(),
+                                          [this](const OpCounts& ops) { context_.ledger.count_plan(ops); }};
+  follow::Pace pace_;
+  /// A trace of an unguarded original has contradicted an earlier one, so the others may be out of date too.
+  std::atomic<bool> has_contradicted_itself_ = false;
   /// A call without tensors made none either, as a label's lookup does, so the like of it is not recorded again.
   std::atomic<bool> passes_plain_data_ = false;
   /// Orders the entries by their last use.

@@ -56,6 +56,7 @@ bool Entry::is_current() const { return trace.captures_keep_their_layouts() && (
 
 bool Entry::serves_like(const Entry& other) const {
   return service.index() == other.service.index() && needs_gradients() == other.needs_gradients() &&
+         is_refused() == other.is_refused() &&
          (!planned() || planned()->lazy_backward.empty() == other.planned()->lazy_backward.empty());
 }
 

@@ -6,6 +6,7 @@
 #include "runtime/engine/bound_trace.h"
 #include "runtime/engine/call.h"
 #include "runtime/engine/fallback.h"
+#include "runtime/engine/habit.h"
 #include "runtime/plan/plan.h"
 #include "runtime/record/findings.h"
 
@@ -55,6 +56,8 @@ enum class Replayable : std::uint8_t {
   LoadedAlone,
   LoadedWithOriginal,
   Declared,
+  /// Its run had an effect, such as a warning, that the next may not have.
+  Unsettled,
 };
 
 /// What a wrapper knows of one kind of call. Once shared it never changes; a changed copy takes its place.
@@ -65,6 +68,8 @@ struct Entry {
     std::atomic<bool> reused = false;
     /// How many calls it has sent to the source.
     std::atomic<std::int64_t> fallbacks = 0;
+    /// Set before the entry is shared, where its trace is saved and nothing guards the original.
+    std::unique_ptr<Habit> habit;
   };
 
   /// Without `is_saved`, it may hold no more than the signature and the inputs.
@@ -82,8 +87,13 @@ struct Entry {
   [[nodiscard]] const Plan* plan() const { return planned() ? planned()->plan.get() : nullptr; }
   [[nodiscard]] const Fallback* fallback() const;
 
-  [[nodiscard]] bool needs_gradients() const { return fallback() && fallback()->kind == Fallback::Kind::Gradients; }
-  [[nodiscard]] bool is_refused() const { return fallback() && !needs_gradients(); }
+  [[nodiscard]] bool falls_back_for(Fallback::Kind kind) const { return fallback() && fallback()->kind == kind; }
+  [[nodiscard]] bool needs_gradients() const {
+    return falls_back_for(Fallback::Kind::Gradients) || falls_back_for(Fallback::Kind::UnguardedGradients);
+  }
+  [[nodiscard]] bool is_refused() const {
+    return fallback() && !needs_gradients() && !falls_back_for(Fallback::Kind::Unguarded);
+  }
   [[nodiscard]] bool is_replayable() const { return std::holds_alternative<Replayable>(service); }
   [[nodiscard]] bool is(Replayable origin) const { return is_replayable() && std::get<Replayable>(service) == origin; }
   [[nodiscard]] bool is_retired() const { return guards.host && guards.host->is_retired(); }

@@ -12,8 +12,11 @@ namespace kiln::runtime {
 struct Fallback {
   enum class Kind : std::uint8_t {
     Circumstance,  ///< Something about this call or those before it.
-    Untraceable,   ///< Something that the model does.
+    Untraceable,   ///< Something that the model does, which no trace can hold.
+    Unguarded,     ///< A trace holds its ops, but the model's code must run as well, so `strict` lets it pass.
     Gradients,
+    /// In eval mode, for a model that must be followed. `strict` lets it pass.
+    UnguardedGradients,
     PlainData,  ///< There is nothing to compile, so even `strict` lets it pass.
     Race,       ///< Another thread changed the model during the call, which `strict` lets pass too.
   };
@@ -29,10 +32,23 @@ struct Fallback {
   static Fallback for_changing_signatures() {
     return {.reason = "its arguments' shapes or scalars keep changing; one that comes again is compiled"};
   }
+  static Fallback for_lack_of_guards() {
+    return {Kind::Unguarded, "no guard can watch C++ code, and assume_pure is off"};
+  }
+  static Fallback for_unguarded_gradients() {
+    return {Kind::UnguardedGradients, "gradients are enabled; call it under torch::NoGradGuard, or set assume_pure"};
+  }
   static Fallback for_plain_data() { return {Kind::PlainData, "it neither takes nor makes a tensor"}; }
 
+  /// Whether the original's ops can still be compiled, by following it.
+  [[nodiscard]] bool is_followed() const { return kind == Kind::Untraceable || kind == Kind::Unguarded; }
+  [[nodiscard]] bool passes_strict() const {
+    return kind != Kind::Circumstance && kind != Kind::Untraceable && kind != Kind::Gradients;
+  }
   /// Whether the user can hardly want anything else, and needs no warning.
-  [[nodiscard]] bool is_expected() const { return kind != Kind::Circumstance && kind != Kind::Untraceable; }
+  [[nodiscard]] bool is_expected() const {
+    return kind != Kind::Circumstance && kind != Kind::Untraceable && kind != Kind::UnguardedGradients;
+  }
 };
 
 /// What keeps any trace from standing for this call.

@@ -18,6 +18,8 @@ class Ledger {
   void count_trace() { ++traces_; }
   void count_compiled_call() { compiled_calls_.increment(); }
   void count_fallback_call() { ++fallback_calls_; }
+  /// It counts as a compiled call too.
+  void count_followed_call(const std::string& reason);
   void count_plan(const OpCounts& ops);
   /// Whether the reason is new.
   bool add_reason(const std::string& reason);
@@ -27,6 +29,9 @@ class Ledger {
 
  private:
   ShardCounter compiled_calls_;
+  ShardCounter followed_calls_;
+  /// A hash, which spares most calls the lock.
+  std::atomic<std::size_t> last_follow_reason_ = 0;
   std::atomic<std::int64_t> traces_ = 0;
   std::atomic<std::int64_t> fallback_calls_ = 0;
   std::shared_ptr<PhaseTimes> times_ = std::make_shared<PhaseTimes>();

@@ -60,6 +60,8 @@ class OriginalSource final : public Source {
       if (declared.out_of_range != nullptr) {
         return Fallback{.reason = describe_misfit(*declared.out_of_range->trace.guarded, call.inputs())};
       }
+    } else if (call.is_unguarded()) {
+      return Fallback::for_lack_of_guards();
     }
     if (!context_->options.compile_on_call) return Fallback::for_lack_of_warm_up();
     auto excess = over_budget(call, candidates, version);
@@ -74,12 +76,11 @@ class OriginalSource final : public Source {
 
   std::string note(const Fallback& fallback) override {
     const bool is_new = context_->ledger.add_reason(fallback.reason);
-    if (context_->options.strict && fallback.kind != Fallback::Kind::PlainData &&
-        fallback.kind != Fallback::Kind::Race) {
+    if (context_->options.strict && !fallback.passes_strict()) {
       throw NotTraceable(context_->name + " cannot run compiled, because " + fallback.reason +
                          ". Turn the strict option off to run the original instead.");
     }
-    if (!is_new || fallback.is_expected()) return {};
+    if (!is_new || fallback.is_expected() || fallback.is_followed()) return {};
     return "kiln runs " + context_->name + " uncompiled, because " + fallback.reason + ".";
   }
 
@@ -92,7 +93,7 @@ class OriginalSource final : public Source {
 
   /// Decides what is stored for the run.
   void conclude(RecordedCall& recorded, const std::optional<RangeCheck>& check) {
-    if (check) recorded.replacement = check->confirmed_by(recorded);
+    if (check && recorded.effect.empty()) recorded.replacement = check->confirmed_by(recorded);
     if (recorded.replacement) return;
     context_->ledger.count_trace();
     if (recorded.met_no_tensor) {
@@ -115,7 +116,12 @@ class OriginalSource final : public Source {
       return *pause->fallback();
     }
     if (context_->options.strict || context_->budget.admits(call)) return std::nullopt;
-    return Fallback::for_changing_signatures();
+    const auto differs_in_scalars_alone = [&](const EntryPtr& entry) {
+      return !call.inputs().empty() && !entry->trace.has_symbols() &&
+             takes_shapes_of(*entry->trace.guarded, call.inputs());
+    };
+    if (std::ranges::none_of(version.entries, differs_in_scalars_alone)) return Fallback::for_changing_signatures();
+    return Fallback::untraceable("its arguments' scalars keep changing; one that comes again is traced");
   }
 
   Context* context_;

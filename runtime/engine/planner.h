@@ -25,6 +25,8 @@ class Planner {
   /// An error inside the plan counts as `Faulted`, since only the source can tell what eager makes of it.
   [[nodiscard]] PlanResult run(const Entry& entry, Call& call) const;
 
+  [[nodiscard]] const std::shared_ptr<PlanMemory>& memory() const { return memory_; }
+
  private:
   /// False where the failure may pass.
   bool build(Entry& entry);

@@ -121,10 +121,12 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
 
   call.begin_trace(undo != nullptr);
   record::Recorder recorder(call.traced_inputs(), {state, [&] { return call.location(); }, undo});
-  recorder.run([&] { call.run_original(); });
+  const auto run = [&] { call.run_original(); };
+  recorder.run([&] { call.follow_recorded_run ? void(recorded.followed = call.follow_recorded_run(run)) : run(); });
   HostFindings host = call.end_trace();
   record::Findings found = recorder.finish(host.outputs);
   recorded.outputs = std::move(host.outputs);
+  recorded.effect = std::move(host.effect);
   guarded->results = std::move(host.results);
   guarded->signature.distinct_inputs = std::move(host.distinct_inputs);
   entry.guards.host = std::move(host.guard);
@@ -135,6 +137,10 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
   }
   const auto is_behind_input = [&](const at::Tensor& one) { return record::shares_storage(one, host.behind_inputs); };
   if (std::ranges::any_of(found.captures, is_behind_input)) found.refusal = "it uses the `_base` of an argument";
+  const auto is_overwritten = [&](const at::Tensor& one) { return record::shares_storage(one, host.overwritten); };
+  if (!found.refusal.empty() || std::ranges::any_of(found.captures, is_overwritten)) {
+    if (!recorded.effect.empty()) host.refusal = std::exchange(recorded.effect, "");
+  }
   if (!found.refusal.empty() || !host.refusal.empty()) {
     recorded.may_settle = host.refusal.empty() ? found.may_settle : host.may_settle;
     const bool host_knows_best = !host.refusal.empty() && (found.refusal.empty() || found.may_settle);
@@ -149,7 +155,7 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
   choose_service(recorded, found, call);
   if (!call.is_replay()) audit(recorded, recorder, found);
 
-  recorded.may_settle = found.may_settle;
+  recorded.may_settle = found.may_settle || host.may_settle;
   entry.is_saved = !call.is_replay() && found.refusal.empty();
   adopt(entry, *guarded, std::move(found));
   call.note_captures(entry.trace.captures);

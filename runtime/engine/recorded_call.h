@@ -35,6 +35,10 @@ struct RecordedCall {
   bool is_random = false;
   /// The run neither took a tensor nor called an op.
   bool met_no_tensor = false;
+  /// Where the run was followed as well.
+  follow::FollowedRun followed;
+  /// As in `HostFindings`.
+  std::string effect;
 };
 
 /// Runs `call.run_original()` under the recorder. `undo`, if given, learns how to take the run back.

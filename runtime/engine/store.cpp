@@ -186,6 +186,12 @@ void Store::drop_unused_refusals(const ir::Signature& signature) {
   update([&](Version& version) { std::erase_if(version.entries, is_unused); });
 }
 
+void Store::remove(c10::function_ref<bool(const Entry&)> is_removed) {
+  update([&](Version& version) {
+    std::erase_if(version.entries, [&](const EntryPtr& entry) { return is_removed(*entry); });
+  });
+}
+
 void Store::reset() {
   update([&](Version& version) {
     version.weights = std::make_shared<const Weights>(*version.weights);

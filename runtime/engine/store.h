@@ -44,6 +44,8 @@ class Store {
   /// Drops the refusals of calls with this signature that never served one, now that a plan has.
   void drop_unused_refusals(const ir::Signature& signature);
 
+  void remove(c10::function_ref<bool(const Entry&)> is_removed);
+
   /// As the engine's functions of these names.
   void bind(Weights weights);
   void replace_constants(const HostGuard& guard, c10::function_ref<at::Tensor(const at::Tensor&)> successor);

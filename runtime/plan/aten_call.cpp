@@ -62,6 +62,8 @@ struct AtenCall::Resolved {
   struct TensorArgument {
     std::size_t position = 0;
     ir::Argument argument;
+    /// The op takes a scalar, which a tensor stands for.
+    bool is_scalar = false;
   };
   c10::OperatorHandle op;
   /// The whole stack, with None where tensors go.
@@ -70,7 +72,7 @@ struct AtenCall::Resolved {
   std::vector<ir::Argument> results;
 };
 
-AtenCall::AtenCall(const ir::TraceNode& node) {
+AtenCall::AtenCall(const ir::TraceNode& node, bool has_parameters) {
   Resolved resolved{find_op(node.op), {}, {}, node.results};
   const c10::FunctionSchema& schema = resolved.op.schema();
   if (node.results.size() != schema.returns().size()) throw_misfit(node, schema, "has another number of results");
@@ -86,10 +88,13 @@ AtenCall::AtenCall(const ir::TraceNode& node) {
       resolved.constants.push_back(*fallback);
       continue;
     }
-    auto boxed = record::to_boxed(given->value, *formal.real_type(), [](ir::ValueId) { return at::Tensor(); });
+    const bool is_scalar = has_parameters && holds_tensors(given->value) && record::takes_scalar(formal);
+    auto boxed = is_scalar
+                     ? c10::IValue()
+                     : record::to_boxed(given->value, *formal.real_type(), [](ir::ValueId) { return at::Tensor(); });
     if (!boxed) throw_misfit(node, schema, "has a value of the wrong type for " + formal.name());
     if (holds_tensors(given->value)) {
-      resolved.tensors.push_back({resolved.constants.size(), given->value});
+      resolved.tensors.push_back({resolved.constants.size(), given->value, is_scalar});
       resolved.constants.emplace_back();
     } else {
       resolved.constants.push_back(std::move(*boxed));
@@ -102,9 +107,9 @@ bool AtenCall::operator()(c10::function_ref<at::Tensor(ir::ValueId)> read,
                           c10::function_ref<void(ir::ValueId, at::Tensor)> define, record::UndoLog* undo) const {
   const c10::FunctionSchema& schema = resolved_->op.schema();
   std::vector<c10::IValue> stack = resolved_->constants;
-  for (const auto& [position, argument] : resolved_->tensors) {
+  for (const auto& [position, argument, is_scalar] : resolved_->tensors) {
     if (const auto* ref = std::get_if<ir::ValueRef>(&argument.value)) {
-      stack[position] = read(ref->id);
+      stack[position] = is_scalar ? c10::IValue(read(ref->id).item()) : read(ref->id);
     } else if (auto list = record::to_boxed(argument, *schema.arguments()[position].real_type(), read)) {
       stack[position] = std::move(*list);
     }

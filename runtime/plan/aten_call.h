@@ -16,8 +16,9 @@ namespace kiln::runtime {
 /// One node of a Trace, resolved against LibTorch's dispatcher once so that it can be called often, from any thread.
 class AtenCall {
  public:
-  /// Throws `FormatError` where the op is unknown or the arguments do not fit its schema.
-  explicit AtenCall(const ir::TraceNode& node);
+  /// Throws `FormatError` where the op is unknown or the arguments do not fit its schema. With
+  /// `has_parameters`, a tensor may stand for a scalar argument.
+  explicit AtenCall(const ir::TraceNode& node, bool has_parameters = false);
 
   /// Calls the op on the tensors that `read` gives, and hands each tensor of the result to `define`. Returns false
   /// where the result is not the recorded one: a value guard missed, or a list has another length. `undo`, if given, is

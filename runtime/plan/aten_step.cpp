@@ -38,7 +38,7 @@ c10::Storage adopt(const at::Tensor& tensor, const ir::ObservedValue& value, std
 
 AtenStepRunner::AtenStepRunner(const lower::AtenStep& step, const ir::Recording& recording,
                                const std::vector<std::int32_t>& slots)
-    : node_(step.node), call_(recording.trace.nodes[step.node]) {
+    : node_(step.node), call_(recording.trace.nodes[step.node], /*has_parameters=*/true) {
   std::map<ir::StorageId, std::size_t> region_of;
   const auto region = [&](ir::StorageId storage) {
     const auto [entry, is_new] = region_of.try_emplace(storage, regions_.size());

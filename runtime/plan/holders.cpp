@@ -4,17 +4,21 @@
 
 #include <algorithm>
 #include <mutex>
+#include <utility>
 
 #include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
 namespace {
 
-/// The references to a tensor or a storage, without the one from its own Python object.
+thread_local c10::function_ref<std::int64_t(const void*)> count_threads_references = nullptr;
+
+/// The references to a tensor or a storage, without the one from its own Python object and without this thread's.
 template <typename Impl>
 std::int64_t references_to(const Impl& object) {
   const auto count = c10::raw::intrusive_ptr::use_count(const_cast<Impl*>(&object));
-  return static_cast<std::int64_t>(count) - (object.pyobj_slot()->load_pyobj() != nullptr ? 1 : 0);
+  const std::int64_t threads = count_threads_references ? count_threads_references(&object) : 0;
+  return static_cast<std::int64_t>(count) - (object.pyobj_slot()->load_pyobj() != nullptr ? 1 : 0) - threads;
 }
 
 const c10::TensorImpl* viewed_by(const c10::TensorImpl& tensor) {
@@ -66,11 +70,19 @@ OwnReferences::~OwnReferences() {
   }
 }
 
+ThreadsReferences::ThreadsReferences(c10::function_ref<std::int64_t(const void*)> count)
+    : outer_(std::exchange(count_threads_references, count)) {}
+
+ThreadsReferences::~ThreadsReferences() { count_threads_references = outer_; }
+
 Holders::Holders(std::span<const at::Tensor> captures, const Census& census) {
   // A DLPack view refers to the very tensor that it was taken from, so each one's references must be explained too.
   std::unordered_map<const c10::TensorImpl*, std::int64_t> explained;
   for (const c10::TensorImpl* tensor : census.plain) explained.try_emplace(tensor);
   for (const at::Tensor& capture : captures) explained[capture.unsafeGetTensorImpl()] = explained_references(capture);
+  for (const at::Tensor& capture : captures) {
+    if (capture.is_view()) explained[capture._base().unsafeGetTensorImpl()] = explained_references(capture._base());
+  }
   for (const c10::TensorImpl* tensor : census.in_native_modules) ++explained[tensor];
   std::vector<const c10::TensorImpl*> bases;
   // NOLINTBEGIN(bugprone-nondeterministic-pointer-iteration-order): both loops only count.

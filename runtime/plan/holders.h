@@ -43,6 +43,18 @@ class OwnReferences {
   std::vector<const c10::TensorImpl*> tensors_;
 };
 
+/// While it lives, `Holders` on this thread takes so many more references to a tensor or a storage for kiln's own.
+class ThreadsReferences {
+ public:
+  explicit ThreadsReferences(c10::function_ref<std::int64_t(const void*)> count);
+  ThreadsReferences(const ThreadsReferences&) = delete;
+  ThreadsReferences& operator=(const ThreadsReferences&) = delete;
+  ~ThreadsReferences();
+
+ private:
+  c10::function_ref<std::int64_t(const void*)> outer_;
+};
+
 /// It takes tens of milliseconds. The host stands still during `use`.
 using TensorCensus = void (*)(c10::function_ref<void(const Census&)> use);
 

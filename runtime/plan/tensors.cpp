@@ -36,6 +36,7 @@ at::Tensor tensor_in(c10::Storage storage, const ir::ObservedValue& value, std::
   impl.set_sizes_and_strides(value.layout.sizes, value.layout.strides, first + value.layout.offset);
   if (value.conjugated) impl._set_conj(true);
   if (value.negated) impl._set_neg(true);
+  if (value.is_number) impl.set_wrapped_number(true);
   return tensor;
 }
 

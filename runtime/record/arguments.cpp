@@ -33,22 +33,6 @@ ir::Argument number_argument(const c10::Scalar& number) {
   return {number.toLong()};
 }
 
-c10::Scalar wrapped_number(const at::Tensor& tensor) {
-  const void* data = tensor.const_data_ptr();
-  switch (tensor.scalar_type()) {
-    case c10::kBool:
-      return *static_cast<const bool*>(data);
-    case c10::kLong:
-      return *static_cast<const std::int64_t*>(data);
-    case c10::kDouble:
-      return *static_cast<const double*>(data);
-    case c10::kComplexDouble:
-      return *static_cast<const c10::complex<double>*>(data);
-    default:
-      throw Untraceable("it uses a number of type " + std::string(c10::toString(tensor.scalar_type())));
-  }
-}
-
 std::optional<c10::Scalar> number_in(const ir::Argument& argument) {
   if (const auto* flag = std::get_if<bool>(&argument.value)) return *flag;
   if (const auto* integer = std::get_if<std::int64_t>(&argument.value)) return *integer;
@@ -109,6 +93,27 @@ std::optional<IValue> boxed_name(const std::string& name, TypeKind kind) {
 }
 
 }  // namespace
+
+bool takes_scalar(const c10::Argument& formal) {
+  const c10::Type& type = *formal.real_type();
+  return (type.kind() == TypeKind::OptionalType ? type.containedType(0)->kind() : type.kind()) == TypeKind::NumberType;
+}
+
+c10::Scalar wrapped_number(const at::Tensor& tensor) {
+  const void* data = tensor.const_data_ptr();
+  switch (tensor.scalar_type()) {
+    case c10::kBool:
+      return *static_cast<const bool*>(data);
+    case c10::kLong:
+      return *static_cast<const std::int64_t*>(data);
+    case c10::kDouble:
+      return *static_cast<const double*>(data);
+    case c10::kComplexDouble:
+      return *static_cast<const c10::complex<double>*>(data);
+    default:
+      throw Untraceable("it uses a number of type " + std::string(c10::toString(tensor.scalar_type())));
+  }
+}
 
 ir::Argument to_argument(const IValue& value, const c10::Type& type,
                          c10::function_ref<ir::ValueId(const at::Tensor&)> name) {

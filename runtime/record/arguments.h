@@ -15,6 +15,12 @@ namespace kiln::record {
 ir::Argument to_argument(const c10::IValue& value, const c10::Type& type,
                          c10::function_ref<ir::ValueId(const at::Tensor&)> name);
 
+/// Whether the argument's type is `Scalar` or `Scalar?`.
+bool takes_scalar(const c10::Argument& formal);
+
+/// The number in a tensor that Python or ATen wrapped around one.
+c10::Scalar wrapped_number(const at::Tensor& tensor);
+
 /// The way back, with `read` giving the tensors. Nothing where `argument` is not of the type.
 std::optional<c10::IValue> to_boxed(const ir::Argument& argument, const c10::Type& type,
                                     c10::function_ref<at::Tensor(ir::ValueId)> read);

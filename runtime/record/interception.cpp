@@ -16,12 +16,16 @@ namespace {
 /// It lies above autograd and autocast, so composite ops such as `linear` arrive whole.
 constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
 
-thread_local Interception::Observer* thread_observer = nullptr;
-thread_local bool thread_is_inside_op = false;
+thread_local Interception::Observers thread_observers;
+
+void observe_with(const Interception::Observers& observers) {
+  if (observers.recorder != thread_observers.recorder) Tripwire::listen(observers.recorder);
+  thread_observers = observers;
+}
 
 struct InsideOp {
-  InsideOp() { thread_is_inside_op = true; }
-  ~InsideOp() { thread_is_inside_op = false; }
+  InsideOp() { thread_observers.is_inside_op = true; }
+  ~InsideOp() { thread_observers.is_inside_op = false; }
   InsideOp(const InsideOp&) = delete;
   InsideOp& operator=(const InsideOp&) = delete;
 };
@@ -42,20 +46,21 @@ void intercept_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
     const c10::impl::ForceDispatchKeyGuard shown(local.included_, local.excluded_.remove(kKey));
     DrawLog::run_op(op.schema(), *stack, redispatch);
   };
-  // LibTorch copies the key to the threads that it starts, but not the observer.
-  if (thread_observer == nullptr || thread_is_inside_op) {
-    run();
-    return;
-  }
+  const auto [recorder, follower, is_inside_op] = thread_observers;
+  // LibTorch copies the key to the threads that it starts, but not the observers.
+  if ((recorder == nullptr && follower == nullptr) || is_inside_op) return run();
   const InsideOp inside;
-  thread_observer->on_op(op, *stack, run);
+  if (follower == nullptr) return recorder->on_op(op, *stack, run);
+  const auto follow = [&] { thread_observers.follower->on_op(op, *stack, run); };
+  recorder != nullptr ? recorder->on_op(op, *stack, follow) : follow();
 }
 
 std::unique_ptr<at::ObserverContext> intercept_hidden_item(const at::RecordFunction& call) {
-  if (thread_observer == nullptr || thread_is_inside_op || !c10::impl::tls_is_dispatch_key_excluded(kKey)) return {};
+  if (!Interception::is_recording() || Interception::is_inside_op() || !c10::impl::tls_is_dispatch_key_excluded(kKey))
+    return {};
   if (std::string_view(call.name()) == "aten::item") {
     const InsideOp inside;
-    thread_observer->on_hidden_item(call.inputs()[0].toTensor());
+    thread_observers.recorder->on_hidden_item(call.inputs()[0].toTensor());
   }
   return {};
 }
@@ -80,22 +85,40 @@ c10::DispatchKey Interception::key() {
   return kKey;
 }
 
-Interception::Interception(Observer& observer)
+Interception::Interception(Recording& recorder)
     : key_(key()),
+      outer_(thread_observers),
       callback_(at::addThreadLocalCallback(
           at::RecordFunctionCallback(intercept_hidden_item).needsInputs(true).scopes({at::RecordScope::FUNCTION}))) {
-  thread_observer = &observer;
-  Tripwire::listen(&observer);
+  observe_with({.recorder = &recorder});
+}
+
+Interception::Interception(OpObserver& follower) : key_(key()), outer_(thread_observers) {
+  observe_with({outer_.recorder, &follower});
 }
 
 Interception::~Interception() {
-  Tripwire::listen(nullptr);
-  thread_observer = nullptr;
-  at::removeCallback(callback_);
+  observe_with(outer_);
+  if (callback_ != 0) at::removeCallback(callback_);
 }
 
-bool Interception::is_active() { return thread_observer != nullptr; }
+Interception::Pause::Pause() : paused_(thread_observers), keys_(c10::impl::tls_local_dispatch_key_set()) {
+  observe_with({});
+  // A log of draws still needs the key.
+  c10::impl::tls_set_dispatch_key_included(kKey, DrawLog::is_active());
+  c10::impl::tls_set_dispatch_key_excluded(kKey, false);
+}
 
-bool Interception::is_inside_op() { return thread_is_inside_op; }
+Interception::Pause::~Pause() {
+  c10::impl::tls_set_dispatch_key_included(kKey, keys_.included_.has(kKey));
+  c10::impl::tls_set_dispatch_key_excluded(kKey, keys_.excluded_.has(kKey));
+  observe_with(paused_);
+}
+
+bool Interception::is_recording() { return thread_observers.recorder != nullptr; }
+
+bool Interception::is_following() { return thread_observers.follower != nullptr; }
+
+bool Interception::is_inside_op() { return thread_observers.is_inside_op; }
 
 }  // namespace kiln::record

@@ -16,33 +16,59 @@ class OperatorHandle;
 
 namespace kiln::record {
 
-/// While it lives, shows an observer what the code on this thread does with tensors. A thread has at most one.
+class OpObserver {
+ public:
+  virtual ~OpObserver() = default;
+  /// A whole op, with its arguments on top of `stack`. `run` replaces them with its results. The ops that it is made
+  /// of, and those that the observer calls, are not shown.
+  virtual void on_op(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack, c10::function_ref<void()> run) = 0;
+};
+
+/// While it lives, shows an observer what the code on this thread does with tensors. A thread has at most one recorder
+/// and one follower. Where it has both, the follower runs each op for the recorder.
 class Interception {
  public:
-  class Observer : public Tripwire::Listener {
+  class Recording : public OpObserver, public Tripwire::Listener {
    public:
-    /// A whole op, with its arguments on top of `stack`. `run` replaces them with its results. The ops that it is made
-    /// of, and those that the observer calls, are not shown.
-    virtual void on_op(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack,
-                       c10::function_ref<void()> run) = 0;
     /// An `item()` that PyTorch hides from the dispatcher's observers, as in `torch.tensor([a, b])`.
     virtual void on_hidden_item(const at::Tensor& tensor) = 0;
   };
+  struct Observers {
+    Recording* recorder = nullptr;
+    OpObserver* follower = nullptr;
+    bool is_inside_op = false;
+  };
 
-  /// Throws `kiln::Error` where another library has taken the dispatch key.
-  explicit Interception(Observer& observer);
+  /// Hides this thread's ops from its observers for as long as it lives.
+  class Pause {
+   public:
+    Pause();
+    ~Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+
+   private:
+    Observers paused_;
+    c10::impl::LocalDispatchKeySet keys_;
+  };
+
+  /// These throw `kiln::Error` where another library has taken the dispatch key.
+  explicit Interception(Recording& recorder);
+  explicit Interception(OpObserver& follower);
   ~Interception();
   Interception(const Interception&) = delete;
   Interception& operator=(const Interception&) = delete;
 
-  /// Ops reach kiln while a thread includes this key. Throws as the constructor does.
+  /// Ops reach kiln while a thread includes this key. Throws as the constructors do.
   static c10::DispatchKey key();
-  static bool is_active();
-  /// Whether the thread is inside one of the observer's two functions.
+  static bool is_recording();
+  static bool is_following();
+  /// Whether the thread is inside a function of an observer.
   static bool is_inside_op();
 
  private:
   c10::impl::IncludeDispatchKeyGuard key_;
+  Observers outer_;
   std::uint64_t callback_ = 0;
 };
 

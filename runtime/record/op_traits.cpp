@@ -12,6 +12,8 @@ namespace {
 
 using Role = OpTraits::Role;
 
+constexpr std::string_view kAten = "aten::";
+
 bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
 }
@@ -37,8 +39,8 @@ struct AtenInvocation {
   [[nodiscard]] bool mentions(std::string_view word) const { return name.find(word) != std::string_view::npos; }
 };
 
-Role role_of(const AtenInvocation& call) {
-  const std::string_view name = call.name;
+/// The role that the name alone gives.
+Role role_named(std::string_view name) {
   if (is_among(name, {"size",
                       "sym_size",
                       "stride",
@@ -65,7 +67,6 @@ Role role_of(const AtenInvocation& call) {
   }
   if (is_among(name, {"set_",
                       "set",
-
                       "is_set_to",
                       "storage_offset",
                       "sym_storage_offset",
@@ -93,12 +94,16 @@ Role role_of(const AtenInvocation& call) {
   if (is_among(name, {"set_data", "_has_compatible_shallow_copy_type"})) return Role::AssignsData;
   if (name == "lift_fresh") return Role::Literal;
   if (name == "resolve_conj") return Role::ResolveConj;
-  if (name == "resolve_neg") return Role::ResolveNeg;
+  return name == "resolve_neg" ? Role::ResolveNeg : Role::Ordinary;
+}
+
+Role role_in(const AtenInvocation& call) {
+  const std::string_view name = call.name;
   if (is_among(name, {"narrow", "tensor_split"}) && (call.arguments[1].isTensor() || call.arguments[2].isTensor())) {
     return Role::SteeredView;
   }
   if (name.starts_with("as_strided") && !call.argument("storage_offset").isNone()) return Role::AbsoluteView;
-  return Role::Ordinary;
+  return role_named(name);
 }
 
 bool draws(const AtenInvocation& call) {
@@ -129,30 +134,39 @@ bool sizes_depend_on_values(const AtenInvocation& call) {
 
 }  // namespace
 
+Role role_of(const c10::FunctionSchema& schema) {
+  const std::string_view name = schema.name();
+  if (name.starts_with(kAten)) return role_named(name.substr(kAten.size()));
+  return name.starts_with("profiler::") ? Role::Ignored : Role::Ordinary;
+}
+
+bool is_written(const c10::Argument& formal) {
+  const c10::AliasInfo* alias = formal.alias_info();
+  return alias != nullptr &&
+         (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+}
+
 OpTraits traits_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
-  constexpr std::string_view aten = "aten::";
   const c10::FunctionSchema& schema = op.schema();
   const std::string_view full_name = schema.name();
-  const AtenInvocation call{full_name.substr(std::min(aten.size(), full_name.size())), op, arguments};
+  const AtenInvocation call{full_name.substr(std::min(kAten.size(), full_name.size())), op, arguments};
 
   OpTraits traits;
-  traits.custom = !full_name.starts_with(aten);
+  traits.custom = !full_name.starts_with(kAten);
   traits.changes_metadata = op.hasTag(at::Tag::inplace_view);
   if (traits.custom) {
-    traits.role = full_name.starts_with("profiler::") ? Role::Ignored : Role::Ordinary;
+    traits.role = role_of(schema);
     traits.random = op.hasTag(at::Tag::nondeterministic_seeded);
     traits.sizes_depend_on_values = true;
   } else {
-    traits.role = role_of(call);
+    traits.role = role_in(call);
     traits.random = draws(call);
     traits.sizes_depend_on_values = sizes_depend_on_values(call);
   }
 
   for (std::size_t i = 0; i < arguments.size() && !traits.changes_metadata; ++i) {
     const c10::Argument& argument = schema.arguments()[i];
-    const c10::AliasInfo* alias = argument.alias_info();
-    if (alias != nullptr &&
-        (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite))) {
+    if (is_written(argument)) {
       traits.writes.push_back({i, true});
     } else if (!traits.custom && argument.name().starts_with("running_") && updates_statistics(call)) {
       traits.writes.push_back({i, false});

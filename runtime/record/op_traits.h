@@ -43,6 +43,11 @@ struct OpTraits {
   bool custom = false;
 };
 
+/// What the op's name alone tells.
+OpTraits::Role role_of(const c10::FunctionSchema& schema);
+/// Whether the schema says that the op writes to this argument.
+bool is_written(const c10::Argument& formal);
+
 OpTraits traits_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 }  // namespace kiln::record

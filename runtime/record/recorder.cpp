@@ -54,7 +54,7 @@ void refusing_into(Findings& findings, const Step& step) {
 
 }  // namespace
 
-class Recorder::Impl final : public Interception::Observer {
+class Recorder::Impl final : public Interception::Recording {
  public:
   Impl(std::span<const at::Tensor> inputs, Settings settings)
       : settings_(std::move(settings)), builder_(inputs, settings_.state) {}
@@ -319,6 +319,6 @@ void Recorder::audit(Findings& findings, std::span<const at::Tensor> outputs, Au
   });
 }
 
-bool Recorder::is_recording() { return Interception::is_active(); }
+bool Recorder::is_recording() { return Interception::is_recording(); }
 
 }  // namespace kiln::record

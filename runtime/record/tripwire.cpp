@@ -12,10 +12,7 @@ namespace {
 
 thread_local Tripwire::Listener* thread_listener = nullptr;
 std::atomic<std::uint64_t> rearmings = 0;
-
-bool is_copy_on_write(c10::StorageImpl& storage) {
-  return c10::impl::cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks());
-}
+std::atomic<void (*)(const c10::StorageImpl&)> told_of_all = nullptr;
 
 }  // namespace
 
@@ -35,7 +32,39 @@ void Tripwire::trip(c10::StorageImpl* storage) {
       found->second.tripped_by = std::this_thread::get_id();
     }
   }
+  if (const auto told = told_of_all.load()) told(*storage);
   if (thread_listener != nullptr) thread_listener->on_trip(*storage);
+}
+
+void Tripwire::set_hook(c10::StorageImpl& storage, Shared* shared) {
+  if (storage.has_materializer()) return;
+  if (shared != nullptr) {
+    // The epoch moves first, so that no reader sees the new hook beside the old epoch.
+    ++shared->epoch;
+    ++rearmings;
+    const std::thread::id tripped_by = std::exchange(shared->tripped_by, {});
+    if (tripped_by != std::thread::id() && tripped_by != std::this_thread::get_id()) {
+      shared->raced_at = std::chrono::steady_clock::now();
+    }
+  }
+  storage.set_materializer(trip);
+}
+
+void Tripwire::tell_of_all_trips(void (*told)(const c10::StorageImpl&)) { told_of_all = told; }
+
+void Tripwire::arm(c10::StorageImpl& storage) {
+  const auto lock = support::brief_lock(&table());
+  const auto found = table().find(&storage);
+  set_hook(storage, found == table().end() ? nullptr : &found->second);
+}
+
+void Tripwire::disarm(c10::StorageImpl& storage) {
+  const auto lock = support::brief_lock(&table());
+  if (!table().contains(&storage) && !is_copy_on_write(storage)) storage.clear_materializer();
+}
+
+bool Tripwire::is_copy_on_write(c10::StorageImpl& storage) {
+  return c10::impl::cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks());
 }
 
 std::uint64_t Tripwire::epoch_of_all() { return rearmings; }
@@ -45,7 +74,7 @@ void Tripwire::listen(Listener* listener) { thread_listener = listener; }
 Tripwire::Tripwire(c10::StorageImpl& storage) : storage_(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)) {
   {
     const auto lock = support::brief_lock(&table());
-    if (is_copy_on_write(storage) || (storage.has_materializer() && !table().contains(&storage))) return;
+    if (is_copy_on_write(storage)) return;
     shared_ = &table()[&storage];
     ++shared_->users;
   }
@@ -64,16 +93,7 @@ Tripwire::~Tripwire() {
 void Tripwire::rearm(c10::StorageImpl& storage) {
   if (shared_ == nullptr) return;
   const auto lock = support::brief_lock(&table());
-  if (!storage.has_materializer()) {
-    // The epoch moves first, so that no reader sees the new hook beside the old epoch.
-    ++shared_->epoch;
-    ++rearmings;
-    storage.set_materializer(trip);
-    const std::thread::id tripped_by = std::exchange(shared_->tripped_by, {});
-    if (tripped_by != std::thread::id() && tripped_by != std::this_thread::get_id()) {
-      shared_->raced_at = std::chrono::steady_clock::now();
-    }
-  }
+  set_hook(storage, shared_);
   raced_at_ = shared_->raced_at;
   epoch_ = shared_->epoch;
 }

@@ -26,6 +26,14 @@ class Tripwire {
   /// Sets the thread's one listener, or none.
   static void listen(Listener* listener);
 
+  /// Sets the one function that is told of every thread's trips, before the pointer is handed out.
+  static void tell_of_all_trips(void (*told)(const c10::StorageImpl&));
+  /// Makes a storage trip once more, for a listener that keeps no `Tripwire` on it. It must not be copy-on-write.
+  static void arm(c10::StorageImpl& storage);
+  /// Undoes `arm`, unless a `Tripwire` shares the hook.
+  static void disarm(c10::StorageImpl& storage);
+  static bool is_copy_on_write(c10::StorageImpl& storage);
+
   explicit Tripwire(c10::StorageImpl& storage);
   ~Tripwire();
   Tripwire(const Tripwire&) = delete;
@@ -34,7 +42,7 @@ class Tripwire {
   /// Forgets earlier trips. `storage` is the constructor's.
   void rearm(c10::StorageImpl& storage);
 
-  /// False where the hook is another's, as on a copy-on-write storage. Such a tripwire is never intact.
+  /// False on a copy-on-write storage, which needs the hook for itself. Such a tripwire is never intact.
   [[nodiscard]] bool is_set() const { return shared_ != nullptr; }
 
   /// Whether `storage` is the constructor's and has not tripped. It takes no lock.
@@ -61,6 +69,8 @@ class Tripwire {
   struct Table;
   static Table& table();
   static void trip(c10::StorageImpl* storage);
+  /// Under the table's lock. `shared` is null where the storage has no tripwire.
+  static void set_hook(c10::StorageImpl& storage, Shared* shared);
 
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   Shared* shared_ = nullptr;

@@ -68,7 +68,7 @@ def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tup
         state.original = _C.SavedOriginal(pickled.data, appendix, pickled.tensors)
     if for_file or not state.original.pickle:
         # A plain pickle always brings the original back, so what its traces lack does not matter.
-        notes += lost + state.warnings()
+        notes += lost + state.warnings(wrapper._kiln.reason_for_no_trace())
         if has_hooks(wrapper):
             notes.append(drop_traces_that_hooks_change(wrapper._kiln, state))
     if notes:

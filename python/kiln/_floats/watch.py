@@ -66,7 +66,7 @@ class FloatWatch(Watch):
     def on_start(self, frame: FrameType) -> None:
         super().on_start(frame)
         # The line is yet to be written, and the run with real floats will write it.
-        if self._surroundings.logged_at or frame.f_code in HAND_OVERS:
+        if self._surroundings.output or frame.f_code in HAND_OVERS:
             self._refusal.abandon()
 
     def on_raise(self, error: BaseException) -> None:
@@ -85,6 +85,8 @@ class FloatWatch(Watch):
         if function is float and is_live(first_argument):
             self._keep_through_conversion(frame, offset, first_argument)
         super().on_call(frame, offset, function, first_argument)
+        if self._surroundings.output:
+            self._refusal.abandon()
 
     def _keep_through_conversion(self, frame: FrameType, offset: int, stand_in: StandIn) -> None:
         """`ratio = float(ratio)`, as torchvision has it, leaves a float as it is. But `float()` must return a real one,

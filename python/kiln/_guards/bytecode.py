@@ -58,6 +58,14 @@ def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
+def names_read_in(code: CodeType) -> frozenset[str]:
+    """The attributes and globals that it may read, and not only assign."""
+    loads = (one.argval for one in _instructions(code) if one.opcode in dis.hasname and "STORE" not in one.opname)
+    constants = (item for one in code.co_consts for item in (one if isinstance(one, tuple | frozenset) else (one,)))
+    return frozenset(loads).union(item for item in constants if isinstance(item, str))
+
+
+@functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     attributes: set[str] = set()
     of_self: set[str] = set()

@@ -111,6 +111,8 @@ class Calls:
         if type(function) is functools.partial:
             given = (*function.args, *function.keywords.values(), first_argument)
             self._on_indirect_call(frame, function.func, given[0])
+        elif function is print:
+            self.surroundings.note_output("it calls print()")
         elif reason := purity.refusal_of(name):
             # What was entered must be left.
             self._refusal.give(reason, abandons=not name.endswith(".__exit__"))

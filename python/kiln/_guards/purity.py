@@ -20,7 +20,7 @@ _PURE_ELSEWHERE = re.compile(
 )
 _RANDOM = re.compile(r"_random\.|numpy\.random\.|posix\.urandom")
 _IMPURE = re.compile(
-    r"builtins\.(print|input|breakpoint|globals)$"
+    r"builtins\.(input|breakpoint|globals)$"
     r"|numpy\.(fromfile|ndarray\.tofile)"
     r"|torch\.(_C\.)?(_distributed|distributed|Generator|ScriptMethod|ScriptModule|_EngineBase|Future|wait$)"
     r"|torch\._C\.(TensorBase\.const_data_ptr|_is_alias_of)"

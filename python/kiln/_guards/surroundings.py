@@ -33,8 +33,8 @@ def _filters_that_raise() -> tuple[object, ...]:
 
 class Surroundings:
     def __init__(self) -> None:
-        # The user's line that wrote to a log, if one did.
-        self.logged_at = ""
+        # How the run printed or logged, with the user's line, if it did.
+        self.output = ""
         self._getters: set[tuple[Callable[..., object], tuple[object, ...]]] = set()
         self._variables: set[str] = set()
         self._reads_every_variable = False
@@ -42,6 +42,9 @@ class Surroundings:
 
     def note_setting(self, getter: Callable[..., object], *arguments: object) -> None:
         self._getters.add((getter, arguments))
+
+    def note_output(self, how: str) -> None:
+        self.output = self.output or f"{how} ({users_line()})"
 
     def note_precision_settings(self) -> None:
         """Which of them the run asks for cannot be seen."""
@@ -51,7 +54,7 @@ class Surroundings:
     def on_logging(self, frame: FrameType) -> None:
         """Takes the start of any function of `logging`."""
         if frame.f_code is _LOG:
-            self.logged_at = users_line()
+            self.note_output("it writes to a log")
         elif frame.f_code is _IS_LOGGED:
             self.note_setting(frame.f_locals["self"].isEnabledFor, frame.f_locals["level"])
         elif frame.f_code is _LOG_LEVEL and frame.f_back and frame.f_back.f_code is not _IS_LOGGED:

@@ -18,6 +18,7 @@ from .location import KILN_FOLDER, is_users, users_line
 from .locks import HAND_OVERS
 from .reads import Reads
 from .refusal import Refusal
+from .rewrites import are_harmless, overwritten_tensors
 from .undo import Undo
 
 # Library code that keeps caches of its own, on which no result depends: whole modules, and single functions.
@@ -37,7 +38,7 @@ _QUIET_FUNCTIONS = {
     "torch._functorch.predispatch": ("lazy_load_decompositions",),
 }
 # The parts of kiln through which a nested wrapper reaches its original.
-_PASS_THROUGH = {"kiln._files.hooks", *(f"kiln._wrapper.{name}" for name in ("module", "function", "children", "host"))}
+_PASS_THROUGH = {"kiln._files.hooks", *(f"kiln._wrapper.{name}" for name in ("module", "function", "methods", "host"))}
 # They use `__dict__` only with keys that they spell out or that their caller names.
 _MODULE_ACCESSORS = frozenset(
     method.__code__
@@ -53,7 +54,10 @@ class Findings(NamedTuple):
     checks: list[checks.Check]
     # Why the run cannot stand for later ones, or nothing where it can.
     refusal: str
-    # The next run may be free of what caused the refusal.
+    # What later calls must run the original for, although its trace holds, and the tensors that this replaced.
+    effect: str
+    overwritten: list[torch.Tensor]
+    # The next run may be free of what caused the refusal or the effect.
     may_settle: bool
     # Replaying the trace under autograd would run all of the original's backward code.
     differentiable: bool
@@ -147,12 +151,17 @@ class Watch:
         kept += held + self._arguments.finish(outputs) + self._second_look(changes)
         ignores_grad_mode = not self._calls.uses_grad_mode and not self.reads.asks_about_gradients
         refusal, may_settle = self._reason_to_refuse(changes, bool(held))
-        if not refusal:  # A training step would outdate its own refusal with each new gradient.
+        effect = ""
+        if refusal and self._has_only_effects(changes, bool(held)):
+            refusal, effect = "", refusal
+        if not refusal and not effect:  # A training step would outdate its own refusal with each new gradient.
             kept += self.reads.gradient_checks()
         self._last.depended_on_mode = bool(refusal) or "training" in self.reads.names
         return Findings(
             kept,
             refusal,
+            effect,
+            overwritten_tensors(changes),
             may_settle,
             self._calls.differentiable,
             ignores_grad_mode,
@@ -183,9 +192,15 @@ class Watch:
         if holds_an_input:
             # The recorder cannot tell which uses of it were the argument's.
             return f"it is given a tensor that it also holds ({_definition(self._forward)})", True
-        if self._surroundings.logged_at:
-            return f"it writes to a log ({self._surroundings.logged_at})", True
+        if self._surroundings.output:
+            return self._surroundings.output, True
         return "", False
+
+    def _has_only_effects(self, changes: list[Change], holds_an_input: bool) -> bool:
+        is_watched_whole = self._heard and not self._refusal.reason and not self.reads.unseen_state()
+        if not is_watched_whole or holds_an_input or torch.is_grad_enabled() != self._grad_enabled:
+            return False
+        return are_harmless(changes, self.reads.codes.values())
 
     def _located(self, reason: str, variable: str) -> str:
         codes = sorted(self.reads.codes.values(), key=is_users, reverse=True)

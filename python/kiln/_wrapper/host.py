@@ -15,7 +15,6 @@ from .._floats.watch import FloatWatch, Varying
 from .._guards import checks
 from .._guards.watch import LastRun, Watch
 from .assignment import KEY, assignment_of, caller
-from .children import Children
 from .table import rows_of
 
 Args = tuple[Any, ...]
@@ -34,7 +33,6 @@ class Host(_C.Dispatcher):
         super().__init__(state, original is not None, list(loaded_checks))
         # A module or any other callable, or None where only the traces were loaded.
         self.original = original
-        self.children = Children(_compile_child, self.options())
         self.last_run = LastRun()
         # What `kiln.compile` was given with `dynamic_shapes`, which a reset declares again.
         self.declared: tuple[Args, Kwargs, Any] | None = None
@@ -84,7 +82,6 @@ class Host(_C.Dispatcher):
         self.bind(rows_of(self.module), self.modes(), self.parameters(), hooked, found, tables)
         if not _C.traces_of(self):  # A parameter or buffer has come or gone, which they may never have read.
             self.remember(traces)
-        self.children.start_again()
 
     def check_ties(self) -> list[checks.Check]:
         """With an original, weights that are tied or untied are simply traced again."""
@@ -97,13 +94,6 @@ class Host(_C.Dispatcher):
                 *(old for old in self.earlier_traces if not (trace.serves_same_calls(old) or trace.has_same_ops(old))),
                 trace,
             ]
-
-    def with_descendants(self) -> list["Host"]:
-        """This one, then those of its compiled children and of theirs."""
-        hosts = [self]
-        for host in hosts:
-            hosts += host.children.hosts()
-        return hosts
 
     def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool) -> Watch:
         if floats:
@@ -119,10 +109,6 @@ class Host(_C.Dispatcher):
     def run_original(self, args: Args, kwargs: Kwargs) -> Any:
         return self.forward(*args, **kwargs)
 
-    def run_with_children(self, args: Args, kwargs: Kwargs) -> Any:
-        module = self.module
-        return self.children.run(self.original if module is None else module, self.forward, args, kwargs)
-
     def run_with_hooks(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """The root's hooks run in Python, around the wrapper's `forward`."""
         token = caller.set(module if KEY in vars(module) else None)
@@ -136,23 +122,6 @@ class Host(_C.Dispatcher):
 
     def warn(self, message: str) -> None:
         warn(message, FallbackWarning)
-
-
-class ChildHost(Host):
-    """Compiles a child of a module that cannot be traced whole. The child itself stands where a wrapper would."""
-
-    def run_with_hooks(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        return self.children.run(module, module._call_impl, args, kwargs)
-
-    def run_under_dynamo(self, module: torch.nn.Module | None, args: Args, kwargs: Kwargs) -> Any:
-        return self.original._call_impl(*args, **kwargs)
-
-    def warn(self, message: str) -> None:
-        """The root has given the one warning."""
-
-
-def _compile_child(child: torch.nn.Module, options: _C.Options) -> Host:
-    return ChildHost(_C.State(type(child).__name__, options), child)
 
 
 def is_training(module: torch.nn.Module) -> bool:

@@ -27,6 +27,7 @@ from .assignment import (
 )
 from .base import Wrapper
 from .host import Host
+from .methods import followed_methods
 
 _SLOTS = ("_kiln", "_kiln_original")
 _set_real_class = vars(object)["__class__"].__set__
@@ -206,6 +207,7 @@ def _new_wrapper_class(cls: type[torch.nn.Module]) -> type:
     # The same names keep `repr`, and what `save_pretrained` writes, as they were.
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace |= {"__slots__": () if has_common_layout else _SLOTS, "forward": _Forward(cls)}
+    namespace |= followed_methods(cls)
     if cls.__call__ is torch.nn.Module.__call__:
         namespace["__call__"] = _call_module
     if hasattr(cls, "__del__"):

@@ -1,0 +1,440 @@
+#include "runtime/follow/follower.h"
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/follow/deferred.h"
+#include "runtime/follow/lesson.h"
+#include "runtime/follow/segment_planner.h"
+#include "runtime/support/interrupted.h"
+
+namespace kiln::follow {
+namespace {
+
+/// Rough costs in nanoseconds, beyond eager's: of seeing an op, of learning one, and of starting a plan.
+constexpr std::int64_t kSeeingAnOp = 300;
+constexpr std::int64_t kLearningAnOp = 5000;
+constexpr std::int64_t kStartingAPlan = 2000;
+
+/// These bound the time to compile a segment, and the memory that it keeps from being freed.
+constexpr std::int64_t kMostOpsInASegment = 2048;
+constexpr std::int64_t kMostFreshBytes = 64 << 20;
+/// An op that has come with so many different arguments at one place will come with yet others.
+constexpr std::size_t kMostBranches = 8;
+/// A long call whose ops keep changing would otherwise pay for learning them all.
+constexpr std::int64_t kMostOpsLearned = 4096;
+constexpr std::size_t kMostMade = 64;
+
+void replace_arguments(std::vector<c10::IValue>& stack, std::size_t count, std::span<c10::IValue> results) {
+  torch::jit::drop(stack, count);
+  for (c10::IValue& result : results) stack.push_back(std::move(result));
+}
+
+c10::Storage storage_without_data(std::int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), c10::DataPtr(nullptr, c10::kCPU),
+          c10::GetCPUAllocator(), /*resizable=*/true};
+}
+
+}  // namespace
+
+Follower::Follower(const Occasion& occasion, std::span<const at::Tensor> inputs, bool takes_footprint)
+    : occasion_(&occasion),
+      inputs_(inputs),
+      footprint_(takes_footprint ? &tally_.footprint : nullptr),
+      tree_(occasion.planner->tree()) {}
+
+FollowedRun Follower::run(c10::function_ref<void()> model) {
+  try {
+    {
+      const record::Interception interception(static_cast<OpObserver&>(*this));
+      model();
+    }
+    if (segment_) {
+      const Segment::Lock lock = segment_->lock();
+      if (segment_->is_open() && last_added_after_ == ops_seen_ && segment_->last != nullptr &&
+          segment_->last->was_last_after != ops_seen_) {
+        segment_->last->was_last_after = ops_seen_;
+      }
+      segment_->close({.wants_all = true, .ends_call = true});
+    }
+  } catch (const runtime::Interrupted&) {
+    finish(/*may_compute=*/false);
+    throw;
+  } catch (const std::exception&) {
+    finish(/*may_compute=*/true);
+    throw;
+  } catch (...) {
+    // It may be the unwinding that ends a daemon thread, after which the host's lock cannot be had.
+    finish(/*may_compute=*/false);
+    throw;
+  }
+  retire_segment();
+  for (const auto& segment : unfinished_) {
+    const Segment::Lock lock = segment->lock();
+    segment->settle();
+  }
+  finish(/*may_compute=*/true);
+  occasion_->planner->note_segments_of_call(tally_.plans_run + tally_.unplanned);
+  return std::move(tally_);
+}
+
+/// What an error keeps alive says nothing of what later calls will want.
+void Follower::finish(bool may_compute) {
+  if (segment_) unfinished_.push_back(std::exchange(segment_, nullptr));
+  for (const auto& segment : unfinished_) {
+    const Segment::Lock lock = segment->lock();
+    segment->detach();
+  }
+  if (!may_compute) return;
+  for (const auto& segment : std::exchange(unfinished_, {})) {
+    Segment::Lock lock = segment->lock();
+    if (!segment->is_finished()) segment->catch_up();
+    segment->release(std::move(lock));
+  }
+  for (const WeakStorage& armed : std::exchange(armed_, {})) {
+    if (const auto storage = armed.lock()) record::Tripwire::disarm(*storage);
+  }
+}
+
+void Follower::on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run) {
+  const OpFacts facts = facts_of(op);
+  ++ops_seen_;
+  tally_.gain -= kSeeingAnOp;
+  if (footprint_ != nullptr) add_to_footprint(op, torch::jit::last(stack, facts.argument_count));
+  const bool may_defer = facts.kind == OpFacts::Kind::Computes || facts.kind == OpFacts::Kind::MakesViews;
+  if (!may_defer || !add_to_segment(op, facts, stack, run)) run_at_once(facts, stack, run);
+  if (footprint_ == nullptr || (facts.kind != OpFacts::Kind::ReadsToHost && !facts.sizes_may_vary)) return;
+  for (const c10::IValue& result : torch::jit::last(stack, facts.return_count)) {
+    footprint_->add_read(result);
+    for_each_tensor(result, [&](const at::Tensor& tensor) { footprint_->add_read(tensor.numel()); });
+  }
+}
+
+bool Follower::add_to_segment(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack,
+                              c10::function_ref<void()> run) {
+  const auto arguments = torch::jit::last(stack, facts.argument_count);
+  for (;;) {
+    bool uses_segment = false;
+    bool has_tensors = false;
+    bool is_bookkeeping = true;
+    for (const c10::IValue& argument : arguments) {
+      for_each_tensor(argument, [&](const at::Tensor& tensor) {
+        const Deferred* deferred = Deferred::of(tensor);
+        const bool is_of_segment = deferred != nullptr && &deferred->segment() == segment_.get();
+        if (deferred != nullptr && !is_of_segment) deferred->demand();
+        uses_segment |= is_of_segment;
+        has_tensors = true;
+        is_bookkeeping = is_bookkeeping && tensor.unsafeGetTensorImpl()->key_set().has(c10::DispatchKey::CPU) &&
+                         tensor.numel() == 1 &&
+                         std::ranges::count(made_, allocation_of(tensor), &Made::allocation) != 0;
+      });
+    }
+    // Ops on a number that was just drawn or picked usually serve the host's next decision.
+    if (!uses_segment && (facts.kind == OpFacts::Kind::MakesViews || (has_tensors && is_bookkeeping))) return false;
+
+    Segment::Lock lock = open_segment();
+    if (!lock) continue;
+    const OpKey key(op, facts, arguments, *segment_, progress_.values);
+    if (!key.is_complete) return false;
+    const KnownOp* known = tree_->find(segment_->last, key.words, key.hash);
+    if (known != nullptr && known->runs_at_once) return false;
+    if (known != nullptr && !segment_->has_caught_up) return defer(*known, key, facts, stack, std::move(lock));
+    if (known == nullptr) {
+      const bool has_many_branches =
+          segment_->last != nullptr && OpTree::count_alike(*segment_->last, key.words) >= kMostBranches;
+      if (has_many_branches || ++ops_learned_ > kMostOpsLearned) return false;
+    }
+    return learn(op, key, facts, stack, run, std::move(lock));
+  }
+}
+
+/// The lock is empty where the segment had closed, so that its results are operands from now on.
+Segment::Lock Follower::open_segment() {
+  if (!segment_) {
+    segment_ = std::make_shared<Segment>(tree_, *occasion_);
+    // A recorder looks at the elements of what it is given.
+    segment_->has_caught_up = occasion_->is_recorded;
+    segment_->enlist();
+  }
+  if (Segment::Lock lock = segment_->lock(); segment_->is_open()) return lock;
+  retire_segment();
+  return {};
+}
+
+bool Follower::defer(const KnownOp& known, const OpKey& key, const OpFacts& facts, Stack& stack, Segment::Lock lock) {
+  Segment& segment = *segment_;
+  const std::size_t tensor_count = segment.operands.tensors.size();
+  const std::size_t number_count = segment.operands.numbers.size();
+  const std::size_t cell_count = segment.cells.size();
+  const bool must_close = append(known, key);
+  Results results = results_of(known, key, {});
+  if (known.moves_version) key.tensors.front()->unsafeGetTensorImpl()->bump_version();
+  // The last op computes the segment itself, so that a lock which the model holds is still held.
+  if (must_close || known.was_last_after == ops_seen_) {
+    try {
+      if (known.may_raise) segment.want(static_cast<std::int32_t>(segment.cells.size() - 1));
+      segment.close(
+          {.wants_all = must_close && !known.may_raise, .arguments = torch::jit::last(stack, facts.argument_count)});
+    } catch (const c10::Error&) {
+      if (!known.may_raise) throw;
+      // Eager's own op is left to raise the error.
+      segment.last = known.parent;
+      segment.operands.tensors.resize(tensor_count);
+      segment.operands.numbers.resize(number_count);
+      segment.cells.erase(segment.cells.begin() + static_cast<std::ptrdiff_t>(cell_count), segment.cells.end());
+      segment.abandon();
+      return false;
+    }
+    // Memory that can change unseen must not be read again.
+    if (must_close && !segment.is_finished() && segment.reads_exposed_memory) segment.settle();
+  }
+  lock.unlock();
+  replace_arguments(stack, facts.argument_count, results);
+  return true;
+}
+
+bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFacts& facts, Stack& stack,
+                     c10::function_ref<void()> run, Segment::Lock lock) {
+  Segment& segment = *segment_;
+  // The key points into the arguments, which the op takes off the stack.
+  const Stack arguments(stack.end() - static_cast<std::ptrdiff_t>(facts.argument_count), stack.end());
+  const OpKey kept(op, facts, arguments, segment, progress_.values);
+  Lesson lesson(op, arguments, key, segment, progress_.values, progress_.storages);
+  tally_.gain -= kLearningAnOp;
+  if (!lesson.may_defer()) {
+    tree_->add(std::move(lesson).finish());
+    lock.unlock();
+    return false;
+  }
+  segment.catch_up();
+  lock.unlock();
+  run();
+
+  const auto computed = torch::jit::last(stack, facts.return_count);
+  lesson.observe(computed);
+  const KnownOp& known = *tree_->add(std::move(lesson).finish());
+  lock = segment.lock();
+  if (known.runs_at_once || !segment.is_open()) {
+    // The results may lie in a cell, or have changed one, without the segment's knowing.
+    const bool uses_segment =
+        std::ranges::any_of(kept.tensors, [&](const at::Tensor* one) { return is_pending(*one); });
+    if (uses_segment) segment.abandon();
+    lock.unlock();
+    note_made(computed);
+    return true;
+  }
+  const std::size_t first_new = segment.operands.tensors.size();
+  const bool must_close = append(known, kept);
+  for (const at::Tensor* tensor : kept.tensors) {
+    if (!is_pending(*tensor)) arm(*tensor);
+  }
+  segment.checksum_operands(first_new);
+  Results results = results_of(known, kept, computed);
+  if (must_close) {
+    if (known.may_raise) segment.want(static_cast<std::int32_t>(segment.cells.size() - 1));
+    segment.close({.wants_all = !known.may_raise});
+  }
+  lock.unlock();
+  replace_arguments(stack, facts.return_count, results);
+  return true;
+}
+
+bool Follower::append(const KnownOp& known, const OpKey& key) {
+  Segment& segment = *segment_;
+  segment.reads_exposed_memory |= known.ends_segment;
+  for (const OpKey::NewOperand& operand : key.new_operands) {
+    if (operand.tensor == nullptr) {
+      segment.operands.numbers.push_back(operand.number);
+      continue;
+    }
+    const at::Tensor& tensor = *operand.tensor;
+    const bool is_at_risk = is_exposed(tensor);
+    const bool is_new = is_fresh(tensor) || (is_at_risk && !is_parameter(tensor));
+    segment.reads_exposed_memory |= is_at_risk;
+    if (is_new) progress_.fresh_bytes += static_cast<std::int64_t>(tensor.nbytes());
+    arm(tensor);
+    segment.operands.tensors.push_back(
+        {tensor, storage_of(tensor), tensor.storage_offset(), operand.number.value, &known, is_new});
+  }
+  segment.last = &known;
+  last_added_after_ = ops_seen_;
+  progress_.values += static_cast<ir::ValueId>(known.values.size());
+  progress_.storages += static_cast<ir::StorageId>(known.storages.size());
+  progress_.saving += known.saving;
+  return segment.reads_exposed_memory || known.may_raise || known.depth >= kMostOpsInASegment ||
+         progress_.fresh_bytes > kMostFreshBytes;
+}
+
+void Follower::arm(const at::Tensor& operand) {
+  c10::StorageImpl& storage = *allocation_of(operand);
+  if (storage.has_materializer()) return;
+  record::Tripwire::arm(storage);
+  // A parameter keeps the hook, which every call would otherwise set again.
+  if (is_parameter(operand)) return;
+  if (armed_.size() == armed_.capacity()) {
+    armed_.erase(std::ranges::remove_if(armed_, &WeakStorage::expired).begin(), armed_.end());
+  }
+  armed_.push_back(storage_of(operand).getWeakStorageImpl());
+}
+
+Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, c10::ArrayRef<c10::IValue> computed) {
+  using enum KnownOp::Result::Kind;
+  c10::SmallVector<const at::Tensor*, 4> eagers;
+  for (const c10::IValue& result : computed)
+    for_each_tensor(result, [&](const at::Tensor& one) { eagers.push_back(&one); });
+  const ir::ValueId first_value = progress_.values - static_cast<ir::ValueId>(known.values.size());
+  const ir::StorageId first_storage = progress_.storages - static_cast<ir::StorageId>(known.storages.size());
+
+  std::size_t next = 0;
+  const auto make = [&](const ir::Argument& result) -> at::Tensor {
+    const auto* ref = std::get_if<ir::ValueRef>(&result.value);
+    if (ref == nullptr) return {};
+    const std::size_t index = next++;
+    const KnownOp::Result& how = known.results[index];
+    const ir::ObservedValue& value = known.values[ref->id - first_value];
+    c10::intrusive_ptr<Deferred> made;
+    if (how.kind == New) {
+      c10::Storage storage = eagers.empty() ? storage_without_data(known.storages[value.storage - first_storage].bytes)
+                                            : storage_of(*eagers[index]);
+      const Deferred::Place place{ref->id, static_cast<std::int32_t>(segment_->cells.size())};
+      segment_->cells.push_back({storage.getWeakStorageImpl(), ref->id, &value});
+      made = c10::make_intrusive<Deferred>(std::move(storage), value, segment_, place);
+      made->made_after = ops_seen_;
+      return at::Tensor(std::move(made));
+    }
+    const at::Tensor& base = *key.tensors[how.argument];
+    Deferred::Place& place = Deferred::of(base)->place;
+    if (how.kind == Same) {
+      place.value = ref->id;
+      return base;
+    }
+    made = c10::make_intrusive<Deferred>(base, value, segment_, Deferred::Place{ref->id, place.cell});
+    made->made_after = ops_seen_;
+    if (how.kind == Alias && !base.is_inference())
+      made->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+    at::Tensor view(std::move(made));
+    return how.kind == View ? torch::autograd::as_view(base, view, true, true, nullptr, nullptr, how.creation) : view;
+  };
+
+  Results results;
+  for (const ir::Argument& result : known.node.results) {
+    if (const auto* items = std::get_if<ir::Argument::List>(&result.value)) {
+      c10::List<at::Tensor> list;
+      for (const ir::Argument& item : *items) list.push_back(make(item));
+      results.emplace_back(std::move(list));
+    } else {
+      results.emplace_back(make(result));
+    }
+  }
+  return results;
+}
+
+void Follower::run_at_once(const OpFacts& facts, Stack& stack, c10::function_ref<void()> run) {
+  const auto arguments = torch::jit::last(stack, facts.argument_count);
+  const auto for_each_deferred = [&](const auto& visit) {
+    for (const c10::IValue& argument : arguments) {
+      for_each_tensor(argument, [&](const at::Tensor& tensor) {
+        if (const Deferred* deferred = Deferred::of(tensor)) visit(*deferred);
+      });
+    }
+  };
+  if (facts.kind != OpFacts::Kind::ReadsNoElements) {
+    if (segment_) {
+      const Segment::Lock lock = segment_->lock();
+      // Where the host may branch, a segment that went on would need a plan for each way through all the branches.
+      bool must_close = facts.kind == OpFacts::Kind::ReadsToHost;
+      for_each_deferred([&](const Deferred& deferred) {
+        if (&deferred.segment() != segment_.get()) return;
+        segment_->want(deferred.place.cell);
+        must_close = true;
+      });
+      if (must_close) segment_->close({.arguments = arguments});
+    }
+    for_each_deferred([](const Deferred& deferred) { deferred.demand(); });
+  }
+  for (std::size_t i = 0; facts.writes != 0 && i < arguments.size(); ++i) {
+    if ((facts.writes & bit_of(i)) == 0) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (segment_) segment_->stop_reading(allocation_of(tensor));
+      for (const auto& segment : unfinished_) segment->stop_reading(allocation_of(tensor));
+    });
+  }
+
+  run();
+  note_made(torch::jit::last(stack, facts.return_count));
+}
+
+void Follower::note_made(c10::ArrayRef<c10::IValue> results) {
+  for (const c10::IValue& result : results) {
+    for_each_tensor(result, [&](const at::Tensor& tensor) {
+      // A view of a weight is as old as the weight.
+      const bool owns_memory = storage_of(tensor) && storage_of(tensor).use_count() == 1;
+      const Made made{tensor.unsafeGetTensorImpl(), owns_memory ? allocation_of(tensor) : nullptr, ops_seen_};
+      made_.size() < kMostMade ? made_.push_back(made) : void(made_[made_count_ % kMostMade] = made);
+      ++made_count_;
+    });
+  }
+}
+
+void Follower::retire_segment() {
+  if (segment_) {
+    tally_.plans_run += segment_->ran_plan ? 1 : 0;
+    tally_.unplanned += segment_->lacked_plan ? 1 : 0;
+    if (segment_->ran_plan && !segment_->has_caught_up) tally_.gain += progress_.saving;
+    if (segment_->last != nullptr) tally_.gain -= kStartingAPlan;
+    unfinished_.push_back(std::exchange(segment_, nullptr));
+  }
+  progress_ = {};
+  const auto release_if_finished = [](const std::shared_ptr<Segment>& segment) {
+    Segment::Lock lock = segment->lock();
+    if (!segment->is_finished()) return false;
+    segment->release(std::move(lock));
+    return true;
+  };
+  unfinished_.erase(std::ranges::remove_if(unfinished_, release_if_finished).begin(), unfinished_.end());
+
+  // A loop that keeps a tensor of each turn wants them all.
+  constexpr std::size_t kMostUnfinished = 32;
+  if (unfinished_.size() > kMostUnfinished) {
+    const Segment::Lock lock = unfinished_.front()->lock();
+    unfinished_.front()->settle();
+  }
+}
+
+bool Follower::is_pending(const at::Tensor& tensor) const {
+  const Deferred* deferred = Deferred::of(tensor);
+  return deferred != nullptr && &deferred->segment() == segment_.get();
+}
+
+bool Follower::is_fresh(const at::Tensor& tensor) const {
+  const c10::StorageImpl* allocation = allocation_of(tensor);
+  if (std::ranges::find(inputs_, allocation, allocation_of) != inputs_.end()) return true;
+  if (is_parameter(tensor)) return false;
+  return Deferred::of(tensor) != nullptr || (tensor.is_view() && Deferred::of(tensor._base()) != nullptr) ||
+         std::ranges::count(made_, allocation, &Made::allocation) != 0;
+}
+
+void Follower::add_to_footprint(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  footprint_->add_op(reinterpret_cast<std::uintptr_t>(&op.schema()));
+  const auto add_tensor = [&](const at::Tensor& tensor) {
+    const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    const auto input = std::ranges::find(inputs_, impl, &at::Tensor::unsafeGetTensorImpl);
+    if (input != inputs_.end()) return footprint_->add_op(inputs_.begin() - input - 1);
+    const Deferred* deferred = Deferred::of(tensor);
+    if (deferred != nullptr && deferred->segment().belongs_to(*occasion_))
+      return footprint_->add_op(deferred->made_after);
+    std::int64_t made_after = 0;
+    for (const Made& made : made_) made_after = std::max(made_after, made.tensor == impl ? made.after : 0);
+    made_after != 0 ? footprint_->add_op(made_after) : footprint_->others.push_back(impl);
+  };
+  for (const c10::IValue& argument : arguments) {
+    footprint_->add_argument(argument);
+    for_each_tensor(argument, add_tensor);
+  }
+}
+
+}  // namespace kiln::follow

@@ -1,0 +1,105 @@
+#include "runtime/follow/op_key.h"
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+
+#include "runtime/follow/deferred.h"
+#include "runtime/record/arguments.h"
+#include "runtime/record/eligibility.h"
+
+namespace kiln::follow {
+
+OpKey::OpKey(const c10::OperatorHandle& op, const OpFacts& facts, c10::ArrayRef<c10::IValue> arguments,
+             const Segment& segment, ir::ValueId value_count)
+    : facts_(&facts), segment_(&segment), value_count_(value_count) {
+  const auto modes = c10::impl::tls_local_dispatch_key_set();
+  words = {
+      reinterpret_cast<std::intptr_t>(&op.schema()), static_cast<std::int64_t>(modes.included_.raw_repr()),
+      static_cast<std::int64_t>(modes.excluded_.raw_repr()),
+      2 * static_cast<std::int64_t>(c10::get_default_dtype_as_scalartype()) + (c10::GradMode::is_enabled() ? 1 : 0)};
+  for (; argument_ < arguments.size() && is_complete; ++argument_) add_argument(arguments[argument_]);
+  for (const std::int64_t word : words) hash = hash_with(hash, word);
+}
+
+void OpKey::add_argument(const c10::IValue& argument) {
+  if (argument.isTensor()) {
+    add_tensor(argument.toTensor());
+  } else if (argument.isNone()) {
+    add(Tag::None);
+  } else if (argument.isInt() || argument.isDouble() || argument.isBool()) {
+    add_scalar(argument.toScalar(), (facts_->scalar_arguments & bit_of(argument_)) != 0);
+  } else if (argument.isList()) {
+    add(Tag::List, std::ssize(argument.toListRef()));
+    for (const c10::IValue& item : argument.toListRef()) add_argument(item);
+  } else if (argument.isString()) {
+    add(Tag::Text, std::ssize(argument.toStringRef()));
+    words.append(argument.toStringRef().begin(), argument.toStringRef().end());
+  } else {
+    is_complete = argument.isDevice() && argument.toDevice().is_cpu();
+    add(Tag::Text, -1);
+  }
+}
+
+void OpKey::add_tensor(const at::Tensor& tensor) {
+  if (!tensor.defined()) return add(Tag::None);
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    const c10::ScalarType dtype = tensor.scalar_type();
+    is_complete = dtype == c10::kDouble || dtype == c10::kLong || dtype == c10::kBool;
+    if (is_complete) add_scalar(record::wrapped_number(tensor), /*may_vary=*/true);
+    return;
+  }
+  if (argument_ == 0) self_dtype_ = tensor.scalar_type();
+  tensors.push_back(&tensor);
+  const auto add_known = [&](ir::ValueId value) { add(Tag::Value, values.emplace_back(value)); };
+  if (const Deferred* deferred = Deferred::of(tensor); deferred != nullptr && &deferred->segment() == segment_) {
+    // Autograd's own record of a view would have to say that it needs gradients.
+    const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(deferred->autograd_meta());
+    is_complete = meta == nullptr || (!meta->requires_grad() && (!meta->fw_grad_ || meta->fw_grad_->empty()));
+    return add_known(deferred->place.value);
+  }
+
+  is_complete =
+      record::unusual_external_kind(tensor) == nullptr && !(tensor.requires_grad() && c10::GradMode::is_enabled());
+  if (!is_complete) return;
+  for (const Operands::Tensor& known : segment_->operands.tensors) {
+    if (known.tensor.is_same(tensor) && known.storage.is_alias_of(storage_of(tensor))) return add_known(known.value);
+  }
+  for (const NewOperand& known : new_operands) {
+    if (known.tensor != nullptr && known.tensor->is_same(tensor)) return add_known(known.number.value);
+  }
+  new_operands.push_back({&tensor, {values.emplace_back(value_count_++)}, argument_});
+  add(Tag::Operand, tensor.dim());
+  words.append(
+      {static_cast<std::int64_t>(tensor.scalar_type()), static_cast<std::int64_t>(tensor.key_set().raw_repr())});
+  words.append(tensor.sizes().begin(), tensor.sizes().end());
+  words.append(tensor.strides().begin(), tensor.strides().end());
+}
+
+/// Whether the op does the same with every scalar like this one, and raises an error for none or for all.
+bool OpKey::takes_any(const c10::Scalar& scalar) const {
+  if (facts_->scalars == OpFacts::Scalars::None || scalar.isBoolean()) return false;
+  if (scalar.isFloatingPoint() && !(std::abs(scalar.toDouble()) <= FLT_MAX)) return false;
+  if (self_dtype_ == c10::kFloat || self_dtype_ == c10::kDouble) return true;
+  return facts_->scalars == OpFacts::Scalars::OnFloatsAndIntegers &&
+         (scalar.isFloatingPoint() ? c10::isIntegralType(self_dtype_, /*includeBool=*/true)
+                                   : self_dtype_ == c10::kLong);
+}
+
+void OpKey::add_scalar(const c10::Scalar& scalar, bool may_vary) {
+  const bool is_real = scalar.isFloatingPoint();
+  const std::int64_t bits = is_real ? std::bit_cast<std::int64_t>(scalar.toDouble()) : scalar.toLong();
+  if (may_vary && takes_any(scalar)) {
+    new_operands.push_back({nullptr, {value_count_++, bits, is_real}, argument_});
+    add(is_real ? Tag::AnyReal : Tag::AnyInteger);
+  } else {
+    add(is_real ? Tag::Real : scalar.isBoolean() ? Tag::Flag : Tag::Integer, bits);
+  }
+}
+
+}  // namespace kiln::follow

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "compiler/ir/recording.h"
+
+namespace kiln::follow {
+
+class Ending;
+
+/// An op that has run at one place in a segment, with what it gave. The ops from a first one down to this are that
+/// segment so far, and number their values and storages together.
+struct KnownOp {
+  /// How to make one tensor of the result without running the op.
+  struct Result {
+    enum class Kind : std::uint8_t {
+      New,
+      Same,   ///< The argument itself.
+      View,   ///< A view of the argument, as autograd knows it.
+      Alias,  ///< It shares only the argument's memory and version, as after `detach`.
+    };
+    Kind kind = Kind::New;
+    /// Among the op's tensor arguments.
+    std::size_t argument = 0;
+    torch::autograd::CreationMeta creation = torch::autograd::CreationMeta::DEFAULT;
+  };
+
+  const KnownOp* parent = nullptr;
+  /// How many ops the segment has with this one.
+  std::int64_t depth = 1;
+  /// All that the results' layouts depend on, as `OpKey` spells it.
+  std::vector<std::int64_t> key;
+  std::uint64_t hash = 0;
+  /// Such a call cannot be deferred, and the rest is empty.
+  bool runs_at_once = false;
+
+  /// Each scalar that may vary is a value here.
+  ir::TraceNode node;
+  ir::ObservedNode observed;
+  /// Those that it adds: first for the operands that it is the first to use, and then for its results.
+  std::vector<ir::ObservedValue> values;
+  std::vector<ir::ObservedStorage> storages;
+  std::vector<Result> results;
+  bool moves_version = false;
+  bool may_raise = false;
+  /// About what deferring it gains, in nanoseconds.
+  std::int64_t saving = 0;
+
+  /// Something other than an op was seen to change an operand later in the segment.
+  mutable std::atomic<bool> ends_segment = false;
+  /// It has been a call's last op after this many others.
+  mutable std::atomic<std::int64_t> was_last_after = -1;
+
+  mutable std::atomic<const KnownOp*> first_child = nullptr;
+  const KnownOp* sibling = nullptr;
+  /// Null until a segment has ended here.
+  mutable std::atomic<Ending*> ending = nullptr;
+};
+
+/// The segments that a wrapper's calls have run, with common beginnings shared. It only grows, and readers take no
+/// lock.
+class OpTree {
+ public:
+  OpTree();
+  ~OpTree();
+  OpTree(const OpTree&) = delete;
+  OpTree& operator=(const OpTree&) = delete;
+
+  /// `parent` is null at the start of a segment.
+  [[nodiscard]] const KnownOp* find(const KnownOp* parent, std::span<const std::int64_t> key, std::uint64_t hash) const;
+  /// How many calls of the key's operator have followed `parent`, each with other arguments.
+  [[nodiscard]] static std::size_t count_alike(const KnownOp& parent, std::span<const std::int64_t> key);
+  /// Gives the one that is there, where another thread was first.
+  const KnownOp* add(std::unique_ptr<KnownOp> op) const;
+  [[nodiscard]] Ending& ending_at(const KnownOp& op) const;
+
+  [[nodiscard]] std::int64_t op_count() const { return op_count_; }
+  [[nodiscard]] std::int64_t plan_count() const { return plan_count_; }
+  void count_plan() const { ++plan_count_; }
+
+ private:
+  [[nodiscard]] std::atomic<const KnownOp*>& list_for(const KnownOp* parent, std::uint64_t hash) const;
+
+  mutable std::array<std::atomic<const KnownOp*>, 64> first_ops_{};
+  mutable std::atomic<std::int64_t> op_count_ = 0;
+  mutable std::atomic<std::int64_t> plan_count_ = 0;
+  /// Guarded by `support::brief_lock` on this object.
+  mutable std::deque<std::unique_ptr<KnownOp>> ops_;
+  mutable std::deque<std::unique_ptr<Ending>> endings_;
+};
+
+/// The segment that ends with `last`. It has no inputs, captures or outputs yet.
+ir::Recording recording_up_to(const KnownOp& last);
+
+}  // namespace kiln::follow

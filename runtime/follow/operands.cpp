@@ -1,0 +1,80 @@
+#include "runtime/follow/operands.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "runtime/follow/op_tree.h"
+#include "runtime/plan/tensors.h"
+#include "runtime/record/tripwire.h"
+#include "runtime/support/memory.h"
+
+namespace kiln::follow {
+namespace {
+
+const ir::ObservedValue& observed(const Operands::Tensor& operand) {
+  // An op's new operands come first among both its values and its storages.
+  const auto& storages = operand.first_user->storages;
+  const auto place = std::ranges::find(storages, operand.value, &ir::ObservedStorage::anchor);
+  return operand.first_user->values[place - storages.begin()];
+}
+
+}  // namespace
+
+bool is_parameter(const at::Tensor& tensor) {
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  if (meta == nullptr) return false;
+  return meta->is_view_ ? tensor.is_view() && is_parameter(tensor._base()) : meta->grad_fn_ == nullptr;
+}
+
+bool is_lent(const c10::Storage& storage, std::size_t known_holders) {
+  // `numpy()` takes away the right to resize, and its array holds a second tensor.
+  return !storage.resizable() && !support::is_foreign(*storage.unsafeGetStorageImpl()) &&
+         storage.use_count() > known_holders;
+}
+
+bool is_exposed(const at::Tensor& tensor) {
+  c10::StorageImpl& storage = *allocation_of(tensor);
+  if (record::Tripwire::is_copy_on_write(storage)) return true;
+  if (storage.resizable()) return false;
+  if (support::is_foreign(storage)) return support::is_borrowed(storage);
+  // A parameter from `torch.load` looks lent while its state dict lives, so only a checksum tells of those.
+  return !tensor.requires_grad() && is_lent(storage_of(tensor), /*known_holders=*/1);
+}
+
+at::Tensor Operands::as_used(std::size_t position) const {
+  const Tensor& operand = tensors[position];
+  if (allocation_of(operand.tensor) == operand.storage.unsafeGetStorageImpl()) return operand.tensor;
+  return runtime::tensor_in(operand.storage, observed(operand), operand.offset);
+}
+
+at::Tensor Operands::borrowed(std::size_t position) const {
+  const Tensor& operand = tensors[position];
+  const auto bytes = static_cast<std::int64_t>(operand.storage.nbytes());
+  return runtime::tensor_in(runtime::borrow_storage(const_cast<void*>(operand.storage.data()), bytes),
+                            observed(operand), operand.offset);
+}
+
+at::Tensor Operands::number_as_tensor(std::size_t position) const {
+  const Number& number = numbers[position];
+  c10::Storage storage = runtime::allocate_storage(sizeof(number.bits));
+  std::memcpy(storage.mutable_data(), &number.bits, sizeof(number.bits));
+  return runtime::tensor_in(std::move(storage),
+                            {.dtype = number.is_real ? ir::DType::Float64 : ir::DType::Int64, .is_number = true});
+}
+
+void fix_numbers(ir::Trace& trace, std::span<const Operands::Number> numbers) {
+  // Both are in the order of the values.
+  auto number = numbers.begin();
+  for (ir::TraceNode& node : trace.nodes) {
+    for (ir::NamedArgument& argument : node.arguments) {
+      if (number == numbers.end() || argument.value != ir::Argument{ir::ValueRef{number->value}}) continue;
+      argument.value = number->is_real ? ir::Argument{std::bit_cast<double>(number->bits)} : ir::Argument{number->bits};
+      ++number;
+    }
+  }
+}
+
+}  // namespace kiln::follow

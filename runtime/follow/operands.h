@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "compiler/ir/recording.h"
+
+namespace kiln::follow {
+
+struct KnownOp;
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+/// These ask a tensor about its memory without making a deferred one compute its elements.
+inline const c10::Storage& storage_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+inline c10::StorageImpl* allocation_of(const at::Tensor& tensor) { return storage_of(tensor).unsafeGetStorageImpl(); }
+
+/// Whether it is a parameter, frozen or not, or a view of one. Little else carries autograd's records at inference.
+bool is_parameter(const at::Tensor& tensor);
+
+/// Whether a NumPy array may lie in the storage, beside so many tensors and handles that are known to hold it.
+bool is_lent(const c10::Storage& storage, std::size_t known_holders);
+
+/// Whether someone may change its elements without a sign, as through a NumPy array.
+bool is_exposed(const at::Tensor& tensor);
+
+/// What a segment reads without having computed it.
+struct Operands {
+  struct Tensor {
+    at::Tensor tensor;
+    /// Where it lay when it was used. Another thread may assign to its `.data` before the segment is computed.
+    c10::Storage storage;
+    std::int64_t offset = 0;
+    ir::ValueId value = 0;
+    const KnownOp* first_user = nullptr;
+    /// The call was given it or has made it, so the next call will have another.
+    bool is_fresh = false;
+  };
+  struct Number {
+    ir::ValueId value = 0;
+    /// Of a double or an int64.
+    std::int64_t bits = 0;
+    bool is_real = false;
+  };
+
+  std::vector<Tensor> tensors;
+  std::vector<Number> numbers;
+
+  /// The tensor of `tensors[position]` as it was when `first_user` read it.
+  [[nodiscard]] at::Tensor as_used(std::size_t position) const;
+  /// The same elements, in a storage that nobody watches.
+  [[nodiscard]] at::Tensor borrowed(std::size_t position) const;
+  [[nodiscard]] at::Tensor number_as_tensor(std::size_t position) const;
+};
+
+/// Makes the numbers constants of the trace.
+void fix_numbers(ir::Trace& trace, std::span<const Operands::Number> numbers);
+
+}  // namespace kiln::follow

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <kiln/options.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runtime/follow/segment.h"
+
+namespace kiln::follow {
+
+/// Keeps the segments that one wrapper has met, and builds plans for those that come again. Many threads may use it.
+class SegmentPlanner {
+ public:
+  SegmentPlanner(const Options& options, std::shared_ptr<runtime::PlanMemory> memory,
+                 std::function<void(const runtime::OpCounts&)> count_plan);
+
+  /// The tree for a call that begins now. One that has outgrown `Options::max_plans` makes way for an empty one.
+  [[nodiscard]] std::shared_ptr<const OpTree> tree();
+  void reset();
+  /// A call may need a plan for each of its segments, so `max_plans` counts calls' worths of them.
+  void note_segments_of_call(std::int64_t count);
+
+  /// For a segment that closes and that no variant serves. Null where a plan is not yet worth its cost.
+  std::shared_ptr<const Variant> variant_for(const Segment& segment, const OpTree& tree, const Occasion& occasion,
+                                             const Segment::Cause& cause);
+  /// A plan for the segment that ends with `last` has run often enough to have been worth building.
+  void repay(const KnownOp& last);
+
+ private:
+  /// A plan that may serve a segment at other sizes of a declared range too.
+  struct RangedPlan {
+    ir::Trace symbolic;
+    std::vector<ir::ObservedValue> values;
+    std::shared_ptr<const Variant> variant;
+  };
+
+  [[nodiscard]] bool is_due(std::int64_t sightings, const KnownOp& last, const Occasion& occasion,
+                            const Segment::Cause& cause) const;
+  [[nodiscard]] std::shared_ptr<const runtime::Plan> ranged_plan_for(const Variant& variant, const Segment& segment,
+                                                                     const ir::Recording& recording) const;
+  [[nodiscard]] std::shared_ptr<const runtime::Plan> build(const ir::Recording& recording, const ir::Trace* symbolic,
+                                                           const Variant& variant);
+
+  Options options_;
+  std::shared_ptr<runtime::PlanMemory> memory_;
+  std::function<void(const runtime::OpCounts&)> count_plan_;
+  runtime::Published<OpTree> tree_;
+  std::atomic<std::int64_t> most_segments_ = 1;
+  /// What the plans have cost that have not been repaid, with that of a small segment as 1.
+  std::atomic<std::int64_t> debt_ = 0;
+  /// Threads that meet a segment together build one plan between them.
+  std::mutex building_;
+  /// Under `building_`. They belong to `ranged_tree_`.
+  std::vector<RangedPlan> ranged_;
+  const OpTree* ranged_tree_ = nullptr;
+};
+
+}  // namespace kiln::follow
