@@ -29,7 +29,7 @@ class Deferred final : public c10::TensorImpl {
   Deferred(const at::Tensor& base, const ir::ObservedValue& value, std::shared_ptr<Segment> segment, Place place);
 
   /// Null for any other tensor.
-  static Deferred* of(const at::Tensor& tensor) {
+  static Deferred* of(const at::TensorBase& tensor) {
     c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
     return &typeid(*impl) == &typeid(Deferred) ? static_cast<Deferred*>(impl) : nullptr;
   }

@@ -23,7 +23,7 @@ const ir::ObservedValue& observed(const Operands::Tensor& operand) {
 
 }  // namespace
 
-bool is_parameter(const at::Tensor& tensor) {
+bool is_parameter(const at::TensorBase& tensor) {
   const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
   if (meta == nullptr) return false;
   return meta->is_view_ ? tensor.is_view() && is_parameter(tensor._base()) : meta->grad_fn_ == nullptr;

@@ -21,7 +21,7 @@ inline const c10::Storage& storage_of(const at::Tensor& tensor) {
 inline c10::StorageImpl* allocation_of(const at::Tensor& tensor) { return storage_of(tensor).unsafeGetStorageImpl(); }
 
 /// Whether it is a parameter, frozen or not, or a view of one. Little else carries autograd's records at inference.
-bool is_parameter(const at::Tensor& tensor);
+bool is_parameter(const at::TensorBase& tensor);
 
 /// Whether a NumPy array may lie in the storage, beside so many tensors and handles that are known to hold it.
 bool is_lent(const c10::Storage& storage, std::size_t known_holders);

@@ -90,7 +90,7 @@ AtenCall::AtenCall(const ir::TraceNode& node, bool has_parameters) {
     }
     const bool is_scalar = has_parameters && holds_tensors(given->value) && record::takes_scalar(formal);
     auto boxed = is_scalar
-                     ? c10::IValue()
+                     ? std::optional(c10::IValue())
                      : record::to_boxed(given->value, *formal.real_type(), [](ir::ValueId) { return at::Tensor(); });
     if (!boxed) throw_misfit(node, schema, "has a value of the wrong type for " + formal.name());
     if (holds_tensors(given->value)) {

@@ -36,7 +36,7 @@ auto& own_references() {
 }
 
 /// However many graphs lead to a weight, they share one node that refers to it.
-bool has_gradient_accumulator(const at::Tensor& tensor) {
+bool has_gradient_accumulator(const at::TensorBase& tensor) {
   const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
   if (meta == nullptr) return false;
   const std::scoped_lock lock(meta->mutex_);
@@ -44,7 +44,7 @@ bool has_gradient_accumulator(const at::Tensor& tensor) {
 }
 
 /// How many references to a capture are known to be no DLPack view's.
-std::int64_t explained_references(const at::Tensor& capture) {
+std::int64_t explained_references(const at::TensorBase& capture) {
   // A C++ program copies a tensor's handle any number of times. Python's modules refer only to its Python object.
   const c10::TensorImpl* tensor = capture.unsafeGetTensorImpl();
   if (tensor->pyobj_slot()->load_pyobj() == nullptr) return INT32_MAX;

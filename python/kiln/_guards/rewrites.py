@@ -8,6 +8,7 @@ import torch
 from .. import _C
 from . import bytecode
 from .changes import Change
+from .checks import Entries
 
 _MOST_DEPTH = 4
 
@@ -18,12 +19,16 @@ def are_harmless(changes: list[Change], codes: Collection[CodeType]) -> bool:
     Tensors are alike whatever their elements. The engine checks that no op used one of the `overwritten_tensors`.
     """
     read = frozenset[str]().union(*(bytecode.names_read_in(code) for code in codes))
-    return all(
-        bool(change.values) and all(_are_alike(old, new, _MOST_DEPTH) for old, new in change.values.values())
-        if change.variable in read or set(change.values) != {change.variable}
-        else True
-        for change in changes
-    )
+    return all(_is_never_read(change, read) or _keeps_its_value(change) for change in changes)
+
+
+def _is_never_read(change: Change, read: frozenset[str]) -> bool:
+    is_by_name = isinstance(change.check, Entries) and not change.check.inverted
+    return is_by_name and change.variable not in read
+
+
+def _keeps_its_value(change: Change) -> bool:
+    return bool(change.values) and all(_are_alike(old, new, _MOST_DEPTH) for old, new in change.values.values())
 
 
 def overwritten_tensors(changes: list[Change]) -> list[torch.Tensor]:

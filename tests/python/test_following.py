@@ -1,0 +1,371 @@
+"""Python that does more than compute runs as it is, while plans do the work of its ops."""
+
+import concurrent.futures
+import copy
+import logging
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import kiln
+
+from support import compiled_calls, ignoring, one_warning, saved
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def assert_follows(fast, eager, make_arguments=lambda: (torch.randn(3, 8),), calls=8):
+    """Both are called on new values until every segment has a plan, and then once more, which must run one."""
+    for call in range(calls):
+        arguments = make_arguments()
+        before = kiln.explain(fast)
+        torch.manual_seed(call)
+        result = fast(*arguments)
+        torch.manual_seed(call)
+        assert_close(result, eager(*arguments))
+    after = kiln.explain(fast)
+    assert (after.followed_calls, after.fallback_calls) == (before.followed_calls + 1, before.fallback_calls), after
+
+
+class Around(nn.Module):
+    """Two layers, with `middle` between them."""
+
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 4)
+        self.middle, self.log, self.calls, self.state = middle, [], 0, torch.zeros(3, 8)
+
+    def forward(self, x):
+        return self.second(self.middle(self, self.first(x).tanh()).sin())
+
+
+def logs_a_value(model, h):
+    model.log.append(h.mean().item())
+    return h
+
+
+def uses_numpy(model, h):
+    return torch.from_numpy(np.clip(h.numpy(), -0.5, 0.5))
+
+
+def writes_through_numpy(model, h):
+    doubled = h * 2
+    h.numpy()[0] = 1
+    return h + doubled
+
+
+def counts(model, h):
+    model.calls += 1
+    return h / model.calls
+
+
+def keeps_state(model, h):
+    model.state = h + model.state / 2
+    return model.state
+
+
+def draws_a_gain(model, h):
+    return h * torch.rand(1).item()
+
+
+@pytest.mark.parametrize("middle", [logs_a_value, uses_numpy, writes_through_numpy, counts, keeps_state, draws_a_gain])
+@pytest.mark.parametrize("as_function", [False, True])
+def test_the_ops_on_both_sides_of_an_effect_are_compiled(middle, as_function):
+    model = Around(middle).eval()
+    twin = copy.deepcopy(model)
+    fast = kiln.compile((lambda x: model(x)) if as_function else model)
+    assert_follows(fast, twin)
+    assert_close(*((torch.tensor(one.log), one.calls, one.state) for one in (model, twin)))
+    report = kiln.explain(fast)
+    assert {"aten::linear", "aten::tanh", "aten::sin"} <= report.jit_ops.keys()
+    assert report.compilations <= 3
+    assert report.follow_reasons[0] in str(report)
+
+
+def test_a_kept_array_may_change_an_operand_in_the_middle_of_a_call():
+    def make():
+        gains = torch.ones(8)
+        array = gains.numpy()
+
+        def model(x):
+            before = (x + 1) * gains
+            array[:] += 1
+            return (before + x * gains).tanh()
+
+        return model
+
+    assert_follows(kiln.compile(make()), make())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda h, v: h + v,
+        lambda h, v: v - h,
+        lambda h, v: h.add(h.cos(), alpha=v),
+        lambda h, v: h.clamp(max=v),
+        lambda h, v: h.abs() ** v,
+        lambda h, v: h.lerp(h.cos(), v),
+        lambda h, v: h.masked_fill(h < v, v),
+        lambda h, v: nn.functional.leaky_relu(h, v),
+        lambda h, v: h.long() * v,
+        lambda h, v: h.to(torch.uint8).clamp(0, 9) + v,
+        lambda h, v: h.half() * v,
+    ],
+)
+@pytest.mark.parametrize("values", [(2, 3, 1, -4, 0, 7, 5, 9), (0.5, 0.25, -1.5, 2.0, 1e-3, 0.0, 3.5, 0.75)])
+def test_a_scalar_that_changes_gives_eagers_values_and_dtypes(use, values):
+    def make():
+        rest = list(values)
+        return lambda x: use(x.abs() * 2, rest.pop()) * 1
+
+    fast, eager = kiln.compile(make()), make()
+    for _ in values:
+        x = torch.randn(3, 8)
+        assert_close(fast(x), eager(x))
+    assert kiln.explain(fast).followed_calls > 0
+
+
+def test_layers_that_run_the_same_ops_keep_their_own_weights():
+    layers, log = [nn.Linear(8, 8) for _ in range(3)], []
+
+    def model(x):
+        for layer in layers:
+            x = layer(x).relu()
+            log.append(x.sum().item())
+        return x
+
+    fast = kiln.compile(model)
+    assert_follows(fast, model)
+    compilations = kiln.explain(fast).compilations
+    for layer in layers:
+        layer.weight.mul_(2)
+    assert_follows(fast, model)
+    assert kiln.explain(fast).compilations == compilations
+    for _ in range(5):
+        layers[1].load_state_dict(nn.Linear(8, 8).state_dict(), assign=True)
+        assert_follows(fast, model)
+    assert kiln.explain(fast).compilations <= compilations + 2
+
+
+def test_inference_mode_gives_inference_tensors():
+    model = Around(keeps_state).eval()
+    twin = copy.deepcopy(model)
+    with torch.inference_mode():
+        assert_follows(kiln.compile(model), twin)
+    assert model.state.is_inference()
+
+
+@pytest.mark.parametrize("write", [print, logging.getLogger("model").warning])
+def test_a_model_that_only_logs_is_saved_and_passes_strict(write, capsys, caplog):
+    def say_hello(model, h):
+        write("hello")
+        return h
+
+    model = Around(say_hello).eval()
+    fast = kiln.compile(model, strict=True)
+    x = torch.randn(3, 8)
+    fast(x)
+    bare = kiln.load(saved(fast))
+    assert_follows(fast, model)
+    assert (capsys.readouterr().out + caplog.text).count("hello") == 17
+    with compiled_calls(bare):
+        assert_close(bare(x), model(x))
+
+
+def pruned(layer):
+    from torch.nn.utils import prune
+
+    return prune.l1_unstructured(layer, "weight", 0.5)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("change", [nn.utils.weight_norm, nn.utils.spectral_norm, pruned])
+def test_a_weight_that_a_hook_rebuilds_is_compiled_and_saved(change):
+    model = nn.Sequential(change(nn.Linear(8, 4)), nn.Tanh()).eval()
+    fast = kiln.compile(model)
+    assert_follows(fast, model)
+    x = torch.randn(3, 8)
+    with ignoring(kiln.SaveWarning):
+        bare = kiln.load(saved(fast))
+    with compiled_calls(bare):
+        assert_close(bare(x), model(x))
+
+
+class Gridded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grid = torch.zeros(0)
+
+    def forward(self, x):
+        if self.grid.shape != x.shape[-1:]:
+            self.grid = torch.arange(x.shape[-1]).float()
+        return (x.sigmoid() + self.grid) * 2
+
+
+def test_a_grid_that_is_cached_by_size_is_saved_for_each_size():
+    fast = kiln.compile(Gridded().eval())
+    for size in (4, 6, 4, 6, 6, 6):
+        x = torch.randn(2, size)
+        assert_close(fast(x), Gridded()(x))
+    bare = kiln.load(saved(fast))
+    for size in (4, 6):
+        x = torch.randn(2, size)
+        with compiled_calls(bare):
+            assert_close(bare(x), Gridded()(x))
+
+
+@pytest.mark.parametrize(("middle", "cause"), [(keeps_state, "it changes `state`"), (uses_numpy, "numpy()")])
+def test_the_save_warning_quotes_the_cause_and_the_line(middle, cause):
+    fast = kiln.compile(Around(middle).eval())
+    for _ in range(3):
+        fast(torch.randn(3, 8))
+    with one_warning(kiln.SaveWarning, "holds no inference trace", cause, __file__):
+        saved(fast)
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+        self.critic = nn.Linear(8, 1)
+
+    def act(self, observation):
+        choices = torch.distributions.Categorical(logits=self.actor(observation))
+        action = choices.sample()
+        return action, choices.log_prob(action), self.critic(observation)
+
+
+def test_a_method_that_calls_children_reaches_compiled_code():
+    agent = Agent()
+    fast = kiln.compile(agent)
+    assert "No call has reached" in str(kiln.explain(fast))
+    for call in range(6):
+        observation = torch.randn(2, 8)
+        torch.manual_seed(call)
+        result = fast.act(observation)
+        torch.manual_seed(call)
+        assert_close(result, agent.act(observation))
+    report = kiln.explain(fast)
+    assert report.followed_calls >= 4
+    assert "aten::linear" in report.jit_ops
+    assert "act" in report.follow_reasons[0]
+    with torch.enable_grad():
+        fast.act(observation)[2].sum().backward()
+    assert_close(agent.critic.weight.grad, observation.sum(0, keepdim=True))
+
+
+def test_an_array_argument_is_followed():
+    layer = nn.Linear(8, 4)
+
+    def model(array):
+        return layer(torch.as_tensor(array).float()).tanh().numpy()
+
+    assert_follows(kiln.compile(model), model, lambda: (np.random.default_rng().normal(size=(3, 8)),))
+
+
+def test_eight_threads_call_one_wrapper():
+    model = Around(logs_a_value).eval()
+    twin = copy.deepcopy(model)
+    fast = kiln.compile(model)
+
+    @torch.no_grad()
+    def serve(_):
+        for _ in range(50):
+            x = torch.randn(3, 8)
+            assert_close(fast(x), twin(x))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(serve, range(8)))
+    assert_close(torch.tensor(sorted(model.log)), torch.tensor(sorted(twin.log)))
+    assert kiln.explain(fast).followed_calls > 300
+
+
+class RandomProgram:
+    """A seeded list of ops on 4x4 tensors, among which lie effects that depend on the count of calls."""
+
+    OPS = (
+        lambda self, a, b: (a + b).tanh(),
+        lambda self, a, b: nn.functional.linear(a, self.weight).sin(),
+        lambda self, a, b: a.T,
+        lambda self, a, b: a.softmax(1),
+        lambda self, a, b: (a * self.buffer).clamp(-2, 2),
+        lambda self, a, b: torch.cat([a[:1], b[1:]]),
+        lambda self, a, b: a.cos().mul_(b).relu_(),
+        lambda self, a, b: a.cumsum(0) / 4,
+        lambda self, a, b: torch.stack(a.chunk(2)[::-1]).flatten(0, 1),
+        lambda self, a, b: a[torch.tensor([3, 0, 0, 1])] - b.data.mean(0),
+    )
+
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        self.seed, self.calls, self.log = seed, 0, []
+        self.weight, self.buffer, self.kept = nn.Parameter(torch.randn(4, 4) / 2), torch.randn(4, 4), torch.zeros(4, 4)
+
+    def __call__(self, x):
+        self.calls += 1
+        choices = random.Random(self.seed)
+        values = [x, x / 2]
+        for _ in range(14):
+            a, b = choices.choice(values[-2:]), choices.choice(values)
+            is_effect = choices.random() < 0.3
+            values.append(self.effect(choices.randrange(10), a, b) if is_effect else choices.choice(self.OPS)(self, a, b))
+            if choices.random() < 0.5:
+                del values[1]
+        return values[-1] + values[len(values) // 2]
+
+    def history(self):
+        return torch.tensor(self.log), self.kept, self.buffer
+
+    def effect(self, which, a, b):
+        match which:
+            case 0:
+                self.log.append(b.sum().item())
+            case 1 if self.calls % 3 == 0:
+                self.log += b.tolist()[0]
+            case 2:
+                a, self.kept = a + self.kept, b.cos()
+            case 3:
+                a = a / self.calls
+            case 4:
+                a = a.sigmoid() if self.calls % 2 else a.abs()
+            case 5:
+                self.buffer.mul_(0.5).add_(b.sin())
+            case 6:
+                self.buffer.numpy()[0, 3] = 1 / self.calls
+            case 7:
+                a = a + torch.rand(4, 4)
+            case 8:
+                a = torch.from_numpy(np.tanh(a.numpy()))
+            case 9:
+                self.kept = a / 2
+                if self.calls % 5 == 0:
+                    raise LookupError
+        return a
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_agree_with_eager_in_results_effects_and_their_order(seed):
+    eager, followed = RandomProgram(seed), RandomProgram(seed)
+    fast = kiln.compile(followed)
+
+    def result_of(model, x, call):
+        torch.manual_seed(call)
+        try:
+            return model(x)
+        except LookupError:
+            return None
+
+    for call in range(14):
+        x = torch.randn(4, 4)
+        assert_close(result_of(fast, x, call), result_of(eager, x, call))
+        assert_close(followed.history(), eager.history())
+    assert kiln.explain(fast).followed_calls >= 6
