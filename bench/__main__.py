@@ -11,6 +11,7 @@ BENCHMARKS = {
     "bounds": "speed.bounds",
     "families": "speed.families",
     "transforms": "speed.transforms",
+    "following": "speed.following",
     "call_overhead": "speed.call_overhead",
     "generate": "speed.generate",
     "many_sizes": "sizes.many_sizes",

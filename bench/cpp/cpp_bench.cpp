@@ -48,9 +48,9 @@ std::vector<Case> make_cases() {
 }
 
 /// Throws unless compiled code gives eager's result, on other values than it traced.
-Compiled compile_and_check(Case& subject, int threads) {
+Compiled compile_and_check(Case& subject, int threads, bool assume_pure = false) {
   subject.model->eval();
-  Compiled fast = compile(subject.model, {.strict = true, .threads = threads});
+  Compiled fast = compile(subject.model, {.strict = true, .threads = threads, .assume_pure = assume_pure});
   fast->warm_up({torch::randn(subject.sizes)});
   const at::Tensor input = torch::randn(subject.sizes);
   const at::Tensor expected = subject.model->forward(input);
@@ -136,6 +136,24 @@ void compare_with_eager(std::vector<Case>& cases, double peak) {
   }
 }
 
+void compare_with_assume_pure(std::vector<Case>& cases) {
+  std::cout << "What following costs, medians:\n\n"
+               "| model                | assume_pure, us | followed, us | more for each op, us |\n"
+               "| -------------------- | --------------: | -----------: | -------------------: |\n";
+  for (Case& subject : cases) {
+    Compiled pure = compile_and_check(subject, 0, /*assume_pure=*/true);
+    Compiled followed = compile_and_check(subject, 0);
+    const at::Tensor input = torch::randn(subject.sizes);
+    const auto [without, with] = interleave([&] { return median(time_round([&] { pure->forward(input); })); },
+                                            [&] { return median(time_round([&] { followed->forward(input); })); });
+    double ops = 0;
+    const Report report = explain(pure);
+    for (const auto& [op, count] : report.jit_ops) ops += static_cast<double>(count);
+    std::cout << std::format("| {:20} | {:15.1f} | {:12.1f} | {:20.2f} |\n", subject.name, without * 1e6, with * 1e6,
+                             (with - without) * 1e6 / ops);
+  }
+}
+
 void run_cases(int threads, double peak_gflops) {
   // By default glibc returns large blocks to the system, and eager would pay page faults for each temporary.
   mallopt(M_MMAP_MAX, 0);
@@ -145,6 +163,8 @@ void run_cases(int threads, double peak_gflops) {
   const torch::NoGradGuard no_grad;
   std::vector<Case> cases = make_cases();
   compare_with_eager(cases, peak_gflops);
+  std::cout << '\n';
+  compare_with_assume_pure(cases);
   std::cout << '\n';
   // Otherwise the pool would spin after eager's calls, on a core that a caller needs.
   torch::set_num_threads(1);

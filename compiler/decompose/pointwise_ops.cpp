@@ -52,14 +52,22 @@ Decomposition float_test(const Unary& f) {
   return unary([f](Value x) { return is_float(x.dtype()) ? f(x) : like(x, 0.0); });
 }
 
+bool is_one(const OpCall& call, std::string_view factor) {
+  return !call.has(factor) || (!call.is_parameter(factor) && call.real(factor) == 1);
+}
+
 Value scaled(const OpCall& call, std::string_view factor, Value x) {
-  const bool is_one = !call.has(factor) || (!call.is_parameter(factor) && call.real(factor) == 1);
-  return is_one ? x : x * call.operand(factor, x.dtype());
+  return is_one(call, factor) ? x : x * call.operand(factor, x.dtype());
 }
 
 Decomposition with_alpha(ScalarOp op, std::string_view first, std::string_view second) {
   return [=](OpCall& c) {
     const DType dtype = c.promoted({first, second});
+    if (is_float(dtype) && !is_one(c, "alpha")) {
+      // Eager rounds once here. A second rounding shows where the sum is cut to an integer, as an image's pixels are.
+      const Value alpha = c.operand("alpha", dtype);
+      return mul_add(op == Sub ? -alpha : alpha, c.operand(second, dtype), c.operand(first, dtype));
+    }
     return pointwise(op, {c.operand(first, dtype), scaled(c, "alpha", c.operand(second, dtype))});
   };
 }

@@ -27,7 +27,6 @@ void print_ops(std::ostream& stream, std::string_view heading, const std::map<st
 std::ostream& operator<<(std::ostream& stream, const Report& report) {
   stream << report.name << ": ";
   print_count(stream, report.compiled_calls, "compiled call");
-  if (report.followed_calls > 0) stream << " (" << report.followed_calls << " followed)";
   stream << ", ";
   print_count(stream, report.fallback_calls, "fallback call");
   stream << ", ";
@@ -40,7 +39,8 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
   print_lines(stream, "Signatures", report.signatures);
   print_ops(stream, "Ops in generated code", report.jit_ops);
   print_ops(stream, "Ops run through ATen", report.aten_ops);
-  print_lines(stream, "Followed because", report.follow_reasons);
+  print_lines(stream, "Followed " + std::to_string(report.followed_calls) + " of the compiled calls because",
+              report.follow_reasons);
   print_lines(stream, "Fell back because", report.fallback_reasons);
   return stream;
 }

@@ -53,11 +53,11 @@ Engine::Engine(const Contents& contents, bool has_original, const std::shared_pt
 
 Outcome Engine::call(Call& call) {
   const Store::VersionPtr version = context_.store.current();
-  // Inside another wrapper's trace, this one's ops belong to that trace.
-  if (record::Recorder::is_recording()) {
+  // Inside another wrapper's trace, this one's ops belong to that trace, and so they do where both are followed.
+  if (record::Recorder::is_recording() || (record::Interception::is_following() && call.is_unguarded())) {
     return with_source(call, *version, [&](Call& reached) { return source_->run(reached, [] { return Outcome(); }); });
   }
-  // Inside a followed call, this wrapper's own plans serve it better than the other's would.
+  // Otherwise this wrapper's own plans serve it better than the other's would.
   std::optional<record::Interception::Pause> unfollowed;
   if (record::Interception::is_following()) unfollowed.emplace();
   if (const auto obstacle = obstacle_to(call)) return fall_back(call, *version, *obstacle);
@@ -163,7 +163,7 @@ Outcome Engine::trace_and_serve(Call& reached, const Store::Version& version) {
     context_.budget.borrow(*fresh);
     const EntryPtr entry = planner_.complete(std::move(*fresh), reached, version);
     if (entry->falls_back_for(Fallback::Kind::Unguarded)) {
-      if (recorded.followed.plans_run > 0) context_.ledger.count_followed_call(entry->fallback()->reason);
+      if (reached.is_unguarded()) count_followed(reached, recorded.followed, *entry->fallback());
     } else if (const Fallback* fallback = entry->fallback()) {
       outcome = count_fallback(reached, *fallback);
     } else if (entry->is_pure() && !entry->plan_serves(reached.inputs())) {

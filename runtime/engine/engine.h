@@ -110,6 +110,7 @@ class Engine {
   Outcome follow_call(Call& call, const Store::Version& version, const Fallback& fallback, Habit* habit);
   follow::FollowedRun run_followed(Call& call, follow::Occasion occasion, c10::function_ref<void()> run,
                                    bool takes_footprint);
+  void count_followed(Call& call, const follow::FollowedRun& run, const Fallback& fallback);
   void warm_up_segments(Call& reached, Example example);
   void drop_contradicted(const Entry& fresh);
 

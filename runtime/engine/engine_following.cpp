@@ -29,12 +29,20 @@ Outcome Engine::follow_call(Call& call, const Store::Version& version, const Fal
   const follow::FollowedRun run = run_followed(call, {}, [&] { call.run_original(); }, habit != nullptr);
   pace_.note(run);
   if (habit != nullptr) habit->note(run.footprint, call.inputs());
-  if (run.plans_run > 0) {
-    context_.ledger.count_followed_call(fallback.reason);
-  } else if (is_untraceable) {
-    count_fallback(call, fallback);
-  }
+  count_followed(call, run, fallback);
   return {.untraceable = is_untraceable};
+}
+
+/// A call that only showed the follower its ops counts as neither compiled nor a fallback, as a recorded one does.
+void Engine::count_followed(Call& call, const follow::FollowedRun& run, const Fallback& fallback) {
+  const bool is_untraceable = fallback.kind == Fallback::Kind::Untraceable;
+  if (!run.failure.empty()) {
+    count_fallback(call, {.reason = run.failure});
+  } else if (run.plans_run > 0 || (!is_untraceable && run.unplanned == 0)) {
+    context_.ledger.count_followed_call(fallback.reason);
+  } else if (is_untraceable || !options().compile_on_call) {
+    count_fallback(call, is_untraceable ? fallback : Fallback::for_lack_of_warm_up());
+  }
 }
 
 follow::FollowedRun Engine::run_followed(Call& call, follow::Occasion occasion, c10::function_ref<void()> run,
@@ -50,8 +58,10 @@ follow::FollowedRun Engine::run_followed(Call& call, follow::Occasion occasion, 
     symbols = RangeFit(*occasion.declared, call.inputs()).symbols;
     occasion.symbols = symbols;
   }
-  return follow::Follower(occasion, occasion.is_recorded ? call.traced_inputs() : call.inputs(), takes_footprint)
-      .run(run);
+  const std::span<const at::Tensor> inputs = occasion.is_recorded ? call.traced_inputs() : call.inputs();
+  follow::FollowedRun followed = follow::Follower(occasion, inputs, takes_footprint).run(run);
+  context_.ledger.note_aten_ops(followed.left_to_aten);
+  return followed;
 }
 
 bool Engine::follow_code(c10::function_ref<void()> code, std::span<const at::Tensor> inputs, const std::string& reason,
@@ -64,6 +74,7 @@ bool Engine::follow_code(c10::function_ref<void()> code, std::span<const at::Ten
   const follow::Occasion occasion{.planner = &segment_planner_, .threads = threads_for(options())};
   const follow::FollowedRun run = follow::Follower(occasion, inputs, /*takes_footprint=*/false).run(code);
   pace.note(run);
+  context_.ledger.note_aten_ops(run.left_to_aten);
   if (run.plans_run > 0) context_.ledger.count_followed_call(reason);
   return run.plans_run > 0;
 }

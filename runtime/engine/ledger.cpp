@@ -38,6 +38,14 @@ void Ledger::count_followed_call(const std::string& reason) {
   add_once(rest_.follow_reasons, reason);
 }
 
+void Ledger::note_aten_ops(std::span<const c10::FunctionSchema* const> ops) {
+  if (ops.empty()) return;
+  std::map<std::string, std::int64_t> counts;
+  for (const c10::FunctionSchema* op : ops) ++counts[op->name()];
+  const auto lock = support::brief_lock(this);
+  for (const auto& [op, count] : counts) rest_.aten_ops[op] = std::max(rest_.aten_ops[op], count);
+}
+
 Report Ledger::report() const {
   const auto lock = support::brief_lock(this);
   Report report = rest_;

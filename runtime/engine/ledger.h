@@ -1,10 +1,12 @@
 #pragma once
 
+#include <ATen/core/function_schema.h>
 #include <kiln/report.h>
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "runtime/plan/plan.h"
@@ -20,6 +22,8 @@ class Ledger {
   void count_fallback_call() { ++fallback_calls_; }
   /// It counts as a compiled call too.
   void count_followed_call(const std::string& reason);
+  /// Takes the ops that one followed call ran between its plans.
+  void note_aten_ops(std::span<const c10::FunctionSchema* const> ops);
   void count_plan(const OpCounts& ops);
   /// Whether the reason is new.
   bool add_reason(const std::string& reason);

@@ -1,30 +1,17 @@
 #include "runtime/engine/planner.h"
 
 #include <c10/core/GradMode.h>
-#include <c10/util/Exception.h>
 
 #include <algorithm>
-#include <new>
-#include <string_view>
 
 #include "compiler/codegen/target.h"
 #include "runtime/autograd/lazy_backward.h"
+#include "runtime/plan/build_failure.h"
 #include "runtime/sizes/ranges.h"
 #include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
 namespace {
-
-bool is_out_of_memory(const std::exception& error) {
-  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
-         dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-         std::string_view(error.what()).find("allocate memory") != std::string_view::npos;
-}
-
-std::string first_line_of(const std::exception& error) {
-  const std::string_view text = error.what();
-  return std::string(text.substr(0, text.find('\n')));
-}
 
 const Entry* twin_stored_since(const Entry& entry, const Call& call, const Store::Version& seen,
                                const Store::Version& now) {
@@ -65,10 +52,9 @@ bool Planner::build(Entry& entry) {
     if (!entry.is_pinned || entry.trace.has_symbols()) planned.recording.reset();
     return true;
   } catch (const std::exception& error) {
-    const bool may_pass = is_out_of_memory(error);
-    entry.service = Fallback::untraceable(may_pass ? "memory ran out while it was compiled"
-                                                   : "compiling it failed: " + first_line_of(error));
-    return !may_pass;
+    const BuildFailure failure(error);
+    entry.service = Fallback{.reason = failure.reason};
+    return !failure.may_pass;
   }
 }
 

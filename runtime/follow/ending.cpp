@@ -5,9 +5,6 @@
 namespace kiln::follow {
 namespace {
 
-/// The layers of a deep model may all run the same segment, each on its own weights.
-constexpr std::size_t kMostVariants = 256;
-
 std::uint32_t version_of(const at::Tensor& tensor) {
   const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
   return counter.enabled() ? counter.current_version() : 0;
@@ -51,7 +48,8 @@ bool is_for_another_layer(const Variant& variant, const Operands& operands) {
 Variant widened(const Variant& old, const Operands& operands) {
   Variant variant{.inputs = old.inputs, .parameters = old.parameters};
   const auto is_new_parameter = [&](const Variant::Weight& one) { return !one.version && !is_in_place(one, operands); };
-  const bool is_reloaded = *old.runs >= Variant::kRunsThatRepay || std::ranges::any_of(old.weights, is_new_parameter);
+  const bool is_reloaded =
+      old.usage->runs >= Variant::kRunsThatRepay || std::ranges::any_of(old.weights, is_new_parameter);
   for (const Variant::Weight& weight : old.weights) {
     if (is_unchanged(weight, operands) || (is_reloaded && !operands.tensors[weight.position].is_fresh)) {
       variant.weights.push_back(weight_at(operands, weight.position));
@@ -114,17 +112,20 @@ Ending::Proposal Ending::propose(const Operands& operands) const {
                                                          replaced->parameters == variant.parameters &&
                                                          replaced->outputs == variant.outputs) {
     variant.plan = replaced->plan;
+    variant.failure = replaced->failure;
     variant.symbols = replaced->symbols;
     proposal.needs_plan = false;
   }
   return proposal;
 }
 
-void Ending::add(std::shared_ptr<const Variant> variant, const Variant* replaced) {
+void Ending::replace(const Variant* old, const std::shared_ptr<const Variant>& variant) {
   update([&](Knowledge& known) {
-    std::erase_if(known.variants, [&](const auto& one) { return one.get() == replaced; });
-    if (known.variants.size() == kMostVariants) known.variants.erase(known.variants.begin());
-    known.variants.push_back(variant);
+    // One whose weights are gone would keep their packed copies.
+    std::erase_if(known.variants, [&](const auto& one) {
+      return one.get() == old || std::ranges::any_of(one->weights, &WeakStorage::expired, &Variant::Weight::storage);
+    });
+    if (variant) known.variants.push_back(variant);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/follow/operands.h"
+#include "runtime/plan/build_failure.h"
 #include "runtime/plan/plan.h"
 #include "runtime/support/published.h"
 
@@ -27,6 +28,12 @@ struct Variant {
     std::int64_t bits = 0;
   };
 
+  struct Usage {
+    /// It stops counting at `kRunsThatRepay`.
+    std::atomic<int> runs = 0;
+    std::atomic<std::uint64_t> last_run = 0;
+  };
+
   /// Positions are among the operands' tensors or numbers.
   std::vector<Weight> weights;
   std::vector<Constant> constants;
@@ -35,11 +42,11 @@ struct Variant {
   /// The cells that the plan fills.
   std::vector<std::int32_t> outputs;
 
-  /// Null where compiling failed.
+  /// One of the two is set. Without a plan, the segment runs op by op.
   std::shared_ptr<const runtime::Plan> plan;
+  std::optional<runtime::BuildFailure> failure;
   std::vector<std::int64_t> symbols;
-  /// It stops counting once it has a few.
-  std::shared_ptr<std::atomic<int>> runs = std::make_shared<std::atomic<int>>();
+  std::shared_ptr<Usage> usage = std::make_shared<Usage>();
 
   static constexpr int kRunsThatRepay = 4;
 
@@ -67,7 +74,8 @@ class Ending {
   [[nodiscard]] std::shared_ptr<const Knowledge> knowledge() const { return knowledge_.load(); }
   void want(std::int32_t cell);
   [[nodiscard]] Proposal propose(const Operands& operands) const;
-  void add(std::shared_ptr<const Variant> variant, const Variant* replaced);
+  /// Either may be null.
+  void replace(const Variant* old, const std::shared_ptr<const Variant>& variant);
 
   /// How often a segment has ended here without a plan.
   std::atomic<std::int64_t> sightings = 0;

@@ -10,6 +10,7 @@
 #include "runtime/follow/deferred.h"
 #include "runtime/follow/lesson.h"
 #include "runtime/follow/segment_planner.h"
+#include "runtime/plan/profile.h"
 #include "runtime/support/interrupted.h"
 
 namespace kiln::follow {
@@ -106,7 +107,7 @@ void Follower::on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_
   tally_.gain -= kSeeingAnOp;
   if (footprint_ != nullptr) add_to_footprint(op, torch::jit::last(stack, facts.argument_count));
   const bool may_defer = facts.kind == OpFacts::Kind::Computes || facts.kind == OpFacts::Kind::MakesViews;
-  if (!may_defer || !add_to_segment(op, facts, stack, run)) run_at_once(facts, stack, run);
+  if (!may_defer || !add_to_segment(op, facts, stack, run)) run_at_once(op, facts, stack, run);
   if (footprint_ == nullptr || (facts.kind != OpFacts::Kind::ReadsToHost && !facts.sizes_may_vary)) return;
   for (const c10::IValue& result : torch::jit::last(stack, facts.return_count)) {
     footprint_->add_read(result);
@@ -333,7 +334,8 @@ Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, c
   return results;
 }
 
-void Follower::run_at_once(const OpFacts& facts, Stack& stack, c10::function_ref<void()> run) {
+void Follower::run_at_once(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack,
+                           c10::function_ref<void()> run) {
   const auto arguments = torch::jit::last(stack, facts.argument_count);
   const auto for_each_deferred = [&](const auto& visit) {
     for (const c10::IValue& argument : arguments) {
@@ -364,7 +366,12 @@ void Follower::run_at_once(const OpFacts& facts, Stack& stack, c10::function_ref
     });
   }
 
+  const bool computes = facts.kind != OpFacts::Kind::ReadsNoElements && facts.kind != OpFacts::Kind::MakesViews;
+  if (computes && (ops_learned_ > 0 || occasion_->is_recorded)) tally_.left_to_aten.push_back(&op.schema());
+  runtime::StepProfiler* profiler = computes ? runtime::StepProfiler::current() : nullptr;
+  runtime::Stopwatch watch(profiler);
   run();
+  if (profiler != nullptr) watch.lap(profiler->step_for_op(c10::toString(op.operator_name())));
   note_made(torch::jit::last(stack, facts.return_count));
 }
 
@@ -384,6 +391,7 @@ void Follower::retire_segment() {
   if (segment_) {
     tally_.plans_run += segment_->ran_plan ? 1 : 0;
     tally_.unplanned += segment_->lacked_plan ? 1 : 0;
+    if (!segment_->failure.empty()) tally_.failure = segment_->failure;
     if (segment_->ran_plan && !segment_->has_caught_up) tally_.gain += progress_.saving;
     if (segment_->last != nullptr) tally_.gain -= kStartingAPlan;
     unfinished_.push_back(std::exchange(segment_, nullptr));

@@ -46,7 +46,7 @@ class Follower final : record::OpObserver {
   bool defer(const KnownOp& known, const OpKey& key, const OpFacts& facts, Stack& stack, Segment::Lock lock);
   bool learn(const c10::OperatorHandle& op, const OpKey& key, const OpFacts& facts, Stack& stack,
              c10::function_ref<void()> run, Segment::Lock lock);
-  void run_at_once(const OpFacts& facts, Stack& stack, c10::function_ref<void()> run);
+  void run_at_once(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack, c10::function_ref<void()> run);
 
   /// Makes `known` the segment's last op. Returns whether the segment must close inside it.
   bool append(const KnownOp& known, const OpKey& key);

@@ -141,7 +141,7 @@ void Lesson::observe(c10::ArrayRef<c10::IValue> results) {
   if (known_->runs_at_once) return;
 
   const ir::ObservedValue& last = known_->values.back();
-  known_->may_raise = may_reject_values(op_, static_cast<c10::ScalarType>(last.dtype));
+  known_->may_raise = may_reject_values(known_->node, last.dtype);
   // Eager may have written a part before it raises.
   known_->runs_at_once = known_->may_raise && writes;
   known_->moves_version = writes && version_now(arguments_.front().first) != version_before_;

@@ -77,15 +77,16 @@ OpFacts facts_of(const c10::OperatorHandle& op) {
   return facts;
 }
 
-bool may_reject_values(const c10::OperatorHandle& op, c10::ScalarType result) {
-  const std::string_view name = decompose::table_name(op.schema().name());
+bool may_reject_values(const ir::TraceNode& call, ir::DType result) {
+  const std::string_view name = decompose::table_name(call.op);
   if (is_one_of(name, {"embedding", "gather", "index", "index_put", "index_select", "take", "take_along_dim", "one_hot",
                        "repeat_interleave"})) {
     return true;
   }
   // These reject a tensor's value that the result's dtype cannot hold.
-  if (is_one_of(name, {"fill", "masked_fill"})) return op.schema().overload_name() == "Tensor";
-  return !c10::isFloatingType(result) && is_one_of(name, {"div", "divide", "floor_divide", "remainder", "fmod"});
+  if (is_one_of(name, {"fill", "masked_fill"})) return call.op.ends_with(".Tensor");
+  return !ir::is_float(result) && is_one_of(name, {"div", "divide", "floor_divide", "remainder", "fmod"}) &&
+         std::holds_alternative<ir::ValueRef>(call.arguments[1].value.value);
 }
 
 }  // namespace kiln::follow

@@ -4,6 +4,9 @@
 
 #include <cstdint>
 
+#include "compiler/ir/dtype.h"
+#include "compiler/ir/trace.h"
+
 namespace kiln::follow {
 
 /// What the follower knows of an operator before it looks at the arguments.
@@ -38,7 +41,7 @@ constexpr std::uint64_t bit_of(std::size_t argument) { return std::uint64_t{1} <
 
 OpFacts facts_of(const c10::OperatorHandle& op);
 
-/// Whether the op raises an error for some values of its tensors, as for an index that is out of range.
-bool may_reject_values(const c10::OperatorHandle& op, c10::ScalarType result);
+/// Whether such a call raises an error for some values of its tensors, as for an index that is out of range.
+bool may_reject_values(const ir::TraceNode& call, ir::DType result);
 
 }  // namespace kiln::follow

@@ -83,15 +83,12 @@ class OpTree {
   [[nodiscard]] Ending& ending_at(const KnownOp& op) const;
 
   [[nodiscard]] std::int64_t op_count() const { return op_count_; }
-  [[nodiscard]] std::int64_t plan_count() const { return plan_count_; }
-  void count_plan() const { ++plan_count_; }
 
  private:
   [[nodiscard]] std::atomic<const KnownOp*>& list_for(const KnownOp* parent, std::uint64_t hash) const;
 
   mutable std::array<std::atomic<const KnownOp*>, 64> first_ops_{};
   mutable std::atomic<std::int64_t> op_count_ = 0;
-  mutable std::atomic<std::int64_t> plan_count_ = 0;
   /// Guarded by `support::brief_lock` on this object.
   mutable std::deque<std::unique_ptr<KnownOp>> ops_;
   mutable std::deque<std::unique_ptr<Ending>> endings_;

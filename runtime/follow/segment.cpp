@@ -157,9 +157,10 @@ void Segment::close(const Cause& cause) {
   if (may_compute && (last->may_raise || std::ranges::any_of(known->wanted, is_alive))) {
     compute([&] {
       auto variant = occasion_ != nullptr ? known->variant_for(operands) : nullptr;
-      if (!variant && occasion_ != nullptr) variant = occasion_->planner->variant_for(*this, *tree_, *occasion_, cause);
+      if (!variant && occasion_ != nullptr) variant = occasion_->planner->variant_for(*this, tree_, *occasion_, cause);
       ran_plan = variant && variant->plan && run_plan(*variant, cause);
       lacked_plan = !variant;
+      if (variant && variant->failure) failure = variant->failure->reason;
       if (!ran_plan && !has_caught_up) replay();
     });
   } else if (known->variants.empty()) {
@@ -251,8 +252,7 @@ bool Segment::run_plan(const Variant& variant, const Cause& cause) {
     fill(variant.outputs[i], result.outputs[i]);
     cells[variant.outputs[i]].is_done = true;
   }
-  if (*variant.runs < Variant::kRunsThatRepay && ++*variant.runs == Variant::kRunsThatRepay)
-    occasion_->planner->repay(*last);
+  occasion_->planner->note_run(variant, *last);
   return true;
 }
 

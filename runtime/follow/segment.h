@@ -109,6 +109,8 @@ class Segment : public std::enable_shared_from_this<Segment> {
   bool reads_exposed_memory = false;
   bool ran_plan = false;
   bool lacked_plan = false;
+  /// Why its plan could not be built, if that was so.
+  std::string failure;
 
  private:
   void leave_list();

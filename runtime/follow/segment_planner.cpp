@@ -43,8 +43,7 @@ SegmentPlanner::SegmentPlanner(const Options& options, std::shared_ptr<runtime::
 std::shared_ptr<const OpTree> SegmentPlanner::tree() {
   for (;;) {
     auto tree = tree_.load();
-    if (tree && tree->op_count() < kMostKnownOps && tree->plan_count() <= options_.max_plans * most_segments_)
-      return tree;
+    if (tree && tree->op_count() < kMostKnownOps) return tree;
     tree_.replace(tree, std::make_shared<const OpTree>());
   }
 }
@@ -61,7 +60,26 @@ void SegmentPlanner::note_segments_of_call(std::int64_t count) {
   if (count > most_segments_) most_segments_ = count;
 }
 
-void SegmentPlanner::repay(const KnownOp& last) { debt_ -= cost_of(last); }
+void SegmentPlanner::note_run(const Variant& variant, const KnownOp& last) {
+  Variant::Usage& usage = *variant.usage;
+  if (usage.runs < Variant::kRunsThatRepay && ++usage.runs == Variant::kRunsThatRepay) debt_ -= cost_of(last);
+  if (usage.last_run != clock_) usage.last_run = ++clock_;
+}
+
+void SegmentPlanner::keep(Ending& ending, const std::shared_ptr<const Variant>& variant) {
+  variant->usage->last_run = ++clock_;
+  std::erase_if(kept_, [](const Kept& one) { return one.variant.expired(); });
+  kept_.push_back({&ending, variant});
+  if (std::ssize(kept_) <= options_.max_plans * most_segments_) return;
+  const auto oldest = std::ranges::min_element(kept_, {}, [](const Kept& one) {
+    const auto kept = one.variant.lock();
+    return kept ? kept->usage->last_run.load() : 0;
+  });
+  const auto dropped = oldest->variant.lock();
+  oldest->ending->replace(dropped.get(), nullptr);
+  std::erase_if(ranged_, [&](const RangedPlan& one) { return one.variant == dropped; });
+  kept_.erase(oldest);
+}
 
 /// Plans that did not repay their cost make the next ones wait ever longer.
 bool SegmentPlanner::is_due(std::int64_t sightings, const KnownOp& last, const Occasion& occasion,
@@ -76,16 +94,20 @@ bool SegmentPlanner::is_due(std::int64_t sightings, const KnownOp& last, const O
   return sightings >= 2 << std::clamp<std::int64_t>((debt - kCreditAtSecondSight) / kDebtPerDoubling, 0, 16);
 }
 
-std::shared_ptr<const Variant> SegmentPlanner::variant_for(const Segment& segment, const OpTree& tree,
+std::shared_ptr<const Variant> SegmentPlanner::variant_for(const Segment& segment,
+                                                           const std::shared_ptr<const OpTree>& tree,
                                                            const Occasion& occasion, const Segment::Cause& cause) {
-  Ending& ending = tree.ending_at(*segment.last);
+  Ending& ending = tree->ending_at(*segment.last);
   const bool may_build = is_due(++ending.sightings, *segment.last, occasion, cause);
   if (!may_build && occasion.declared == nullptr && ending.knowledge()->variants.empty()) return nullptr;
 
   const auto no_fork = support::delay_fork();
   const std::lock_guard lock(building_);
   if (auto built_meanwhile = ending.knowledge()->variant_for(segment.operands)) return built_meanwhile;
-  if (std::exchange(ranged_tree_, &tree) != &tree) ranged_.clear();
+  if (std::exchange(planned_tree_, tree).lock() != tree) {
+    ranged_.clear();
+    kept_.clear();
+  }
   Ending::Proposal proposal = ending.propose(segment.operands);
   const auto variant = std::make_shared<Variant>(std::move(proposal.variant));
   if (proposal.needs_plan) {
@@ -95,19 +117,22 @@ std::shared_ptr<const Variant> SegmentPlanner::variant_for(const Segment& segmen
     variant->plan = ranged_plan_for(*variant, segment, recording);
     if (!variant->plan && !may_build) return nullptr;
     if (variant->plan) {
-      *variant->runs = Variant::kRunsThatRepay;
+      variant->usage->runs = Variant::kRunsThatRepay;
     } else if (occasion.declared == nullptr) {
-      variant->plan = build(recording, nullptr, *variant);
-      if (!proposal.replaced) tree.count_plan();
+      build(*variant, recording, nullptr);
     } else {
       ir::Trace symbolic = with_declared_sizes(recording, *occasion.declared, occasion.symbols);
-      variant->plan = build(recording, &symbolic, *variant);
+      build(*variant, recording, &symbolic);
       if (variant->plan) ranged_.push_back({std::move(symbolic), recording.values, variant});
-      tree.count_plan();
     }
   }
-  if (*variant->runs == 0) debt_ += cost_of(*segment.last);
-  ending.add(variant, proposal.replaced.get());
+  if (variant->failure && variant->failure->may_pass) return variant;
+  ending.replace(proposal.replaced.get(), variant);
+  proposal.replaced.reset();
+  if (variant->usage->runs == 0) {
+    debt_ += cost_of(*segment.last);
+    keep(ending, variant);
+  }
   return variant;
 }
 
@@ -131,9 +156,7 @@ std::shared_ptr<const runtime::Plan> SegmentPlanner::ranged_plan_for(const Varia
   return nullptr;
 }
 
-/// Null where that fails. The segment then runs op by op.
-std::shared_ptr<const runtime::Plan> SegmentPlanner::build(const ir::Recording& recording, const ir::Trace* symbolic,
-                                                           const Variant& variant) {
+void SegmentPlanner::build(Variant& variant, const ir::Recording& recording, const ir::Trace* symbolic) {
   runtime::PlanSettings settings{options_.frozen_weights, memory_, options_.winograd};
   settings.threads = options_.threads;
   settings.symbolic = symbolic;
@@ -141,11 +164,10 @@ std::shared_ptr<const runtime::Plan> SegmentPlanner::build(const ir::Recording& 
   // A bad KILN_CPU is the user's to mend, so its error goes to the caller.
   codegen::host_target();
   try {
-    auto plan = std::make_shared<const runtime::Plan>(recording, settings);
-    count_plan_(plan->op_counts());
-    return plan;
-  } catch (const std::exception&) {
-    return nullptr;
+    variant.plan = std::make_shared<const runtime::Plan>(recording, settings);
+    count_plan_(variant.plan->op_counts());
+  } catch (const std::exception& error) {
+    variant.failure.emplace(error);
   }
 }
 

@@ -17,17 +17,17 @@ class SegmentPlanner {
   SegmentPlanner(const Options& options, std::shared_ptr<runtime::PlanMemory> memory,
                  std::function<void(const runtime::OpCounts&)> count_plan);
 
-  /// The tree for a call that begins now. One that has outgrown `Options::max_plans` makes way for an empty one.
+  /// The tree for a call that begins now. One that has grown too large makes way for an empty one.
   [[nodiscard]] std::shared_ptr<const OpTree> tree();
   void reset();
   /// A call may need a plan for each of its segments, so `max_plans` counts calls' worths of them.
   void note_segments_of_call(std::int64_t count);
 
   /// For a segment that closes and that no variant serves. Null where a plan is not yet worth its cost.
-  std::shared_ptr<const Variant> variant_for(const Segment& segment, const OpTree& tree, const Occasion& occasion,
-                                             const Segment::Cause& cause);
-  /// A plan for the segment that ends with `last` has run often enough to have been worth building.
-  void repay(const KnownOp& last);
+  std::shared_ptr<const Variant> variant_for(const Segment& segment, const std::shared_ptr<const OpTree>& tree,
+                                             const Occasion& occasion, const Segment::Cause& cause);
+  /// Takes each run of a plan, with the last op of its segment.
+  void note_run(const Variant& variant, const KnownOp& last);
 
  private:
   /// A plan that may serve a segment at other sizes of a declared range too.
@@ -36,13 +36,18 @@ class SegmentPlanner {
     std::vector<ir::ObservedValue> values;
     std::shared_ptr<const Variant> variant;
   };
+  /// A variant that counts against `Options::max_plans`.
+  struct Kept {
+    Ending* ending = nullptr;
+    std::weak_ptr<const Variant> variant;
+  };
 
   [[nodiscard]] bool is_due(std::int64_t sightings, const KnownOp& last, const Occasion& occasion,
                             const Segment::Cause& cause) const;
   [[nodiscard]] std::shared_ptr<const runtime::Plan> ranged_plan_for(const Variant& variant, const Segment& segment,
                                                                      const ir::Recording& recording) const;
-  [[nodiscard]] std::shared_ptr<const runtime::Plan> build(const ir::Recording& recording, const ir::Trace* symbolic,
-                                                           const Variant& variant);
+  void build(Variant& variant, const ir::Recording& recording, const ir::Trace* symbolic);
+  void keep(Ending& ending, const std::shared_ptr<const Variant>& variant);
 
   Options options_;
   std::shared_ptr<runtime::PlanMemory> memory_;
@@ -51,11 +56,14 @@ class SegmentPlanner {
   std::atomic<std::int64_t> most_segments_ = 1;
   /// What the plans have cost that have not been repaid, with that of a small segment as 1.
   std::atomic<std::int64_t> debt_ = 0;
+  /// Orders the variants by their last run.
+  std::atomic<std::uint64_t> clock_ = 0;
   /// Threads that meet a segment together build one plan between them.
   std::mutex building_;
-  /// Under `building_`. They belong to `ranged_tree_`.
+  /// Under `building_`. They belong to `planned_tree_`.
   std::vector<RangedPlan> ranged_;
-  const OpTree* ranged_tree_ = nullptr;
+  std::vector<Kept> kept_;
+  std::weak_ptr<const OpTree> planned_tree_;
 };
 
 }  // namespace kiln::follow

@@ -35,6 +35,8 @@ class StepProfiler {
 
   /// Steps are told apart by the address of `step`.
   void add(const StepInfo& step, double seconds);
+  /// For an op that runs outside any plan. All its calls are one step.
+  const StepInfo& step_for_op(const std::string& op) { return ops_.try_emplace(op, StepInfo{op}).first->second; }
   /// In the order in which they first ran.
   [[nodiscard]] const std::vector<StepTime>& steps() const { return steps_; }
 
@@ -42,6 +44,7 @@ class StepProfiler {
   StepProfiler* outer_;
   std::vector<StepTime> steps_;
   std::unordered_map<const StepInfo*, std::size_t> places_;
+  std::unordered_map<std::string, StepInfo> ops_;
 };
 
 /// Charges the time since the last lap to a step, where this thread is profiled.

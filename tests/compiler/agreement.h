@@ -81,7 +81,7 @@ inline void expect_agreement(const Tensors& got, const Tensors& want, double rou
 class Generated {
  public:
   Generated(Function function, const Tensors& traced)
-      : function_(std::move(function)), fast_(compile(function_, {.strict = true})) {
+      : function_(std::move(function)), fast_(compile(function_, {.strict = true, .assume_pure = true})) {
     fast_->run(traced);
   }
 

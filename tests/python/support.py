@@ -64,6 +64,17 @@ def one_warning(category, *parts):
 
 
 @contextlib.contextmanager
+def running_the_original(fast, *parts):
+    """Asserts that no plan serves a whole call in the block, and that `explain` gives one cause with `parts`."""
+    before = kiln.explain(fast)
+    yield
+    after = kiln.explain(fast)
+    assert after.compiled_calls - after.followed_calls == before.compiled_calls - before.followed_calls, after
+    [reason] = {*after.fallback_reasons, *after.follow_reasons} - {*before.fallback_reasons, *before.follow_reasons}
+    assert all(part in reason for part in parts), reason
+
+
+@contextlib.contextmanager
 def ignoring(category):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", category)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kiln
-from support import assert_as_eager, compiled_calls, ignoring, one_warning
+from support import assert_as_eager, compiled_calls, ignoring, running_the_original
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -43,7 +43,7 @@ def test_an_attribute_that_only_a_later_argument_has_takes_effect(read, in_list)
     fast = kiln.compile((lambda xs: xs[0] * read(xs[0])) if in_list else (lambda x: x * read(x)))
     pack = (lambda x: [x]) if in_list else (lambda x: x)
     assert_as_eager(fast, pack(torch.randn(3)))
-    with one_warning(kiln.FallbackWarning, "the attribute `gain` of a tensor"):
+    with running_the_original(fast, "the attribute `gain` of a tensor"):
         for gain in (5.0, 6.0, 7.0):
             x = with_gain(gain)
             assert_close(fast(pack(x)), x * read(x))
@@ -80,14 +80,14 @@ def test_the_attributes_of_a_tensor_inside_a_container_take_effect():
     fast = kiln.compile(lambda batch: batch["x"] * sum(batch["x"].__dict__.values(), 2.0))
     assert_as_eager(fast, {"x": torch.randn(3)})
     x = with_gain(5.0)
-    with one_warning(kiln.FallbackWarning, "`gain`"):
+    with running_the_original(fast, "`gain`"):
         assert_close(fast({"x": x}), x * 7)
 
 
 @pytest.mark.parametrize("read", [lambda x: getattr(x, "gain", 2.0), lambda x: x.__dict__.pop("gain", 2.0)])
 def test_an_attribute_of_the_first_argument_leaves_plain_ones_compiled(read):
     fast = kiln.compile(lambda x: x * read(x))
-    with one_warning(kiln.FallbackWarning, "`gain`"):
+    with running_the_original(fast, "`gain`"):
         for gain in (5.0, 6.0, 7.0):
             x = with_gain(gain)
             assert_close(fast(x), x * gain)
@@ -102,7 +102,7 @@ def test_an_attribute_that_forward_sets_is_set_on_every_call(on_argument):
         return y
 
     fast = kiln.compile(label)
-    with one_warning(kiln.FallbackWarning, "`layer1`"):
+    with running_the_original(fast, "`layer1`"):
         for _ in range(3):
             x = torch.randn(3)
             y = fast(x)
@@ -179,14 +179,14 @@ def test_a_table_keyed_on_identity_is_asked_on_every_call(identify):
     known = torch.randn(3)
     gains = {id(known): 5}
     fast = kiln.compile(lambda x: x * gains.get(identify(x), 2))
-    with one_warning(kiln.FallbackWarning, "`id`"):
+    with running_the_original(fast, "`id`"):
         for x in (known, torch.randn(3), known):
             assert_close(fast(x), x * (5 if x is known else 2))
 
 
 def test_a_new_parameter_comes_back_as_one():
     fast = kiln.compile(lambda x: nn.Parameter(x * 2, requires_grad=False))
-    with one_warning(kiln.FallbackWarning, "Parameter"):
+    with running_the_original(fast, "Parameter"):
         assert [type(fast(torch.randn(3))) for _ in range(3)] == [nn.Parameter] * 3
 
 
@@ -201,4 +201,4 @@ def test_an_attribute_of_a_tokenizers_batch_takes_effect():
             assert_close(fast(batch), batch["x"] * 2)
         batch.gain = 5.0
         assert_close(fast(batch), batch["x"] * 5)
-        assert cls.__name__ in kiln.explain(fast).fallback_reasons[0]
+        assert cls.__name__ in kiln.explain(fast).follow_reasons[0]

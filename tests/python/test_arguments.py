@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import kiln
 import models
 from kiln._records import TreeKind, join
-from support import assert_as_eager, compiled_calls, one_warning, saved
+from support import assert_as_eager, compiled_calls, running_the_original, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -185,7 +185,7 @@ def test_one_list_passed_twice_runs_the_original():
     fast = kiln.compile(extend)
     assert fast([], [], torch.ones(1)) == 0
     shared = []
-    with one_warning(kiln.FallbackWarning, "two places"):
+    with running_the_original(fast, "two places"):
         assert fast(shared, shared, torch.ones(1)) == 1
 
 

@@ -1,4 +1,4 @@
-"""What cannot be traced runs as eager, side effects included, and says why once."""
+"""What cannot be traced runs its own code, side effects included, and `explain` says why."""
 
 import copy
 import functools
@@ -20,7 +20,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from support import assert_as_eager, ignoring, one_warning
+from support import assert_as_eager, ignoring, one_warning, running_the_original
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -38,31 +38,30 @@ class Counting(nn.Module):
         return x * self.calls
 
 
-def test_a_module_that_counts_its_calls_runs_with_its_children_compiled():
+def test_a_module_that_counts_its_calls_is_followed():
     model = Counting().eval()
     twin = copy.deepcopy(model)
     fast = kiln.compile(model)
     line = inspect.getsourcelines(Counting.forward)[1] + 1
-    with one_warning(kiln.FallbackWarning, "`calls`", f"test_fallbacks.py:{line}"):
+    with running_the_original(fast, "`calls`", f"test_fallbacks.py:{line}"):
         for _ in range(6):
             x = torch.randn(2, 4)
             assert_close(fast(x), twin(x))
     report = kiln.explain(fast)
-    assert (fast.calls, report.fallback_calls, report.compilations) == (6, 6, 2)
-    assert report.compiled_calls >= 6
-    assert report.jit_ops["aten::linear"] == 3
+    assert (fast.calls, report.fallback_calls, report.followed_calls, report.compilations) == (6, 2, 4, 2)
+    assert report.jit_ops["aten::linear"] == 3 * report.compilations
     assert [set(vars(part)) for part in model.modules()] == [set(vars(part)) for part in twin.modules()]
 
 
-def test_children_that_cannot_be_traced_have_theirs_compiled_without_more_warnings():
+def test_a_child_that_cannot_be_traced_is_followed_with_its_parent():
     model = nn.Sequential(Counting(), nn.ReLU()).eval()
     twin = copy.deepcopy(model)
     fast = kiln.compile(model)
-    with one_warning(kiln.FallbackWarning, "`calls`"):
+    with running_the_original(fast, "`calls`"):
         for _ in range(6):
             x = torch.randn(2, 4)
             assert_close(fast(x), twin(x))
-    assert kiln.explain(fast).jit_ops["aten::linear"] == 3
+    assert {"aten::linear", "aten::mul", "aten::relu"} <= kiln.explain(fast).jit_ops.keys()
     assert pickle.loads(pickle.dumps(fast))[0].calls == 6
 
 
@@ -150,7 +149,7 @@ def test_effects_on_python_state_and_random_draws_are_as_eager(kind):
         return [function(torch.randn(3)) for _ in range(6)]
 
     fast = kiln.compile(EFFECTS[kind]())
-    with one_warning(kiln.FallbackWarning, "test_fallbacks.py:"):
+    with running_the_original(fast, "test_fallbacks.py:"):
         got = results(fast)
     assert_close(got, results(EFFECTS[kind]()))
     assert kiln.explain(fast).traces <= 3
@@ -167,7 +166,7 @@ def test_printing_logging_and_the_clock_happen_on_every_call(capsys, caplog):
 
     for function, cause in ((printing, "print"), (logging_, "log"), (lambda x: x + time.time(), "time.time")):
         fast = kiln.compile(function)
-        with one_warning(kiln.FallbackWarning, cause):
+        with running_the_original(fast, cause):
             for _ in range(4):
                 fast(torch.ones(1))
     assert capsys.readouterr().out == "step\n" * 4
@@ -215,7 +214,7 @@ def test_a_model_is_compiled_again_once_the_cause_is_gone():
         return x * 2
 
     fast = kiln.compile(step)
-    with one_warning(kiln.FallbackWarning, "print"):
+    with running_the_original(fast, "print"):
         fast(torch.randn(3))
     verbose = False
     assert_as_eager(fast, torch.randn(3))
@@ -228,7 +227,7 @@ def test_an_object_that_resists_inspection_runs_the_original():
 
     sealed = Sealed([1, 2])
     fast = kiln.compile(lambda x: x * len(sealed))
-    with one_warning(kiln.FallbackWarning, "`sealed` cannot be inspected"):
+    with running_the_original(fast, "`sealed` cannot be inspected"):
         for size in (2, 3, 4):
             sealed.add(size)
             assert_close(fast(torch.ones(1)), torch.ones(1) * size)
@@ -236,7 +235,7 @@ def test_an_object_that_resists_inspection_runs_the_original():
 
 def test_a_result_of_an_unlisted_type_runs_the_original():
     fast = kiln.compile(lambda x: torch.distributions.Normal(x, 1.0, validate_args=False))
-    with one_warning(kiln.FallbackWarning, "Normal", "test_fallbacks.py:"):
+    with running_the_original(fast, "Normal", "test_fallbacks.py:"):
         for _ in range(3):
             x = torch.randn(3)
             assert_close(fast(x).mean, x)
@@ -248,7 +247,7 @@ def test_a_tensor_subclass_runs_the_original():
 
     fast = kiln.compile(lambda x, y: x + y)
     fast(torch.randn(3), torch.randn(3))
-    with one_warning(kiln.FallbackWarning, "Tagged"):
+    with running_the_original(fast, "Tagged"):
         assert type(fast(torch.randn(3).as_subclass(Tagged), torch.randn(3))) is Tagged
 
 
@@ -289,8 +288,9 @@ def test_nothing_is_compiled_where_the_run_cannot_be_watched():
     for tool in free:
         sys.monitoring.use_tool_id(tool, "another tool")
     try:
-        with one_warning(kiln.FallbackWarning, "monitoring"):
-            assert_close(kiln.compile(torch.neg)(torch.ones(1)), -torch.ones(1))
+        fast = kiln.compile(torch.neg)
+        with running_the_original(fast, "monitoring"):
+            assert_close(fast(torch.ones(1)), -torch.ones(1))
     finally:
         for tool in free:
             sys.monitoring.free_tool_id(tool)

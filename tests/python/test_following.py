@@ -12,7 +12,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import kiln
-
 from support import compiled_calls, ignoring, one_warning, saved
 
 
@@ -317,7 +316,9 @@ class RandomProgram:
         for _ in range(14):
             a, b = choices.choice(values[-2:]), choices.choice(values)
             is_effect = choices.random() < 0.3
-            values.append(self.effect(choices.randrange(10), a, b) if is_effect else choices.choice(self.OPS)(self, a, b))
+            values.append(
+                self.effect(choices.randrange(10), a, b) if is_effect else choices.choice(self.OPS)(self, a, b)
+            )
             if choices.random() < 0.5:
                 del values[1]
         return values[-1] + values[len(values) // 2]

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import kiln
 import models
 import torchscript
-from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
+from support import assert_as_eager, compiled_calls, ignoring, one_warning, running_the_original, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -180,7 +180,7 @@ def test_python_that_writes_to_a_torchscript_module_does_so_on_every_call():
         return x * (2 + script.doubles)
 
     fast, twin = kiln.compile(Around(flip).eval()), Around(flip)
-    with one_warning(kiln.FallbackWarning, "setattr"):
+    with running_the_original(fast, "setattr"):
         for x in torch.randn(5, 3):
             assert_close(fast(x), twin(x))
 
@@ -205,6 +205,6 @@ class Listing(nn.Module):
 @pytest.mark.parametrize(("kind", "reason"), [(Counting, "changes"), (Listing, "pointer to a tensor")])
 def test_torchscript_that_a_plan_cannot_repeat_runs_as_it_is(kind, reason):
     fast, twin = kiln.compile(torchscript.script(kind())), kind()
-    with one_warning(kiln.FallbackWarning, reason):
+    with running_the_original(fast, reason):
         for x in torch.randn(4, 3):
             assert_close(fast(x), twin(x))

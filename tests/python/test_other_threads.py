@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kiln
-from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
+from support import assert_as_eager, compiled_calls, ignoring, running_the_original, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -112,14 +112,15 @@ def test_a_model_that_takes_two_locks_runs_the_original():
         with outer, inner:
             return x * 2
 
-    with one_warning(kiln.FallbackWarning, "more than one lock"):
-        assert_close(kiln.compile(step)(torch.ones(1)), torch.full((1,), 2.0))
+    fast = kiln.compile(step)
+    with running_the_original(fast, "more than one lock"):
+        assert_close(fast(torch.ones(1)), torch.full((1,), 2.0))
 
 
 def test_a_model_that_leaves_a_lock_taken_runs_the_original():
     lock = threading.Lock()
     fast = kiln.compile(lambda x: x * lock.acquire())
-    with one_warning(kiln.FallbackWarning, "both take and release"):
+    with running_the_original(fast, "both take and release"):
         for _ in range(3):
             fast(torch.ones(1))
             lock.release()

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from support import assert_as_eager, compiled_calls, ignoring, one_warning, saved
+from support import assert_as_eager, compiled_calls, ignoring, one_warning, running_the_original, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -56,7 +56,7 @@ def test_reads_that_bypass_the_dispatcher_never_give_an_earlier_calls_value(func
 
 def test_a_read_through_numpy_is_reported_with_its_line():
     fast = kiln.compile(lambda x: x * float(x.numpy().sum()))
-    with one_warning(kiln.FallbackWarning, "numpy", "test_tensor_state.py:"):
+    with running_the_original(fast, "numpy", "test_tensor_state.py:"):
         fast(torch.randn(3))
         fast(torch.randn(3))
 

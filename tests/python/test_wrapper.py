@@ -55,9 +55,10 @@ def test_a_method_that_calls_the_module_reaches_compiled_code():
     fast = kiln.compile(model)
     fast(models.images())
     x = models.images()
-    with compiled_calls(fast, 2):
+    with compiled_calls(fast, 3):
         assert_close(fast.predict(x), model.predict(x))
         assert_close(fast.forward(x), model(x))
+    assert kiln.explain(fast).followed_calls == 1, "only what predict does beside forward"
 
 
 def test_a_compiled_child_keeps_its_keys_names_and_parameters():
@@ -136,10 +137,9 @@ def test_a_decorated_function_keeps_its_name_and_documentation():
 def test_the_decorator_takes_options():
     @kiln.compile(strict=True)
     def noisy(x):
-        print(x.shape)
-        return x + 1
+        return x + x.numpy().sum()
 
-    with pytest.raises(kiln.NotTraceable, match="print"):
+    with pytest.raises(kiln.NotTraceable, match="numpy"):
         noisy(torch.ones(2))
 
 

@@ -11,7 +11,7 @@ TEST_F(Effects, WritesToSeparateIdenticalAndOverlappingArgumentsEndAsInEager) {
     a.add_(1);
     return before + b;
   };
-  Compiled fast = compile(model);
+  Compiled fast = compile_pure(model);
   Compiled bare;
   using Starts = std::pair<int, int>;
   const auto check = [&](Compiled& wrapper) {
@@ -66,7 +66,7 @@ TEST_F(Effects, WritingToAnInferenceTensorOutsideItsModeIsEagersError) {
 }
 
 TEST_F(Effects, ACounterGoesOnThroughTracingSavingAndLoading) {
-  Compiled fast = compile(in_eval_mode(Counter()));
+  Compiled fast = compile_pure(in_eval_mode(Counter()));
   const Tensor one = torch::ones({2});
   EXPECT_TRUE(agree(fast(one), one));
   EXPECT_TRUE(agree(fast(one), one * 2));
@@ -81,7 +81,7 @@ TEST_F(Effects, ACounterGoesOnThroughTracingSavingAndLoading) {
 TEST_F(Effects, StatisticsAndDropoutFollowEagerInTrainingMode) {
   const Normalised net;
   Normalised eager = twin_of(net);
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   for (int step = 0; step < 3; ++step) {
     const Tensor x = torch::randn({16, 6});
     torch::manual_seed(step);
@@ -149,7 +149,7 @@ TEST_F(Effects, AModelThatThrowsOnItsFirstCallWorksOnTheNext) {
 
 TEST_F(Effects, ALaterErrorIsEagersOwnAndLeavesTheWrapperWorking) {
   torch::nn::Embedding table(5, 3);
-  Compiled fast = compile(in_eval_mode(table), {.strict = true});
+  Compiled fast = compile_pure(in_eval_mode(table), {.strict = true});
   fast(torch::tensor({0, 1}));
   Compiled bare = without_original(fast);
   for (Compiled model : {fast, bare}) {

@@ -9,7 +9,7 @@ namespace {
 
 class Fallbacks : public WrapperTest {
  protected:
-  /// `make` gives the model twice over, in case it has state. Each call must be eager's, with one warning in all.
+  /// `make` gives the model twice over, in case it has state. Each call must be eager's, and no trace be saved.
   void expect_original_runs(const std::function<Unary()>& make, const std::string& reason) {
     SCOPED_TRACE(reason);
     warnings.clear();
@@ -23,8 +23,11 @@ class Fallbacks : public WrapperTest {
       EXPECT_TRUE(agree(x, eager_x));
     }
     EXPECT_TRUE(fell_back_because(fast, reason));
-    EXPECT_EQ(explain(fast).compiled_calls, 0);
-    EXPECT_EQ(warnings.size(), 1);
+    EXPECT_EQ(explain(fast).compiled_calls, explain(fast).followed_calls);
+    EXPECT_TRUE(warnings.empty());
+    EXPECT_TRUE(without_original(fast)->signatures().empty());
+    ASSERT_EQ(warnings.size(), 1);
+    EXPECT_TRUE(mentions(warnings[0], reason));
   }
   void expect_original_runs(const Unary& model, const std::string& reason) {
     expect_original_runs(std::function<Unary()>([&] { return model; }), reason);
@@ -149,7 +152,7 @@ TEST_F(Fallbacks, AnErrorThatTheModelCatchesIsABranch) {
     }
   };
   for (const int first_sign : {1, -1}) {
-    Compiled fast = compile(model);
+    Compiled fast = compile_pure(model);
     for (const int sign : {first_sign, -first_sign, first_sign}) {
       const Tensor x = torch::eye(2) * 4 * sign;
       EXPECT_TRUE(agree(fast(x), model(x)));

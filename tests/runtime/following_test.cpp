@@ -64,7 +64,7 @@ TEST_F(Following, EveryKindOfStateIsFollowedAndSaved) {
     EXPECT_TRUE(agree(without_original(fast)(x), eager(x)));
   }
   global_gain = 1;
-  EXPECT_TRUE(warnings.empty());
+  EXPECT_EQ(warnings, std::vector<std::string>());
   EXPECT_EQ(explain(fast).fallback_calls, 0);
 }
 
@@ -117,7 +117,8 @@ TEST_F(Following, ASaveDoesNotRunAModelThatStaysTheSame) {
 
 TEST_F(Following, ACoinIsFlippedOnEveryCall) {
   const auto make = [] {
-    return Unary([coin = std::mt19937(7)](const Tensor& x) mutable { return coin() % 2 == 0 ? x.cos() * 2 : x.cos() - x; });
+    return Unary(
+        [coin = std::mt19937(7)](const Tensor& x) mutable { return coin() % 2 == 0 ? x.cos() * 2 : x.cos() - x; });
   };
   Compiled fast = compile(make());
   const Unary eager = make();
@@ -221,7 +222,7 @@ TEST_F(Following, ResultsHaveEagersViewsAndVersions) {
 }
 
 TEST_F(Following, ARecurrentMemberIsKept) {
-  const Mlp net;
+  Mlp net;
   const Compiled fast = expect_follows([&] {
     return [net, state = torch::zeros({2, 3})](const Tensor& x) mutable { return state = (net(x) + state).tanh(); };
   });

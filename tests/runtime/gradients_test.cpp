@@ -47,7 +47,7 @@ struct Weighted : torch::nn::Module {
 /// Compares the gradients of input and weight with eager's, on the tracing call and a later one.
 Compiled expect_eagers_gradients(const Binary& body) {
   const auto net = std::make_shared<Weighted>(body);
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   for (int call = 0; call < 2; ++call) {
     const Tensor x = torch::randn({3}, torch::requires_grad());
     const Tensors actual = torch::autograd::grad({fast(x).square().sum()}, {x, net->weight});
@@ -61,7 +61,7 @@ Compiled expect_eagers_gradients(const Binary& body) {
 TEST_F(Gradients, TrainingGivesEagersLossesAndStateAndThenEvaluatesCompiled) {
   const Normalised net;
   Normalised eager = twin_of(net);
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   const Tensor x = torch::randn({4, 6});
   for (int epoch = 1; epoch <= 2; ++epoch) {
     fast->train();
@@ -79,7 +79,7 @@ TEST_F(Gradients, TrainingGivesEagersLossesAndStateAndThenEvaluatesCompiled) {
 }
 
 TEST_F(Gradients, TrainingOnManyShapesTracesAFewAndCostsEvaluationNothing) {
-  Compiled fast = compile(Mlp());
+  Compiled fast = compile_pure(Mlp());
   for (int rows = 1; rows <= 50; ++rows) fast(torch::randn({rows, 6})).sum().backward();
   EXPECT_EQ(explain(fast).traces, 8);
   in_eval_mode(fast)(torch::randn({3, 6}));
@@ -88,7 +88,7 @@ TEST_F(Gradients, TrainingOnManyShapesTracesAFewAndCostsEvaluationNothing) {
 }
 
 TEST_F(Gradients, AForwardModeGradientIsNotDropped) {
-  Compiled fast = compile(Unary([](const Tensor& x) { return x * 3; }));
+  Compiled fast = compile_pure(Unary([](const Tensor& x) { return x * 3; }));
   fast(torch::randn({2}));
   const auto level = torch::autograd::forward_ad::enter_dual_level();
   const Tensor y = fast(at::_make_dual(torch::randn({2}), torch::ones({2}), 0));
@@ -98,7 +98,7 @@ TEST_F(Gradients, AForwardModeGradientIsNotDropped) {
 
 TEST_F(Gradients, AFileTrainsWithoutItsOriginal) {
   Normalised net;
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   fast(torch::randn({16, 6}));
   Compiled bare = without_original(fast);
   EXPECT_TRUE(bare->is_training());
@@ -109,7 +109,7 @@ TEST_F(Gradients, AFileTrainsWithoutItsOriginal) {
 TEST_F(Gradients, ForgettingNoGradStillRunsCompiledAndBackwardStillWorks) {
   Mlp net = in_eval_mode(Mlp());
   Mlp eager = twin_of(net);
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   fast(torch::randn({16, 6}));
   Compiled bare = without_original(fast);
   const Tensor losses = train(eager, eager->parameters());
@@ -134,7 +134,7 @@ TEST_F(Gradients, NoGradAndDetachInsideTheModelHold) {
 
 TEST_F(Gradients, SecondDerivativesAgree) {
   const auto net = std::make_shared<Weighted>([](const Tensor& x, const Tensor& w) { return (x * w).sin(); });
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   const Tensor x = torch::randn({3}, torch::requires_grad());
   const auto curvature = [&](const Tensor& y) {
     const Tensor slope = torch::autograd::grad({y.square().sum()}, {x}, {}, true, /*create_graph=*/true)[0];
@@ -146,7 +146,7 @@ TEST_F(Gradients, SecondDerivativesAgree) {
 
 TEST_F(Gradients, AnInputComputedFromAWeightCountsOnceAndItsHookFiresOnce) {
   const auto net = std::make_shared<Weighted>([](const Tensor& x, const Tensor& w) { return x * w; });
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   const Tensor x = net->weight * 3;
   int hook_calls = 0;
   x.register_hook([&](const Tensor& /*gradient*/) { ++hook_calls; });
@@ -173,7 +173,7 @@ TEST_F(Gradients, WhatAReplayWouldLackRunsTheOriginal) {
 
 TEST_F(Gradients, FreezingAWeightLaterCounts) {
   Mlp net = in_eval_mode(Mlp());
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   const Tensor x = torch::randn({2, 6});
   for (const bool wanted : {false, true, false}) {
     for (const Tensor& weight : net->parameters()) weight.set_requires_grad(wanted);
@@ -184,7 +184,7 @@ TEST_F(Gradients, FreezingAWeightLaterCounts) {
 
 TEST_F(Gradients, AWeightChangedBeforeBackwardIsAnError) {
   Mlp net = in_eval_mode(Mlp());
-  const Tensor y = compile(net)(torch::randn({2, 6}));
+  const Tensor y = compile_pure(net)(torch::randn({2, 6}));
   net->head->weight.detach().mul_(2);
   EXPECT_TRUE(mentions(message_of<c10::Error>([&] { y.sum().backward(); }), "modified by an inplace operation"));
 }
@@ -192,7 +192,7 @@ TEST_F(Gradients, AWeightChangedBeforeBackwardIsAnError) {
 TEST_F(Gradients, StateKeptInAMemberIsDetectedWithGradientsEnabledToo) {
   const auto net = std::make_shared<Weighted>(
       [sum = Tensor()](const Tensor& x, const Tensor& w) mutable { return sum = sum.defined() ? sum + x * w : x * w; });
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   for (int call = 1; call <= 4; ++call) {
     const Tensor y = fast(torch::ones({3}));
     EXPECT_TRUE(agree(y, net->weight * call));
@@ -202,7 +202,7 @@ TEST_F(Gradients, StateKeptInAMemberIsDetectedWithGradientsEnabledToo) {
 
 TEST_F(Gradients, AnInferenceFileRunsCompiledAndSaysWhyItCannotGoBackward) {
   Mlp net = in_eval_mode(Mlp());
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   fast->warm_up({torch::randn({2, 6})});
   Compiled bare = without_original(fast);
   const Tensor x = torch::randn({2, 6});

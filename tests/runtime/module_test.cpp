@@ -138,7 +138,7 @@ TEST_F(AsAModule, RejectsAWrongCountOfInputsAndBadOptions) {
 
 TEST_F(AsAModule, WarmUpCompilesAndLeavesNoMark) {
   const Normalised net;
-  Compiled fast = compile(net);
+  Compiled fast = compile_pure(net);
   const Tensor x = torch::randn({4, 6});
   const Tensor generator_before = at::detail::getDefaultCPUGenerator().get_state();
   fast->warm_up({x});

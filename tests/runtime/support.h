@@ -79,6 +79,13 @@ Holder twin_of(const Holder& model) {
   return twin;
 }
 
+/// For a test of plans that serve whole calls. By default, a C++ original is followed instead.
+template <typename Target>
+Compiled compile_pure(Target target, Options options = {}) {
+  options.assume_pure = true;
+  return compile(std::move(target), options);
+}
+
 inline Compiled without_original(const Compiled& model) {
   std::stringstream bytes;
   kiln::save(model, bytes);

@@ -9,7 +9,7 @@ Tensor branch_on_sign(const Tensor& x) { return x.sum().gt(0).item<bool>() ? x *
 Tensor positive() { return torch::rand({4}) + 0.1; }
 
 TEST_F(ValueGuards, EachSideIsTracedOnceAndBothAreSaved) {
-  Compiled fast = compile(Unary(branch_on_sign));
+  Compiled fast = compile_pure(Unary(branch_on_sign));
   const auto check_both_sides = [](Compiled& model) {
     for (const int sign : {1, -1, -1, 1}) {
       const Tensor x = positive() * sign;
@@ -37,18 +37,18 @@ TEST_F(ValueGuards, SavingOneSideWarnsAndTheOtherThenThrows) {
 
 TEST_F(ValueGuards, ANumberThatAlwaysDiffersEndsTheTracing) {
   const Unary model = [](const Tensor& x) { return x / x.max().item<double>(); };
-  Compiled fast = compile(model);
+  Compiled fast = compile_pure(model);
   for (int call = 0; call < 30; ++call) {
     const Tensor x = positive();
     EXPECT_TRUE(agree(fast(x), model(x)));
   }
   EXPECT_EQ(explain(fast).traces, 6);
   EXPECT_TRUE(fell_back_because(fast, "values that steer it"));
-  EXPECT_EQ(warnings.size(), 1);
+  EXPECT_GE(explain(fast).followed_calls, 20);
 }
 
 TEST_F(ValueGuards, NegativeZeroAndNaNAreValuesOfTheirOwn) {
-  Compiled fast = compile(Unary([](const Tensor& x) { return torch::ones({1}) / x.item<double>(); }));
+  Compiled fast = compile_pure(Unary([](const Tensor& x) { return torch::ones({1}) / x.item<double>(); }));
   for (const double value : {0.0, -0.0, std::nan(""), std::nan("")}) {
     EXPECT_TRUE(agree(fast(torch::full({}, value)), torch::ones({1}) / value));
   }
@@ -111,7 +111,7 @@ TEST_F(ValueGuards, AMissLeavesNoWriteAndNoDraw) {
   Eventful eager;
   const Tensor expected = run_all([&](const Tensor& x) { return eager.forward(x); });
 
-  Compiled fast = compile(std::make_shared<Eventful>());
+  Compiled fast = compile_pure(std::make_shared<Eventful>());
   fast(torch::ones({4}));
   EXPECT_TRUE(agree(run_all(fast), expected));
   EXPECT_EQ(fast->buffers()[0].item<int>(), 6);
