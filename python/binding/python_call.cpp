@@ -92,6 +92,7 @@ runtime::HostFindings PythonCall::end_trace() {
   run.refusal = findings.attr("refusal").cast<std::string>();
   run.effect = findings.attr("effect").cast<std::string>();
   for (const py::handle tensor : findings.attr("overwritten")) run.overwritten.push_back(tensor_of(tensor));
+  for (const py::handle ops : findings.attr("clock_reads")) run.clock_reads.push_back(ops.cast<std::int64_t>());
   run.may_settle = findings.attr("may_settle").cast<bool>();
   run.differentiable = findings.attr("differentiable").cast<bool>();
   run.ignores_grad_mode = findings.attr("ignores_grad_mode").cast<bool>();

@@ -96,6 +96,7 @@ def reset(fast: Any) -> None:
     host = host_of(fast, "reset")
     host.reset()
     host.earlier_traces.clear()
+    host.last_run.calls_that_rebuilt.clear()
     if host.declared is not None:
         _declare(host, *host.declared)
 

@@ -60,6 +60,8 @@ struct HostFindings {
   std::string effect;
   /// The tensors that the effect put others in place of. A run that used one is refused for its effect.
   std::vector<at::Tensor> overwritten;
+  /// For each time that the run read a clock, how many ops it had run, in order.
+  std::vector<std::int64_t> clock_reads;
   /// Why this run cannot stand for later ones, with the user's line: "it draws from Python's generator (net.py:12)".
   std::string refusal;
   /// The refusal may be the first call's alone, as where a cache was filled: the next call is recorded once more.

@@ -26,7 +26,8 @@ Outcome Engine::follow_call(Call& call, const Store::Version& version, const Fal
     return {.untraceable = is_untraceable};
   }
   const ThreadLimit limit(options().threads);
-  const follow::FollowedRun run = run_followed(call, {}, [&] { call.run_original(); }, habit != nullptr);
+  const follow::FollowedRun run =
+      run_followed(call, {.clock_reads = fallback.clock_reads}, [&] { call.run_original(); }, habit != nullptr);
   pace_.note(run);
   if (habit != nullptr) habit->note(run.footprint, call.inputs());
   count_followed(call, run, fallback);

@@ -23,6 +23,8 @@ struct Fallback {
   Kind kind = Kind::Circumstance;
   /// A clause that follows "because".
   std::string reason;
+  /// As in `HostFindings`.
+  std::vector<std::int64_t> clock_reads;
 
   static Fallback untraceable(std::string reason) { return {Kind::Untraceable, std::move(reason)}; }
   static Fallback for_gradients() { return {Kind::Gradients, "gradients are needed"}; }

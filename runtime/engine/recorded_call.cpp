@@ -144,7 +144,8 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
   if (!found.refusal.empty() || !host.refusal.empty()) {
     recorded.may_settle = host.refusal.empty() ? found.may_settle : host.may_settle;
     const bool host_knows_best = !host.refusal.empty() && (found.refusal.empty() || found.may_settle);
-    entry.service = Fallback::untraceable(std::move(host_knows_best ? host.refusal : found.refusal));
+    entry.service = Fallback{Fallback::Kind::Untraceable, std::move(host_knows_best ? host.refusal : found.refusal),
+                             std::move(host.clock_reads)};
     return recorded;
   }
 

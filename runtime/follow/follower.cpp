@@ -108,6 +108,10 @@ void Follower::on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_
   if (footprint_ != nullptr) add_to_footprint(op, torch::jit::last(stack, facts.argument_count));
   const bool may_defer = facts.kind == OpFacts::Kind::Computes || facts.kind == OpFacts::Kind::MakesViews;
   if (!may_defer || !add_to_segment(op, facts, stack, run)) run_at_once(op, facts, stack, run);
+  if (segment_ && std::ranges::binary_search(occasion_->clock_reads, ops_seen_)) {
+    const Segment::Lock lock = segment_->lock();
+    segment_->close({});
+  }
   if (footprint_ == nullptr || (facts.kind != OpFacts::Kind::ReadsToHost && !facts.sizes_may_vary)) return;
   for (const c10::IValue& result : torch::jit::last(stack, facts.return_count)) {
     footprint_->add_read(result);
@@ -252,12 +256,14 @@ bool Follower::append(const KnownOp& known, const OpKey& key) {
       segment.operands.numbers.push_back(operand.number);
       continue;
     }
-    const at::Tensor& tensor = *operand.tensor;
-    const bool is_at_risk = is_exposed(tensor);
-    const bool is_new = is_fresh(tensor) || (is_at_risk && !is_parameter(tensor));
-    segment.reads_exposed_memory |= is_at_risk;
+    const bool is_at_risk = is_exposed(*operand.tensor);
+    const bool is_copied = is_at_risk && is_worth_a_copy(*operand.tensor);
+    const at::Tensor copy = is_copied ? copy_of(*operand.tensor) : at::Tensor();
+    const at::Tensor& tensor = is_copied ? copy : *operand.tensor;
+    const bool is_new = is_copied || is_fresh(tensor);
+    segment.reads_exposed_memory |= is_at_risk && !is_copied;
     if (is_new) progress_.fresh_bytes += static_cast<std::int64_t>(tensor.nbytes());
-    arm(tensor);
+    if (!is_copied) arm(tensor);
     segment.operands.tensors.push_back(
         {tensor, storage_of(tensor), tensor.storage_offset(), operand.number.value, &known, is_new});
   }

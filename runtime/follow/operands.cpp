@@ -44,6 +44,19 @@ bool is_exposed(const at::Tensor& tensor) {
   return !tensor.requires_grad() && is_lent(storage_of(tensor), /*known_holders=*/1);
 }
 
+bool is_worth_a_copy(const at::Tensor& exposed) {
+  constexpr std::size_t kMostBytes = 4 << 20;
+  return !is_parameter(exposed) && support::bytes_of(exposed).size() <= kMostBytes;
+}
+
+at::Tensor copy_of(const at::Tensor& tensor) {
+  const std::span<const std::byte> bytes = support::bytes_of(tensor);
+  c10::Storage storage = runtime::allocate_storage(std::ssize(bytes));
+  std::ranges::copy(bytes, static_cast<std::byte*>(storage.mutable_data()));
+  return runtime::tensor_in(std::move(storage), {static_cast<ir::DType>(tensor.scalar_type()),
+                                                 {tensor.sizes().vec(), tensor.strides().vec()}});
+}
+
 at::Tensor Operands::as_used(std::size_t position) const {
   const Tensor& operand = tensors[position];
   if (allocation_of(operand.tensor) == operand.storage.unsafeGetStorageImpl()) return operand.tensor;

@@ -29,6 +29,11 @@ bool is_lent(const c10::Storage& storage, std::size_t known_holders);
 /// Whether someone may change its elements without a sign, as through a NumPy array.
 bool is_exposed(const at::Tensor& tensor);
 
+/// A segment reads a copy of an exposed tensor. Where that would cost too much, it ends with the op that reads it.
+bool is_worth_a_copy(const at::Tensor& exposed);
+/// With the same strides, and without an op.
+at::Tensor copy_of(const at::Tensor& tensor);
+
 /// What a segment reads without having computed it.
 struct Operands {
   struct Tensor {

@@ -31,6 +31,8 @@ struct Occasion {
   /// The trace with symbols within whose ranges the call lies, if any, and the symbols' values.
   const ir::Trace* declared = nullptr;
   std::span<const std::int64_t> symbols;
+  /// A segment ends after each of these counts of ops, so that a clock which is read there includes their time.
+  std::span<const std::int64_t> clock_reads;
   /// Asked between the steps of a plan. It throws to end the call.
   c10::function_ref<void()> check_for_interrupt = nullptr;
 };

@@ -17,6 +17,7 @@ namespace {
 constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
 
 thread_local Interception::Observers thread_observers;
+thread_local std::int64_t thread_ops_recorded = 0;
 
 void observe_with(const Interception::Observers& observers) {
   if (observers.recorder != thread_observers.recorder) Tripwire::listen(observers.recorder);
@@ -50,6 +51,7 @@ void intercept_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
   // LibTorch copies the key to the threads that it starts, but not the observers.
   if ((recorder == nullptr && follower == nullptr) || is_inside_op) return run();
   const InsideOp inside;
+  if (recorder != nullptr) ++thread_ops_recorded;
   if (follower == nullptr) return recorder->on_op(op, *stack, run);
   const auto follow = [&] { thread_observers.follower->on_op(op, *stack, run); };
   recorder != nullptr ? recorder->on_op(op, *stack, follow) : follow();
@@ -91,6 +93,7 @@ Interception::Interception(Recording& recorder)
       callback_(at::addThreadLocalCallback(
           at::RecordFunctionCallback(intercept_hidden_item).needsInputs(true).scopes({at::RecordScope::FUNCTION}))) {
   observe_with({.recorder = &recorder});
+  thread_ops_recorded = 0;
 }
 
 Interception::Interception(OpObserver& follower) : key_(key()), outer_(thread_observers) {
@@ -114,6 +117,18 @@ Interception::Pause::~Pause() {
   c10::impl::tls_set_dispatch_key_excluded(kKey, keys_.excluded_.has(kKey));
   observe_with(paused_);
 }
+
+Interception::Reentry::Reentry() {
+  thread_observers.is_inside_op = false;
+  c10::impl::tls_set_dispatch_key_excluded(kKey, false);
+}
+
+Interception::Reentry::~Reentry() {
+  c10::impl::tls_set_dispatch_key_excluded(kKey, true);
+  thread_observers.is_inside_op = true;
+}
+
+std::int64_t Interception::ops_recorded() { return thread_ops_recorded; }
 
 bool Interception::is_recording() { return thread_observers.recorder != nullptr; }
 

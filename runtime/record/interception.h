@@ -52,6 +52,15 @@ class Interception {
     c10::impl::LocalDispatchKeySet keys_;
   };
 
+  /// Within an observer's function, shows the observers the ops that it calls while this lives.
+  class Reentry {
+   public:
+    Reentry();
+    ~Reentry();
+    Reentry(const Reentry&) = delete;
+    Reentry& operator=(const Reentry&) = delete;
+  };
+
   /// These throw `kiln::Error` where another library has taken the dispatch key.
   explicit Interception(Recording& recorder);
   explicit Interception(OpObserver& follower);
@@ -63,6 +72,8 @@ class Interception {
   static c10::DispatchKey key();
   static bool is_recording();
   static bool is_following();
+  /// How many ops the thread's latest recorder has been shown.
+  static std::int64_t ops_recorded();
   /// Whether the thread is inside a function of an observer.
   static bool is_inside_op();
 

@@ -14,6 +14,7 @@
 #include "runtime/record/generator_watch.h"
 #include "runtime/record/interception.h"
 #include "runtime/record/op_traits.h"
+#include "runtime/record/padded_batches.h"
 #include "runtime/record/trace_builder.h"
 #include "runtime/record/undo_log.h"
 #include "runtime/support/checksum.h"
@@ -63,6 +64,7 @@ class Recorder::Impl final : public Interception::Recording {
     refusing_into(findings_, [&] { builder_.begin(); });
     const Interception interception(*this);
     model();
+    padded_batches_.clear();
     refusing_into(findings_, [&] { check_surroundings(); });
   }
 
@@ -79,6 +81,7 @@ class Recorder::Impl final : public Interception::Recording {
   [[nodiscard]] const TraceBuilder& builder() const { return builder_; }
 
   void on_op(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack, c10::function_ref<void()> run) override {
+    if (findings_.refusal.empty() && padded_batches_.stand_in_for(op, stack, run)) return;
     const c10::FunctionSchema& schema = op.schema();
     const auto arguments = torch::jit::last(stack, schema.arguments().size());
     PendingOp pending{traits_of(op, arguments)};
@@ -295,6 +298,7 @@ class Recorder::Impl final : public Interception::Recording {
   TraceBuilder builder_;
   AutogradWatch autograd_;
   GeneratorWatch generator_;
+  PaddedBatches padded_batches_;
   caffe2::TypeMeta default_dtype_ = c10::get_default_dtype();
   /// Until `finish`, only its refusal is filled in.
   Findings findings_;

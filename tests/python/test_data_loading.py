@@ -97,12 +97,12 @@ def test_a_random_pipeline_runs_as_generated_code(name):
     assert report.traces <= 1
 
 
-def test_a_random_number_that_is_read_is_not_compiled_for_but_a_coins_toss_is():
+def test_a_random_number_that_is_read_is_followed_but_a_coins_toss_is_guarded():
     shift = kiln.compile(lambda x: x.roll(int(torch.randint(4, ())) - int(torch.randint(4, ()))))
     with running_the_original(shift, "reads a random number"):
         for size in range(1, 5):
             shift(torch.randn(size))
-    assert (kiln.explain(shift).traces, kiln.explain(shift).compilations) == (1, 0)
+    assert kiln.explain(shift).traces == 1
 
     flip = kiln.compile(v2.RandomHorizontalFlip(), strict=True)
     for _ in range(12):

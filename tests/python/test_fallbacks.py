@@ -215,7 +215,8 @@ def test_a_model_is_compiled_again_once_the_cause_is_gone():
 
     fast = kiln.compile(step)
     with running_the_original(fast, "print"):
-        fast(torch.randn(3))
+        for _ in range(3):
+            fast(torch.randn(3))
     verbose = False
     assert_as_eager(fast, torch.randn(3))
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import logging
 import random
+import time
 
 import numpy as np
 import pytest
@@ -231,6 +232,70 @@ def test_the_save_warning_quotes_the_cause_and_the_line(middle, cause):
         saved(fast)
 
 
+def test_a_cache_that_holds_an_input_is_not_saved():
+    class Anchored(nn.Module):
+        first = torch.zeros(0)
+
+        def forward(self, x):
+            if self.first.shape != x.shape:
+                self.first = x.clone()
+            return x - self.first
+
+    fast, twin = kiln.compile(Anchored().eval()), Anchored()
+    for size in (4, 6, 4, 6):
+        x = torch.randn(size)
+        assert_close(fast(x), twin(x))
+    with one_warning(kiln.SaveWarning, "`first`"):
+        saved(fast)
+    assert_close(fast.first, twin.first)
+
+
+def test_features_that_hooks_collect_are_compiled_and_saved():
+    import timm
+
+    model = timm.create_model("resnet10t", features_only=True, feature_cls="hook", out_indices=(1, 2)).eval()
+    fast = kiln.compile(model)
+    assert_follows(fast, model, lambda: (torch.randn(1, 3, 16, 16),), calls=5)
+    bare, x = kiln.load(saved(fast)), torch.randn(1, 3, 16, 16)
+    with compiled_calls(bare):
+        assert_close(bare(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_an_encoder_with_a_padding_mask_is_compiled_and_saved(has_gaps):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, nn.LayerNorm(16), mask_check=not has_gaps).eval()
+
+    def assert_compiled(wrapper):
+        for lengths in ([6, 2, 4], [3, 0, 5], [1, 1, 1]):
+            x, mask = torch.randn(3, 6, 16), torch.arange(6) >= torch.tensor(lengths)[:, None]
+            x[mask] = torch.nan
+            mask = mask.roll(1, 1) if has_gaps else mask
+            with compiled_calls(wrapper):
+                assert_close(wrapper(x, src_key_padding_mask=mask), model(x, src_key_padding_mask=mask))
+        assert "aten::_transformer_encoder_layer_fwd" in kiln.explain(wrapper).jit_ops
+
+    fast = kiln.compile(model, strict=True)
+    assert_compiled(fast)
+    with ignoring(kiln.SaveWarning):
+        assert_compiled(kiln.load(saved(fast)))
+
+
+def test_ops_are_computed_before_a_clock_is_read():
+    spans = []
+
+    def model(x):
+        start = time.perf_counter()
+        hidden = x.sin() * 2
+        spans.append(time.perf_counter() - start)
+        return hidden.cos() + 1
+
+    fast = kiln.compile(model)
+    assert_follows(fast, model)
+    assert [step.ops for step in kiln.profile(fast, torch.randn(3, 8)).steps] == ["sin+mul", "cos+add"]
+
+
 class Agent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -370,3 +435,18 @@ def test_random_programs_agree_with_eager_in_results_effects_and_their_order(see
         assert_close(result_of(fast, x, call), result_of(eager, x, call))
         assert_close(followed.history(), eager.history())
     assert kiln.explain(fast).followed_calls >= 6
+
+
+def test_a_detector_agrees_with_eager():
+    from torchvision.models import detection
+
+    size = (64, 80)
+    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+        weights=None, weights_backbone=None, min_size=size[0], max_size=size[1], rpn_post_nms_top_n_test=8
+    ).eval()
+    fast = kiln.compile(model)
+    for _ in range(5):
+        images = [torch.rand(3, *size)]
+        assert_close(fast(images), model(images), rtol=1e-4, atol=1e-4)
+    assert kiln.explain(fast).followed_calls >= 2
+    assert kiln.explain(fast).jit_ops["aten::conv2d"] > 50

@@ -46,7 +46,7 @@ TEST_F(Effects, AnArgumentThatOverlapsAWrittenBufferIsNoticed) {
 }
 
 TEST_F(Effects, AWriteMovesTheVersionCounter) {
-  Compiled fast = compile(Unary([](const Tensor& x) { return x.mul_(2); }));
+  Compiled fast = compile_pure(Unary([](const Tensor& x) { return x.mul_(2); }));
   fast(torch::ones({3}));
   const Tensor x = torch::ones({3});
   const std::int64_t before = x._version();
@@ -130,7 +130,7 @@ TEST_F(Effects, TensorsBuiltInsideTheModelAreFreshOnEveryCall) {
     torch::mul_out(resized, out, x.data());
     return resized.t_().unsqueeze_(0) + torch::zeros({2}, torch::requires_grad());
   };
-  Compiled fast = compile(model);
+  Compiled fast = compile_pure(model);
   for (int call = 0; call < 3; ++call) {
     const Tensor x = torch::randn({3});
     EXPECT_TRUE(agree(fast(x), model(x)));

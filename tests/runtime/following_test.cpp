@@ -46,6 +46,7 @@ struct Tunable : torch::nn::Module {
 
 TEST_F(Following, EveryKindOfStateIsFollowedAndSaved) {
   const auto net = std::make_shared<Tunable>();
+  net->eval();
   const Unary eager = [&](const Tensor& x) { return net->forward(x); };
   Compiled fast = compile(net, {.strict = true});
   const std::vector<std::function<void()>> changes{

@@ -43,8 +43,8 @@ TEST_F(ValueGuards, ANumberThatAlwaysDiffersEndsTheTracing) {
     EXPECT_TRUE(agree(fast(x), model(x)));
   }
   EXPECT_EQ(explain(fast).traces, 6);
-  EXPECT_TRUE(fell_back_because(fast, "values that steer it"));
-  EXPECT_GE(explain(fast).followed_calls, 20);
+  EXPECT_TRUE(mentions(explain(fast).follow_reasons.at(0), "values that steer it"));
+  EXPECT_EQ(explain(fast).followed_calls, 24);
 }
 
 TEST_F(ValueGuards, NegativeZeroAndNaNAreValuesOfTheirOwn) {

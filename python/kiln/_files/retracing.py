@@ -35,10 +35,10 @@ def stale_traces(host: Host, state: _C.State) -> list[_C.StoredTrace]:
         trace.in_modes(trace.modes[:1] * count) if len(trace.modes) != count and len(set(trace.modes)) == 1 else trace
         for trace in (*_C.traces_of(host), *host.earlier_traces)
     )
-    return [trace for trace in traces if not _is_served(trace, current)]
+    return [trace for trace in traces if not is_served(trace, current)]
 
 
-def _is_served(trace: _C.StoredTrace, traces: list[_C.StoredTrace]) -> bool:
+def is_served(trace: _C.StoredTrace, traces: list[_C.StoredTrace]) -> bool:
     return any(trace.serves_same_calls(other) or trace.has_same_ops(other) for other in traces)
 
 
@@ -47,7 +47,7 @@ def add_stale_traces(host: Host, state: _C.State) -> list[str]:
     lost: list[str] = []
     handled: list[_C.StoredTrace] = []
     for trace in stale_traces(host, state):
-        if any(map(trace.has_same_ops, handled)) or _is_served(trace, _C.traces_of(state)):
+        if any(map(trace.has_same_ops, handled)) or is_served(trace, _C.traces_of(state)):
             continue
         handled.append(trace)
         # A trace of a training step is not worth changing the modes of a model for.
@@ -104,7 +104,7 @@ def _add_ranges(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
             continue
         recorded = recorder.snapshot()
         for fresh in _C.traces_of(recorded):
-            if not _is_served(fresh, _C.traces_of(state)):
+            if not is_served(fresh, _C.traces_of(state)):
                 _C.adopt_trace(state, recorded, fresh)
         if any(_ranges_of(fresh) == _ranges_of(trace) for fresh in _C.traces_of(recorded)):
             return ""

@@ -12,6 +12,7 @@ from .._wrapper.bare import BareHost
 from .._wrapper.base import Wrapper, host_of
 from .hooks import drop_traces_that_hooks_change, has_hooks
 from .loading import _rebuild, path_or_file
+from .rebuilt_caches import add_traces_for_rebuilt_caches
 from .retracing import add_stale_traces
 
 
@@ -59,6 +60,7 @@ def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tup
 
         # A queue pickles on a thread of its own, while its user goes on with the model, which must not run there.
         if for_file or threading.current_thread() is threading.main_thread():
+            add_traces_for_rebuilt_caches(wrapper._kiln, state)
             lost = add_stale_traces(wrapper._kiln, state)
         pickled = pickle_original(wrapper, share_owners=share_owners)
         notes, owners, appendix = pickled.notes, pickled.owners, b""

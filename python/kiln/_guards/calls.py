@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import _C
 from . import bytecode, monitor, purity, script
 from .arguments import Arguments
 from .location import is_users
@@ -111,9 +112,12 @@ class Calls:
         if type(function) is functools.partial:
             given = (*function.args, *function.keywords.values(), first_argument)
             self._on_indirect_call(frame, function.func, given[0])
-        elif function is print:
+        elif function is print and "file" not in bytecode.names_in(frame.f_code).attributes:
             self.surroundings.note_output("it calls print()")
         elif reason := purity.refusal_of(name):
+            if purity.reads_clock(name):
+                self.surroundings.clock_reads.add(_C.ops_recorded())
+                self._refusal.watches_to_the_end = True
             # What was entered must be left.
             self._refusal.give(reason, abandons=not name.endswith(".__exit__"))
         elif function is operator.is_ or function is operator.is_not:

@@ -19,8 +19,11 @@ _PURE_ELSEWHERE = re.compile(
     r"|_thread\.(lock|RLock|_local|allocate_lock)\b"
 )
 _RANDOM = re.compile(r"_random\.|numpy\.random\.|posix\.urandom")
+_CLOCK = re.compile(
+    r"time\.(time|perf_counter|monotonic|process_time|thread_time|clock_gettime)|datetime\.datetime\.(utc)?now"
+)
 _IMPURE = re.compile(
-    r"builtins\.(input|breakpoint|globals)$"
+    r"builtins\.(print|input|breakpoint|globals)$"
     r"|numpy\.(fromfile|ndarray\.tofile)"
     r"|torch\.(_C\.)?(_distributed|distributed|Generator|ScriptMethod|ScriptModule|_EngineBase|Future|wait$)"
     r"|torch\._C\.(TensorBase\.const_data_ptr|_is_alias_of)"
@@ -117,6 +120,10 @@ def refusal_of(name: str) -> str | None:
     if (package in _PURE_PACKAGES and not _IMPURE.match(name)) or _PURE_ELSEWHERE.match(name):
         return None
     return f"it calls {name.removeprefix('builtins.')}(), which a plan would not repeat"
+
+
+def reads_clock(name: str) -> bool:
+    return bool(_CLOCK.match(name))
 
 
 @functools.lru_cache(maxsize=4096)

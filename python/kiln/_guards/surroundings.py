@@ -35,6 +35,8 @@ class Surroundings:
     def __init__(self) -> None:
         # How the run printed or logged, with the user's line, if it did.
         self.output = ""
+        # For each time that the run read a clock, how many ops it had run.
+        self.clock_reads: set[int] = set()
         self._getters: set[tuple[Callable[..., object], tuple[object, ...]]] = set()
         self._variables: set[str] = set()
         self._reads_every_variable = False

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _C
 from . import bytecode, checks, monitor
 from .arguments import COMMON_NAMES, Arguments
 from .calls import Calls
@@ -18,7 +19,7 @@ from .location import KILN_FOLDER, is_users, users_line
 from .locks import HAND_OVERS
 from .reads import Reads
 from .refusal import Refusal
-from .rewrites import are_harmless, overwritten_tensors
+from .rewrites import Rewrites
 from .undo import Undo
 
 # Library code that keeps caches of its own, on which no result depends: whole modules, and single functions.
@@ -47,6 +48,7 @@ _MODULE_ACCESSORS = frozenset(
 )
 # A run under `no_grad` may skip these, so naming one is enough.
 _GRADIENT_HOOKS = frozenset({"register_hook", "register_prehook", "retain_grad"})
+_MOST_CALLS_THAT_REBUILT = 8
 _IMPORT_MODULE = importlib.import_module.__code__
 
 
@@ -57,6 +59,8 @@ class Findings(NamedTuple):
     # What later calls must run the original for, although its trace holds, and the tensors that this replaced.
     effect: str
     overwritten: list[torch.Tensor]
+    # For each time that it read a clock, how many ops it had run.
+    clock_reads: list[int]
     # The next run may be free of what caused the refusal or the effect.
     may_settle: bool
     # Replaying the trace under autograd would run all of the original's backward code.
@@ -77,6 +81,14 @@ class LastRun:
 
     changed: set[str] = field(default_factory=set)
     depended_on_mode: bool = True
+    # The latest calls in which the model rebuilt a cache, by their text. Their tensors are on the meta device.
+    calls_that_rebuilt: dict[str, Any] = field(default_factory=dict)
+
+    def note_rebuild(self, call: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+        layouts = _C.with_tensors(call, [torch.empty_like(tensor, device="meta") for tensor in _C.tensors_in(call)])
+        self.calls_that_rebuilt[repr(layouts)] = layouts
+        if len(self.calls_that_rebuilt) > _MOST_CALLS_THAT_REBUILT:
+            del self.calls_that_rebuilt[next(iter(self.calls_that_rebuilt))]
 
 
 class Watch:
@@ -109,9 +121,11 @@ class Watch:
         self._compares: dict[int, frozenset[tuple[str, str] | None]] = {}
         self._grad_enabled = torch.is_grad_enabled()
         self._heard = False
+        self._call: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result is None where a revocable run was abandoned."""
+        self._call = (args, kwargs)
         self._arguments.note_call(args, kwargs)
         # TorchScript's executor would rewrite its graphs into kernels that the recorder cannot see.
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
@@ -151,9 +165,12 @@ class Watch:
         kept += held + self._arguments.finish(outputs) + self._second_look(changes)
         ignores_grad_mode = not self._calls.uses_grad_mode and not self.reads.asks_about_gradients
         refusal, may_settle = self._reason_to_refuse(changes, bool(held))
-        effect = ""
-        if refusal and self._has_only_effects(changes, bool(held)):
-            refusal, effect = "", refusal
+        effect, rewrites = "", Rewrites(changes)
+        if refusal and self._is_watched_whole() and not held:
+            if rewrites.are_harmless(self.reads.codes.values()):
+                refusal, effect = "", refusal
+            elif rewrites.rebuild_a_cache() and not self._undo:
+                self._last.note_rebuild(self._call)
         if not refusal and not effect:  # A training step would outdate its own refusal with each new gradient.
             kept += self.reads.gradient_checks()
         self._last.depended_on_mode = bool(refusal) or "training" in self.reads.names
@@ -161,7 +178,8 @@ class Watch:
             kept,
             refusal,
             effect,
-            overwritten_tensors(changes),
+            rewrites.overwritten_tensors() if effect else [],
+            sorted(self._surroundings.clock_reads),
             may_settle,
             self._calls.differentiable,
             ignores_grad_mode,
@@ -196,11 +214,10 @@ class Watch:
             return self._surroundings.output, True
         return "", False
 
-    def _has_only_effects(self, changes: list[Change], holds_an_input: bool) -> bool:
-        is_watched_whole = self._heard and not self._refusal.reason and not self.reads.unseen_state()
-        if not is_watched_whole or holds_an_input or torch.is_grad_enabled() != self._grad_enabled:
-            return False
-        return are_harmless(changes, self.reads.codes.values())
+    def _is_watched_whole(self) -> bool:
+        """Whether changes and output are all that can be held against the run."""
+        has_its_modes = torch.is_grad_enabled() == self._grad_enabled
+        return self._heard and has_its_modes and not self._refusal.reason and not self.reads.unseen_state()
 
     def _located(self, reason: str, variable: str) -> str:
         codes = sorted(self.reads.codes.values(), key=is_users, reverse=True)
