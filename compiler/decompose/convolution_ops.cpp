@@ -1,3 +1,5 @@
+#include <cfloat>
+
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
 
@@ -8,6 +10,8 @@ namespace {
 std::optional<ChannelAffine> absorb_batch_norm(OpCall& call) {
   const std::optional<OpCall> norm = call.only_user("aten::batch_norm", "input");
   if (!norm || norm->flag("training") || !norm->has("running_mean") || !norm->has("running_var")) return std::nullopt;
+  // A variance of 0 would then give an infinite factor, which in the filters would make every output NaN.
+  if (!(norm->real("eps") >= FLT_MIN)) return std::nullopt;
   const Value weight = call.tensor("weight");
   if (!call.is_weight("weight") || std::ssize(call.result_shape()) != weight.rank()) return std::nullopt;
   for (const std::string_view name : {"weight", "bias", "running_mean", "running_var"}) {
@@ -27,13 +31,9 @@ Results convolution(OpCall& call) {
   if (input.rank() < weight.rank()) input = unsqueeze(input, 0);
   std::vector<Value> operands{move_dim(input, 1, -1), weight};
   std::optional<Value> bias = call.optional_tensor("bias");
-  std::optional<Value> after;
   if (const std::optional<ChannelAffine> norm = absorb_batch_norm(call)) {
-    // An infinite factor, as from a variance of 0, must meet the sum: in the filters it would make every output NaN.
-    const Value is_finite = less(abs(norm->factor), kInfinity);
-    operands.push_back(where(is_finite, norm->factor, 1));
-    after = stored(ir::stack({where(is_finite, 1, norm->factor), norm->offset}));
-    if (bias) bias = *bias * operands.back();
+    operands.push_back(norm->factor);
+    bias = bias ? mul_add(*bias, norm->factor, norm->offset) : norm->offset;
   }
 
   const std::int64_t rank = weight.rank() - 2;
@@ -44,8 +44,7 @@ Results convolution(OpCall& call) {
   }
   Sizes shape{input.size(0), weight.size(0)};
   shape.insert(shape.begin() + 1, call.result_shape().end() - rank, call.result_shape().end());
-  const Value output = scale_and_shift(make(std::move(op), shape, operands), std::nullopt, bias);
-  return move_dim(after ? mul_add(output, select(*after, 0, 0), select(*after, 0, 1)) : output, -1, 1);
+  return move_dim(scale_and_shift(make(std::move(op), shape, operands), std::nullopt, bias), -1, 1);
 }
 
 }  // namespace

@@ -232,7 +232,7 @@ def test_the_save_warning_quotes_the_cause_and_the_line(middle, cause):
         saved(fast)
 
 
-def test_a_cache_that_holds_an_input_is_not_saved():
+def test_a_cache_that_holds_an_input_is_saved_only_as_it_is():
     class Anchored(nn.Module):
         first = torch.zeros(0)
 
@@ -245,8 +245,10 @@ def test_a_cache_that_holds_an_input_is_not_saved():
     for size in (4, 6, 4, 6):
         x = torch.randn(size)
         assert_close(fast(x), twin(x))
-    with one_warning(kiln.SaveWarning, "`first`"):
-        saved(fast)
+    bare, x = kiln.load(saved(fast)), torch.randn(6)
+    assert_close(bare(x), twin(x))
+    with pytest.raises(kiln.InputMismatch):
+        bare(torch.randn(4))
     assert_close(fast.first, twin.first)
 
 
