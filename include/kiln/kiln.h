@@ -86,8 +86,7 @@ KILN_API Report explain(const Compiled& model);
 /// whatever effects it has on the model and the inputs.
 KILN_API Profile profile(Compiled model, const std::vector<at::Tensor>& inputs);
 
-/// Forgets the plans, and the traces too where there is an original. Call it after changing anything that `forward`
-/// reads other than its parameters, buffers, children and modes: kiln cannot see a C++ member.
+/// Forgets the plans, and the traces too where there is an original.
 KILN_API void reset(const Compiled& model);
 
 /// Lets loaded traces call an op that is not on kiln's allowlist, such as "torchvision::nms", for the rest of the

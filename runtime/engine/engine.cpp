@@ -65,9 +65,11 @@ Outcome Engine::call(Call& call) {
 
   const Candidates candidates(call, *version);
   if (auto outcome = serve_compiled(call, candidates, version)) return std::move(*outcome);
-  if (const Entry* entry = candidates.unplanned; entry != nullptr && entry->usage->habit) {
+  if (const Entry* entry = candidates.unplanned;
+      entry != nullptr && has_original_ && entry->fallback()->is_followed()) {
     note_reuse(*entry);
-    return follow_call(call, *version, *entry->fallback(), entry->usage->habit.get());
+    if (!entry->usage->habit) ++entry->usage->fallbacks;
+    return follow_call(call, *entry->fallback(), entry->usage->habit.get());
   }
   if (const auto reason = reason_not_to_trace(call, candidates, *version)) return fall_back(call, *version, *reason);
   return with_source(call, *version, [&](Call& reached) { return trace_and_serve(reached, *version); });
@@ -185,7 +187,7 @@ Outcome Engine::trace_and_serve(Call& reached, const Store::Version& version) {
 }
 
 Outcome Engine::fall_back(Call& call, const Store::Version& version, const Fallback& fallback) {
-  if (has_original_ && fallback.is_followed()) return follow_call(call, version, fallback, nullptr);
+  if (has_original_ && fallback.is_followed()) return follow_call(call, fallback, nullptr);
   return with_source(call, version, [&](Call& reached) {
     const ThreadLimit limit(context_.options.threads);
     return source_->run(reached, [&] { return count_fallback(reached, fallback); });

@@ -16,16 +16,19 @@ int threads_for(const Options& options) { return support::in_forked_child() ? 1 
 
 }  // namespace
 
-Outcome Engine::follow_call(Call& call, const Store::Version& version, const Fallback& fallback, Habit* habit) {
+Outcome Engine::follow_call(Call& call, const Fallback& fallback, Habit* habit) {
   const bool is_untraceable = fallback.kind == Fallback::Kind::Untraceable;
   if (is_untraceable && options().strict) announce(call, fallback);
-  // A call that is not followed could change the model unseen, and a save would then write what it no longer does.
+  const ThreadLimit limit(options().threads);
   if (!options().strict && pace_.rests()) {
+    // The model may change unseen meanwhile, and a save would then write what it no longer does.
     if (habit != nullptr) has_contradicted_itself_ = true;
-    fall_back(call, version, {.reason = fallback.reason + ", and following its ops does not pay"});
+    if (pace_.has_just_begun_to_rest())
+      announce(call, {.reason = fallback.reason + ", and following its ops does not pay"});
+    context_.ledger.count_fallback_call();
+    call.run_original();
     return {.untraceable = is_untraceable};
   }
-  const ThreadLimit limit(options().threads);
   const follow::FollowedRun run =
       run_followed(call, {.clock_reads = fallback.clock_reads}, [&] { call.run_original(); }, habit != nullptr);
   pace_.note(run);

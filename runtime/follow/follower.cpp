@@ -17,9 +17,9 @@ namespace kiln::follow {
 namespace {
 
 /// Rough costs in nanoseconds, beyond eager's: of seeing an op, of learning one, and of starting a plan.
-constexpr std::int64_t kSeeingAnOp = 300;
+constexpr std::int64_t kSeeingAnOp = 800;
 constexpr std::int64_t kLearningAnOp = 5000;
-constexpr std::int64_t kStartingAPlan = 2000;
+constexpr std::int64_t kStartingAPlan = 3000;
 
 /// These bound the time to compile a segment, and the memory that it keeps from being freed.
 constexpr std::int64_t kMostOpsInASegment = 2048;

@@ -13,11 +13,14 @@ class Pace {
  public:
   /// Whether this call is to run as eager's does.
   bool rests() { return rest_left_ > 0 && rest_left_-- > 0; }
+  /// True once for each rest.
+  bool has_just_begun_to_rest() { return is_rest_new_ && is_rest_new_.exchange(false); }
   void note(const FollowedRun& run);
   void reset() { rest_left_ = losses_ = rests_taken_ = 0; }
 
  private:
   std::atomic<std::int64_t> rest_left_ = 0;
+  std::atomic<bool> is_rest_new_ = false;
   std::atomic<std::int64_t> losses_ = 0;
   std::atomic<std::int64_t> rests_taken_ = 0;
 };

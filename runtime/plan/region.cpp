@@ -126,8 +126,11 @@ void Region::add(lower::ComputeStep step, StepInfo info) {
   const bool is_shared = has_tasks && step.cycles >= kCyclesWorthABarrier;
   if (is_shared) shared_cycles_ += step.flops == 0 ? step.cycles * kWorthOfStreaming : step.cycles;
   // Strips in a row, such as an LSTM's time steps, go to and fro, so that each starts on what the cache still holds.
+  const auto is_major = [](const Step& one) { return one.work.is_strip || (one.is_shared && one.work.condition < 0); };
+  const auto before = std::ranges::find_if(steps_.rbegin(), steps_.rend(), is_major);
   const bool runs_backwards =
-      step.is_strip && !steps_.empty() && steps_.back().work.is_strip && !steps_.back().runs_backwards;
+      step.is_strip && before != steps_.rend() && before->work.is_strip && !before->runs_backwards;
+  has_conditions_ |= step.condition >= 0;
   steps_.push_back({std::move(step), std::move(info), is_shared, runs_backwards});
 }
 
@@ -149,6 +152,14 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
   // These are LibTorch's own threads. `at::parallel_for` would hide how many of them really came.
   Progress progress;
   std::vector<ChunkQueue> queues(team);
+  // The caller notes which steps a condition rules out, so that they cost no barriers. The condition's own buffer may
+  // hold something else by the time that a slow thread gets there.
+  c10::SmallVector<bool, 256> is_skipped(has_conditions_ ? steps_.size() : 0);
+  const auto note_skipped_from = [&](std::size_t first) {
+    const lower::BufferId condition = steps_[first].work.condition;
+    if (condition < 0 || *frame.data[condition] != 0) return;
+    for (std::size_t i = first; i < steps_.size() && steps_[i].work.condition == condition; ++i) is_skipped[i] = true;
+  };
 #pragma omp parallel num_threads(team)
   {
     const std::int64_t me = omp_get_thread_num();
@@ -157,6 +168,7 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
     std::int64_t goal = 0;
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       const Step& step = steps_[i];
+      if (step.work.condition >= 0 && step.is_shared && is_skipped[i]) continue;
       if (step.is_shared) {
         // A step with a condition is nearly always skipped, and then chunks would be all of its cost.
         const double cycles = step.work.condition >= 0 ? 0 : step.work.cycles / static_cast<double>(members);
@@ -178,7 +190,10 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
         // A run of short steps is the caller's alone, and counts as one chunk.
         const bool ends_run = i + 1 < steps_.size() && steps_[i + 1].is_shared;
         if (me == 0) run_share(step.work, frame, code, {}, step.runs_backwards);
-        if (me == 0 && ends_run) progress.add(1);
+        if (me == 0 && ends_run) {
+          if (step.work.condition < 0 || !is_skipped[i]) note_skipped_from(i + 1);
+          progress.add(1);
+        }
         if (ends_run) ++goal;
       }
       progress.wait_for(goal);

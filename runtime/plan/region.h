@@ -28,6 +28,7 @@ class Region {
   };
 
   std::vector<Step> steps_;
+  bool has_conditions_ = false;
   double shared_cycles_ = 0;
 };
 
