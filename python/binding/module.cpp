@@ -6,6 +6,7 @@
 #include "python/binding/bindings.h"
 #include "python/binding/dispatcher.h"
 #include "python/binding/other_threads_writes.h"
+#include "runtime/follow/follower.h"
 #include "runtime/record/interception.h"
 
 namespace kiln::python {
@@ -114,6 +115,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init())
       .def_static("watch", &OtherThreadsWrites::watch)
       .def("entries", &OtherThreadsWrites::entries);
+  module.def("let_go_of_operands", &kiln::follow::Follower::let_go_of_operands);
   module.def("ops_recorded", &kiln::record::Interception::ops_recorded);
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });

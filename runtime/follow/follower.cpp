@@ -73,14 +73,29 @@ FollowedRun Follower::run(c10::function_ref<void()> model) {
     finish(/*may_compute=*/false);
     throw;
   }
+  settle_all();
+  finish(/*may_compute=*/true);
+  occasion_->planner->note_segments_of_call(tally_.plans_run + tally_.unplanned);
+  return std::move(tally_);
+}
+
+void Follower::settle_all() {
   retire_segment();
   for (const auto& segment : unfinished_) {
     const Segment::Lock lock = segment->lock();
     segment->settle();
   }
-  finish(/*may_compute=*/true);
-  occasion_->planner->note_segments_of_call(tally_.plans_run + tally_.unplanned);
-  return std::move(tally_);
+}
+
+void Follower::let_go_of_operands() {
+  auto* follower = static_cast<Follower*>(record::Interception::follower());
+  if (follower == nullptr || record::Interception::is_inside_op()) return;
+  if (follower->segment_) {
+    const Segment::Lock lock = follower->segment_->lock();
+    follower->segment_->close({.wants_all = true});
+  }
+  follower->settle_all();
+  follower->retire_segment();
 }
 
 /// What an error keeps alive says nothing of what later calls will want.
@@ -107,7 +122,7 @@ void Follower::on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_
   tally_.gain -= kSeeingAnOp;
   if (footprint_ != nullptr) add_to_footprint(op, torch::jit::last(stack, facts.argument_count));
   const bool may_defer = facts.kind == OpFacts::Kind::Computes || facts.kind == OpFacts::Kind::MakesViews;
-  if (!may_defer || !add_to_segment(op, facts, stack, run)) run_at_once(op, facts, stack, run);
+  if (!may_defer || is_training_ || !add_to_segment(op, facts, stack, run)) run_at_once(op, facts, stack, run);
   if (segment_ && std::ranges::binary_search(occasion_->clock_reads, ops_seen_)) {
     const Segment::Lock lock = segment_->lock();
     segment_->close({});
@@ -144,6 +159,7 @@ bool Follower::add_to_segment(const c10::OperatorHandle& op, const OpFacts& fact
     Segment::Lock lock = open_segment();
     if (!lock) continue;
     const OpKey key(op, facts, arguments, *segment_, progress_.values);
+    is_training_ = key.needs_gradients;
     if (!key.is_complete) return false;
     const KnownOp* known = tree_->find(segment_->last, key.words, key.hash);
     if (known != nullptr && known->runs_at_once) return false;

@@ -24,6 +24,9 @@ class Follower final : record::OpObserver {
   /// Call it once. Afterwards every tensor has its elements, also where `model` throws, unless that is an interrupt.
   FollowedRun run(c10::function_ref<void()> model);
 
+  /// Computes all that this thread's call has deferred, if it is followed, and lets go of the operands.
+  static void let_go_of_operands();
+
  private:
   using Stack = std::vector<c10::IValue>;
   /// A tensor that an op made at once.
@@ -57,6 +60,7 @@ class Follower final : record::OpObserver {
 
   [[nodiscard]] Segment::Lock open_segment();
   void retire_segment();
+  void settle_all();
   void finish(bool may_compute);
 
   [[nodiscard]] bool is_pending(const at::Tensor& tensor) const;
@@ -81,6 +85,8 @@ class Follower final : record::OpObserver {
   std::size_t made_count_ = 0;
   std::int64_t ops_seen_ = 0;
   std::int64_t ops_learned_ = 0;
+  /// An op has needed gradients. Plans for the backward pass and the optimizer would pack the weights on every step.
+  bool is_training_ = false;
   /// The value of `ops_seen_` when the open segment got its last op.
   std::int64_t last_added_after_ = -1;
 };

@@ -36,7 +36,9 @@ void OpKey::add_argument(const c10::IValue& argument) {
     add_scalar(argument.toScalar(), (facts_->scalar_arguments & bit_of(argument_)) != 0);
   } else if (argument.isList()) {
     add(Tag::List, std::ssize(argument.toListRef()));
-    for (const c10::IValue& item : argument.toListRef()) add_argument(item);
+    for (const c10::IValue& item : argument.toListRef()) {
+      if (is_complete) add_argument(item);
+    }
   } else if (argument.isString()) {
     add(Tag::Text, std::ssize(argument.toStringRef()));
     words.append(argument.toStringRef().begin(), argument.toStringRef().end());
@@ -64,8 +66,8 @@ void OpKey::add_tensor(const at::Tensor& tensor) {
     return add_known(deferred->place.value);
   }
 
-  is_complete =
-      record::unusual_external_kind(tensor) == nullptr && !(tensor.requires_grad() && c10::GradMode::is_enabled());
+  needs_gradients = tensor.requires_grad() && c10::GradMode::is_enabled();
+  is_complete = !needs_gradients && record::unusual_external_kind(tensor) == nullptr;
   if (!is_complete) return;
   for (const Operands::Tensor& known : segment_->operands.tensors) {
     if (known.tensor.is_same(tensor) && known.storage.is_alias_of(storage_of(tensor))) return add_known(known.value);

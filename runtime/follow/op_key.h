@@ -41,6 +41,8 @@ class OpKey {
 
   /// False where no segment can hold the call, and the rest means nothing.
   bool is_complete = true;
+  /// That is because autograd must see the op.
+  bool needs_gradients = false;
   /// The first is the operator's.
   c10::SmallVector<std::int64_t, 48> words;
   std::uint64_t hash = 0;

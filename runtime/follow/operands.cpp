@@ -1,6 +1,7 @@
 #include "runtime/follow/operands.h"
 
 #include <ATen/core/Tensor.h>
+#include <kiln/error.h>
 
 #include <algorithm>
 #include <bit>
@@ -55,6 +56,15 @@ at::Tensor copy_of(const at::Tensor& tensor) {
   std::ranges::copy(bytes, static_cast<std::byte*>(storage.mutable_data()));
   return runtime::tensor_in(std::move(storage), {static_cast<ir::DType>(tensor.scalar_type()),
                                                  {tensor.sizes().vec(), tensor.strides().vec()}});
+}
+
+void Operands::require_their_memory() const {
+  for (const Tensor& operand : tensors) {
+    if (operand.storage.nbytes() >= operand.storage_bytes) continue;
+    throw Error(
+        "A tensor's storage was shrunk while an op that reads it was still deferred. Read a value of that op's result "
+        "first.");
+  }
 }
 
 at::Tensor Operands::as_used(std::size_t position) const {

@@ -45,6 +45,7 @@ struct Operands {
     const KnownOp* first_user = nullptr;
     /// The call was given it or has made it, so the next call will have another.
     bool is_fresh = false;
+    std::size_t storage_bytes = storage ? storage.nbytes() : 0;
   };
   struct Number {
     ir::ValueId value = 0;
@@ -56,6 +57,8 @@ struct Operands {
   std::vector<Tensor> tensors;
   std::vector<Number> numbers;
 
+  /// Throws where the storage of one has been shrunk, which gives no sign beforehand.
+  void require_their_memory() const;
   /// The tensor of `tensors[position]` as it was when `first_user` read it.
   [[nodiscard]] at::Tensor as_used(std::size_t position) const;
   /// The same elements, in a storage that nobody watches.

@@ -6,7 +6,7 @@ namespace kiln::follow {
 
 void Pace::note(const FollowedRun& run) {
   // The estimate is too rough to judge a call of a few ops.
-  constexpr std::int64_t kClearLoss = 10'000;
+  constexpr std::int64_t kClearLoss = 8000;
   // A model with branches needs some calls to show them all. After a rest, the tree knows them already.
   constexpr std::int64_t kLossesBeforeFirstRest = 16;
   constexpr std::int64_t kLossesBeforeLaterRests = 4;

@@ -33,7 +33,8 @@ std::array<SegmentList, runtime::kShards>& reading_segments() {
     record::Tripwire::tell_of_all_trips(Segment::before_write);
     // A child has only the thread that forked, and the others may have held their segments' locks.
     pthread_atfork(nullptr, nullptr, [] {
-      for (SegmentList& list : reading_segments()) list.segments.clear();
+      for (SegmentList& list : reading_segments())
+        std::erase_if(list.segments, [](const Segment* one) { return !one->is_of_this_thread(); });
     });
     return new std::array<SegmentList, runtime::kShards>;
   }();
@@ -105,7 +106,7 @@ Segment::Lock Segment::lock() const {
 }
 
 bool Segment::is_running_an_op_here() const {
-  return has_caught_up && owner_ == std::this_thread::get_id() && record::Interception::is_inside_op();
+  return has_caught_up && is_of_this_thread() && record::Interception::is_inside_op();
 }
 
 void Segment::stop_reading(const c10::StorageImpl* storage) {
@@ -143,6 +144,7 @@ void Segment::want(std::int32_t cell) { tree_->ending_at(*last).want(cell); }
 
 void Segment::close(const Cause& cause) {
   if (!is_open_ || last == nullptr) return;
+  operands.require_their_memory();
   Ending& ending = tree_->ending_at(*last);
   const auto is_alive = [&](std::int32_t cell) { return !cells[cell].storage.expired(); };
   auto known = ending.knowledge();
@@ -153,7 +155,7 @@ void Segment::close(const Cause& cause) {
   }
 
   // Ops that have run already get the plan's results too, so that their call agrees with later ones to the bit.
-  const bool may_compute = !has_caught_up || (owner_ == std::this_thread::get_id() && operands_kept_their_values());
+  const bool may_compute = !has_caught_up || (is_of_this_thread() && operands_kept_their_values());
   if (may_compute && (last->may_raise || std::ranges::any_of(known->wanted, is_alive))) {
     compute([&] {
       auto variant = occasion_ != nullptr ? known->variant_for(operands) : nullptr;
@@ -244,9 +246,8 @@ bool Segment::run_plan(const Variant& variant, const Cause& cause) {
     return count;
   };
   const runtime::ThreadsReferences own(count_references);
-  const bool is_owner = owner_ == std::this_thread::get_id();
   const runtime::PlanResult result = variant.plan->run(inputs, weights, occasion_->threads, variant.symbols,
-                                                       is_owner ? occasion_->check_for_interrupt : nullptr);
+                                                       is_of_this_thread() ? occasion_->check_for_interrupt : nullptr);
   if (result.status != runtime::PlanResult::Status::Done) return false;
   for (std::size_t i = 0; i < variant.outputs.size(); ++i) {
     fill(variant.outputs[i], result.outputs[i]);
@@ -257,6 +258,7 @@ bool Segment::run_plan(const Variant& variant, const Cause& cause) {
 }
 
 void Segment::replay() {
+  operands.require_their_memory();
   ir::Trace trace = recording_up_to(*last).trace;
   std::vector<at::Tensor> inputs;
   for (std::size_t i = 0; i < operands.tensors.size(); ++i) {

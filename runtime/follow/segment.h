@@ -81,6 +81,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
   /// Whether this thread is inside an op whose results the segment takes as they come.
   [[nodiscard]] bool is_running_an_op_here() const;
 
+  [[nodiscard]] bool is_of_this_thread() const { return owner_ == std::this_thread::get_id(); }
   [[nodiscard]] bool belongs_to(const Occasion& occasion) const { return call_ == occasion.call; }
 
   /// These need the lock.

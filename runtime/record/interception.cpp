@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <kiln/error.h>
+#include <pthread.h>
 #include <torch/library.h>
 
 #include <string_view>
@@ -74,6 +75,8 @@ const torch::Library* claim_key() {
         "kiln cannot record: another library, such as torchdistx or a second copy of kiln, has taken PyTorch's "
         "DeferredInit dispatch key. Use the two in separate processes.");
   }
+  // A child that a followed call starts, such as a data loader's worker, never returns to the end of that call.
+  pthread_atfork(nullptr, nullptr, [] { thread_observers.follower = nullptr; });
   auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept_op>());
   return library;
@@ -132,7 +135,7 @@ std::int64_t Interception::ops_recorded() { return thread_ops_recorded; }
 
 bool Interception::is_recording() { return thread_observers.recorder != nullptr; }
 
-bool Interception::is_following() { return thread_observers.follower != nullptr; }
+OpObserver* Interception::follower() { return thread_observers.follower; }
 
 bool Interception::is_inside_op() { return thread_observers.is_inside_op; }
 

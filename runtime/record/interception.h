@@ -71,7 +71,9 @@ class Interception {
   /// Ops reach kiln while a thread includes this key. Throws as the constructors do.
   static c10::DispatchKey key();
   static bool is_recording();
-  static bool is_following();
+  /// This thread's, or null.
+  static OpObserver* follower();
+  static bool is_following() { return follower() != nullptr; }
   /// How many ops the thread's latest recorder has been shown.
   static std::int64_t ops_recorded();
   /// Whether the thread is inside a function of an observer.

@@ -93,7 +93,8 @@ def test_a_random_pipeline_runs_as_generated_code(name):
             assert_close(*results)
     report = kiln.explain(fast)
     assert {"aten::mul_", "aten::sub", "aten::div_"} <= report.jit_ops.keys()
-    assert report.followed_calls >= calls - 4
+    # PIL does nearly all the work on images, so kiln soon leaves those alone.
+    assert report.followed_calls >= (calls - 4 if name == "on_tensors" else 8)
     assert report.traces <= 1
 
 

@@ -298,6 +298,66 @@ def test_ops_are_computed_before_a_clock_is_read():
     assert [step.ops for step in kiln.profile(fast, torch.randn(3, 8)).steps] == ["sin+mul", "cos+add"]
 
 
+@pytest.mark.parametrize("keyframes", ["TTFF", "FFTT", "TFTF", "FT"])
+def test_state_that_one_kind_of_call_leaves_for_another_is_not_lost_in_a_file(keyframes):
+    class Keyed(nn.Module):
+        reference = torch.zeros(2)
+
+        def forward(self, x, is_keyframe):
+            if is_keyframe:
+                self.reference = x * 10
+            return x + self.reference
+
+    fast, twin = kiln.compile(Keyed().eval()), Keyed()
+    for letter in keyframes:
+        x = torch.randn(2)
+        assert_close(fast(x, letter == "T"), twin(x, letter == "T"))
+    with ignoring(kiln.SaveWarning):
+        bare = kiln.load(saved(fast))
+    with pytest.raises(kiln.InputMismatch):
+        bare(x, True)
+
+
+def test_a_library_that_looks_for_its_backend_on_first_use_is_compiled_and_saved():
+    class Backend:
+        pass
+
+    class Doubling(Backend):
+        factor = 2
+
+    backends = {}
+
+    def model(x):
+        if type(x) not in backends:
+            [backends[type(x)]] = Backend.__subclasses__()
+        return x.sin() * backends[type(x)].factor
+
+    fast, x = kiln.compile(model), torch.randn(3)
+    for _ in range(3):
+        fast(torch.randn(3))
+    with ignoring(kiln.SaveWarning):
+        bare = kiln.load(saved(fast))
+    with compiled_calls(bare):
+        assert_close(bare(x), x.sin() * Doubling.factor)
+
+
+def test_an_operand_may_be_freed_or_swapped_once_its_op_has_returned():
+    class Offloading(nn.Module):
+        def run(self, x):
+            ordered, weight = x.sort()[0], nn.Parameter(torch.ones(8))
+            first, second = ordered * 2, x * weight
+            ordered.untyped_storage().resize_(0)
+            third = x.cos() * weight
+            torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(8)))
+            return first + second + third + weight
+
+    fast = kiln.compile(Offloading())
+    for _ in range(5):
+        x = torch.randn(3, 8)
+        assert_close(fast.run(x), Offloading().run(x))
+    assert kiln.explain(fast).followed_calls >= 3
+
+
 class Agent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -72,6 +72,7 @@ def _add_trace(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
         has_changed = False
         for with_gradients in (False, True):
             recorder = QuietHost(host.original, state.name)
+            recorder.last_run.only_read |= host.last_run.only_read
             with contextlib.suppress(Exception), torch.set_grad_enabled(with_gradients):
                 recorder.record_example(args, kwargs)
             recorded = recorder.snapshot()

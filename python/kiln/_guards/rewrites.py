@@ -1,12 +1,10 @@
 """Changes that cannot alter what the next run computes, so that one trace still says all that a model does."""
 
-from collections.abc import Collection, Iterator
-from types import CodeType
+from collections.abc import Iterator
 
 import torch
 
 from .. import _C
-from . import bytecode
 from .changes import Change
 from .checks import Entries, Items
 
@@ -25,12 +23,11 @@ class Rewrites:
         self._changes = [change for change in changes if change.holder not in self._contents_before]
         self._pairs = [pair for change in self._changes for pair in change.values.values()]
 
-    def are_harmless(self, codes: Collection[CodeType]) -> bool:
-        """Whether each gives a variable a value like its old one, or sets one that the run never reads.
+    def are_harmless(self, read: frozenset[str]) -> bool:
+        """Whether each gives a variable a value like its old one, or sets one that is not among those `read`.
 
         Tensors are alike whatever their elements. The engine checks that no op used one of the `overwritten_tensors`.
         """
-        read = frozenset[str]().union(*map(bytecode.names_read_in, codes))
         return all(_is_never_read(change, read) or self._keeps_its_value(change) for change in self._changes)
 
     def rebuild_a_cache(self) -> bool:

@@ -81,6 +81,9 @@ class LastRun:
 
     changed: set[str] = field(default_factory=set)
     depended_on_mode: bool = True
+    # The names that some run read without changing them. A run that changes one passes state on to another kind of
+    # call, which no file could repeat. It is a dict so that a guard can watch it.
+    only_read: dict[str, None] = field(default_factory=dict)
     # The latest calls in which the model rebuilt a cache, by their text. Their tensors are on the meta device.
     calls_that_rebuilt: dict[str, Any] = field(default_factory=dict)
 
@@ -125,7 +128,8 @@ class Watch:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result is None where a revocable run was abandoned."""
-        self._call = (args, kwargs)
+        if not self._undo:
+            self._call = (args, kwargs)
         self._arguments.note_call(args, kwargs)
         # TorchScript's executor would rewrite its graphs into kernels that the recorder cannot see.
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
@@ -166,9 +170,14 @@ class Watch:
         ignores_grad_mode = not self._calls.uses_grad_mode and not self.reads.asks_about_gradients
         refusal, may_settle = self._reason_to_refuse(changes, bool(held))
         effect, rewrites = "", Rewrites(changes)
+        read = frozenset[str]().union(*map(bytecode.names_read_in, self.reads.codes.values()))
+        changed = frozenset(change.variable for change in changes)
+        only_read = self._last.only_read
+        only_read.update(dict.fromkeys(read - changed - only_read.keys()))
         if refusal and self._is_watched_whole() and not held:
-            if rewrites.are_harmless(self.reads.codes.values()):
+            if changed.isdisjoint(only_read) and rewrites.are_harmless(read):
                 refusal, effect = "", refusal
+                kept.append(checks.named_entries(only_read, changed))
             elif rewrites.rebuild_a_cache() and not self._undo:
                 self._last.note_rebuild(self._call)
         if not refusal and not effect:  # A training step would outdate its own refusal with each new gradient.

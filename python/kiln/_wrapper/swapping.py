@@ -20,6 +20,7 @@ _count_references: Callable[[torch.Tensor], int] = torch.Tensor._use_count  # ty
 
 def _use_count(tensor: torch.Tensor) -> int:
     if _count_references(tensor) > 1:
+        _C.let_go_of_operands()
         for host in list(live_hosts):
             _let_go(host, tensor)
     return _count_references(tensor)
