@@ -12,7 +12,7 @@ namespace kiln::follow {
 class Pace {
  public:
   /// Whether this call is to run as eager's does.
-  bool rests() { return rest_left_ > 0 && rest_left_-- > 0; }
+  bool rests() { return rest_left_ > 0 && rest_left_.fetch_sub(1) > 0; }
   /// True once for each rest.
   bool has_just_begun_to_rest() { return is_rest_new_ && is_rest_new_.exchange(false); }
   void note(const FollowedRun& run);

@@ -62,7 +62,8 @@ void SegmentPlanner::note_segments_of_call(std::int64_t count) {
 
 void SegmentPlanner::note_run(const Variant& variant, const KnownOp& last) {
   Variant::Usage& usage = *variant.usage;
-  if (usage.runs < Variant::kRunsThatRepay && ++usage.runs == Variant::kRunsThatRepay) debt_ -= cost_of(last);
+  if (usage.runs < Variant::kRunsThatRepay && usage.runs.fetch_add(1) + 1 == Variant::kRunsThatRepay)
+    debt_ -= cost_of(last);
   if (usage.last_run != clock_) usage.last_run = ++clock_;
 }
 
@@ -140,6 +141,7 @@ std::shared_ptr<const runtime::Plan> SegmentPlanner::ranged_plan_for(const Varia
                                                                      const ir::Recording& recording) const {
   if (variant.symbols.empty()) return nullptr;
   std::vector<at::Tensor> inputs;
+  inputs.reserve(variant.inputs.size() + variant.parameters.size());
   for (const std::size_t position : variant.inputs) inputs.push_back(segment.operands.borrowed(position));
   for (const std::size_t position : variant.parameters) inputs.push_back(segment.operands.number_as_tensor(position));
   const auto is_same_weight = [](const Variant::Weight& earlier, const Variant::Weight& now) {

@@ -31,7 +31,7 @@ bool PaddedBatches::stand_in_for(const c10::OperatorHandle& op, std::vector<c10:
     return !arguments.empty() && arguments[0].isTensor() && arguments[0].toTensor().is_same(batch.nested);
   });
   if (found == batches_.end()) return false;
-  const Batch batch = *found;
+  const Batch& batch = *found;
   if (name == "aten::_transformer_encoder_layer_fwd" && arguments[arguments.size() - 2].isNone()) {
     constexpr std::int64_t kKeyPaddingMask = 1;
     run();

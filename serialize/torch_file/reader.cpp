@@ -93,10 +93,7 @@ void prefer_huge_pages(void* start, std::size_t size) {
 }  // namespace
 
 TorchFileReader::TorchFileReader(const Source& source)
-    : source_(&source),
-      zip_(open_zip(source)),
-      folder_(find_folder(zip_)),
-      document_(std::in_place, read_pickle()) {}
+    : source_(&source), zip_(open_zip(source)), folder_(find_folder(zip_)), document_(std::in_place, read_pickle()) {}
 
 const ZipEntry* TorchFileReader::find_entry(std::string_view name) const {
   const auto found = zip_.entries().find(folder_ + std::string(name));

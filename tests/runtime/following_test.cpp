@@ -117,12 +117,12 @@ TEST_F(Following, ASaveDoesNotRunAModelThatStaysTheSame) {
 }
 
 TEST_F(Following, ACoinIsFlippedOnEveryCall) {
-  const auto make = [] {
+  const auto make = [](unsigned seed) {
     return Unary(
-        [coin = std::mt19937(7)](const Tensor& x) mutable { return coin() % 2 == 0 ? x.cos() * 2 : x.cos() - x; });
+        [coin = std::mt19937(seed)](const Tensor& x) mutable { return coin() % 2 == 0 ? x.cos() * 2 : x.cos() - x; });
   };
-  Compiled fast = compile(make());
-  const Unary eager = make();
+  Compiled fast = compile(make(7));
+  const Unary eager = make(7);
   for (int round = 0; round < 4; ++round) expect_follows(fast, eager);
   EXPECT_EQ(explain(fast).compilations, 2);
 }

@@ -38,35 +38,59 @@ class Program {
  private:
   [[nodiscard]] Tensor op(unsigned which, const Tensor& a, const Tensor& b) const {
     switch (which) {
-      case 0: return (a + b).tanh();
-      case 1: return torch::linear(a, weight_).sin();
-      case 2: return a.t();
-      case 3: return a.softmax(1);
-      case 4: return (a * buffer_).clamp(-2, 2);
-      case 5: return torch::cat({a.narrow(0, 0, 1), b.narrow(0, 1, 3)});
-      case 6: return a.cos().mul_(b).relu_();
-      case 7: return a.cumsum(0) / 4;
-      case 8: return a.reshape({16}).flip(0).view({4, 4});
-      default: return a - b.mean(0, true);
+      case 0:
+        return (a + b).tanh();
+      case 1:
+        return torch::linear(a, weight_).sin();
+      case 2:
+        return a.t();
+      case 3:
+        return a.softmax(1);
+      case 4:
+        return (a * buffer_).clamp(-2, 2);
+      case 5:
+        return torch::cat({a.narrow(0, 0, 1), b.narrow(0, 1, 3)});
+      case 6:
+        return a.cos().mul_(b).relu_();
+      case 7:
+        return a.cumsum(0) / 4;
+      case 8:
+        return a.reshape({16}).flip(0).view({4, 4});
+      default:
+        return a - b.mean(0, true);
     }
   }
 
   Tensor effect(unsigned which, const Tensor& a, const Tensor& b) {
     switch (which) {
-      case 0: log_.push_back(b.sum().item<float>()); return a;
-      case 1: log_.push_back(calls_ % 3 == 0 ? *b.const_data_ptr<float>() : 0); return a;
-      case 2: return a + std::exchange(kept_, b.cos());
-      case 3: return a * (1.0 / calls_);
-      case 4: return calls_ % 2 == 0 ? a.sigmoid() : a.abs();
-      case 5: buffer_.mul_(0.5).add_(b.sin()); return a;
-      case 6: buffer_.data_ptr<float>()[3] = 1.0F / static_cast<float>(calls_); return a;
-      case 7: return a + torch::rand({4, 4});
+      case 0:
+        log_.push_back(b.sum().item<float>());
+        return a;
+      case 1:
+        log_.push_back(calls_ % 3 == 0 ? *b.const_data_ptr<float>() : 0);
+        return a;
+      case 2:
+        return a + std::exchange(kept_, b.cos());
+      case 3:
+        return a * (1.0 / calls_);
+      case 4:
+        return calls_ % 2 == 0 ? a.sigmoid() : a.abs();
+      case 5:
+        buffer_.mul_(0.5).add_(b.sin());
+        return a;
+      case 6:
+        buffer_.data_ptr<float>()[3] = 1.0F / static_cast<float>(calls_);
+        return a;
+      case 7:
+        return a + torch::rand({4, 4});
       case 8: {
         const Tensor own = a + 1;
         own.data_ptr<float>()[0] = 0.25;
         return own;
       }
-      case 9: kept_ = calls_ % 4 == 0 ? b + 0 : kept_; return a;
+      case 9:
+        kept_ = calls_ % 4 == 0 ? b + 0 : kept_;
+        return a;
       default:
         kept_ = a * 0.5;
         if (calls_ % 5 == 0) throw std::runtime_error("the model gives up");

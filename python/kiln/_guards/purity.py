@@ -62,7 +62,7 @@ def _defining_class(cls: type, name: str) -> type:
 def _method_name(owner: object, name: str) -> str:
     cls = owner if isinstance(owner, type) and hasattr(owner, name) else type(owner)
     # `super().get` is bound to an object whose own class has a `get` in Python.
-    bases = (*cls.__mro__, *type(cls).__mro__) if cls is owner else cls.__mro__
+    bases = (*cls.__mro__, *inspect.getmro(type(cls))) if cls is owner else cls.__mro__
     definers = (base for base in bases if name in vars(base))
     native = (base for base in definers if not inspect.isfunction(inspect.unwrap(vars(base)[name])))
     return f"{_class_name(next(native, cls))}.{name}"
