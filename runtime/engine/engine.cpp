@@ -62,7 +62,6 @@ Outcome Engine::call(Call& call) {
   if (record::Interception::is_following()) unfollowed.emplace();
   if (const auto obstacle = obstacle_to(call)) return fall_back(call, *version, *obstacle);
   if (call.inputs().empty() && passes_plain_data_) return fall_back(call, *version, Fallback::for_plain_data());
-  if (auto outcome = run_while_resting(call, *version)) return std::move(*outcome);
 
   const Candidates candidates(call, *version);
   if (auto outcome = serve_compiled(call, candidates, version)) return std::move(*outcome);

@@ -107,7 +107,6 @@ class Engine {
   std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates, const Store::Version& version);
   Outcome trace_and_serve(Call& reached, const Store::Version& version);
   Outcome fall_back(Call& call, const Store::Version& version, const Fallback& fallback);
-  std::optional<Outcome> run_while_resting(Call& call, const Store::Version& version);
   Outcome follow_call(Call& call, const Fallback& fallback, Habit* habit);
   follow::FollowedRun run_followed(Call& call, follow::Occasion occasion, c10::function_ref<void()> run,
                                    bool takes_footprint);

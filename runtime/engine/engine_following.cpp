@@ -16,18 +16,6 @@ int threads_for(const Options& options) { return support::in_forked_child() ? 1 
 
 }  // namespace
 
-/// Spares a model that has only refusals the cost of their guards.
-std::optional<Outcome> Engine::run_while_resting(Call& call, const Store::Version& version) {
-  const auto is_refused = [](const EntryPtr& entry) { return entry->is_refused(); };
-  if (!pace_.has_rested() || options().strict || !std::ranges::all_of(version.entries, is_refused) ||
-      !pace_.rests_unseen())
-    return std::nullopt;
-  const ThreadLimit limit(options().threads);
-  context_.ledger.count_fallback_call();
-  call.run_original();
-  return Outcome{.untraceable = true};
-}
-
 Outcome Engine::follow_call(Call& call, const Fallback& fallback, Habit* habit) {
   const bool is_untraceable = fallback.kind == Fallback::Kind::Untraceable;
   if (is_untraceable && options().strict) announce(call, fallback);

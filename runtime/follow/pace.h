@@ -13,14 +13,8 @@ class Pace {
  public:
   /// Whether this call is to run as eager's does.
   bool rests() { return rest_left_ > 0 && rest_left_.fetch_sub(1) > 0; }
-  /// The same, but false for a few of those calls, on which the caller is to look whether the model has changed.
-  bool rests_unseen() {
-    constexpr std::int64_t kCallsBetweenLooks = 16;
-    return rest_left_ % kCallsBetweenLooks != 0 && rests();
-  }
   /// True once for each rest.
   bool has_just_begun_to_rest() { return is_rest_new_ && is_rest_new_.exchange(false); }
-  [[nodiscard]] bool has_rested() const { return rests_taken_ > 0; }
   void note(const FollowedRun& run);
   void reset() { rest_left_ = losses_ = rests_taken_ = 0; }
 
