@@ -72,6 +72,8 @@ struct Trace {
   std::vector<std::vector<Expression>> sizes;
   /// With symbols: the trace holds only for values that leave none of these 0.
   std::vector<Expression> conditions;
+  /// With symbols: unless this is empty, the trace holds only for these values of them. They are sorted.
+  std::vector<std::vector<std::int64_t>> confirmed;
   bool operator==(const Trace&) const = default;
 };
 
