@@ -52,13 +52,18 @@ void apply_allowlist(State& state, UnlistedOps unlisted) {
   });
 }
 
+/// A reader of format 1 would ignore the two lists, and run the trace for a call that it does not hold for. It would
+/// take a range that starts at 0 for damage.
+bool needs_format_2(const std::shared_ptr<const ir::GuardedTrace>& guarded) {
+  return !guarded->signature.distinct_inputs.empty() || !guarded->trace.confirmed.empty() ||
+         std::ranges::count(guarded->trace.symbols, 0, &ir::Symbol::lowest) > 0;
+}
+
 }  // namespace
 
 std::int64_t format_of(const State& state) {
-  // A reader of format 1 would ignore this guard, and run the trace for a call that it does not hold for.
-  const auto needs_distinct_inputs = [](const auto& guarded) { return !guarded->signature.distinct_inputs.empty(); };
   const bool is_newer =
-      std::ranges::any_of(state.traces, needs_distinct_inputs) || PythonStateDict(state.original).differs_from_table();
+      std::ranges::any_of(state.traces, needs_format_2) || PythonStateDict(state.original).differs_from_table();
   return is_newer ? 2 : 1;
 }
 

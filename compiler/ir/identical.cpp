@@ -60,7 +60,8 @@ bool identical(const GuardedTrace& a, const GuardedTrace& b) {
   return a.differentiable == b.differentiable && identical(a.signature, b.signature) &&
          identical(a.results, b.results) && a.trace.inputs == b.trace.inputs && a.trace.captures == b.trace.captures &&
          a.trace.outputs == b.trace.outputs && a.trace.symbols == b.trace.symbols && a.trace.sizes == b.trace.sizes &&
-         a.trace.conditions == b.trace.conditions && all_identical(a.trace.nodes, b.trace.nodes);
+         a.trace.conditions == b.trace.conditions && a.trace.confirmed == b.trace.confirmed &&
+         all_identical(a.trace.nodes, b.trace.nodes);
 }
 
 bool is_value_guard(const TraceNode& node) { return std::ranges::any_of(node.results, holds_a_constant); }

@@ -73,6 +73,19 @@ std::string describe_call(const ir::Signature& signature, std::span<const std::s
   return text;
 }
 
+std::string describe_ranges(const ir::Trace& trace) {
+  if (trace.confirmed.empty()) {
+    return comma_separated(trace.symbols, [](const ir::Symbol& symbol, std::size_t) { return describe(symbol); });
+  }
+  const auto describe_extremes = [&](const ir::Symbol& symbol, std::size_t s) {
+    const auto [lowest, highest] =
+        std::ranges::minmax_element(trace.confirmed, {}, [s](const ir::Shape& values) { return values[s]; });
+    return describe(ir::Symbol{symbol.name, (*lowest)[s], (*highest)[s]});
+  };
+  return c10::str(trace.confirmed.size(), trace.confirmed.size() == 1 ? " confirmed size" : " confirmed sizes",
+                  " with ", comma_separated(trace.symbols, describe_extremes));
+}
+
 std::string key_name(const ir::Tree& parent, std::size_t child) {
   if (child < parent.keys.size()) {
     if (const auto* name = std::get_if<std::string>(&parent.keys[child].value)) return *name;
@@ -141,8 +154,7 @@ std::string describe(const ir::GuardedTrace& guarded) {
   if (trace.symbols.empty()) return describe(guarded.signature);
   std::vector<std::string> inputs(trace.inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = describe_input(guarded, i);
-  std::string text = describe_call(guarded.signature, inputs) + ", for " +
-                     comma_separated(trace.symbols, [](const ir::Symbol& one, std::size_t) { return describe(one); });
+  std::string text = describe_call(guarded.signature, inputs) + ", for " + describe_ranges(trace);
   for (const ir::Expression& condition : trace.conditions) text += ", where " + ir::spell(condition, trace.symbols);
   return text;
 }

@@ -4,6 +4,8 @@
 #include <kiln/error.h>
 
 #include <algorithm>
+#include <functional>
+#include <map>
 
 #include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
@@ -14,8 +16,25 @@ namespace {
 
 using Specs = std::vector<ir::InputSpec>;
 
-std::vector<ir::Shape> choices_of_symbols(const ir::Trace& trace) {
-  constexpr std::size_t kMostChoices = 16;
+constexpr std::size_t kMostChoices = 16;
+
+/// One for each way to have sizes below 2, which is the example where that is confirmed. The largest way comes first.
+std::vector<ir::Shape> confirmed_choices(const ir::Trace& trace) {
+  std::map<ir::Shape, const ir::Shape*, std::greater<>> by_small_sizes;
+  for (const ir::Shape& values : trace.confirmed) {
+    ir::Shape capped = values;
+    for (std::int64_t& value : capped) value = std::min<std::int64_t>(value, 2);
+    const ir::Shape*& choice = by_small_sizes[capped];
+    if (choice == nullptr || std::ranges::equal(values, trace.symbols, {}, {}, &ir::Symbol::example)) choice = &values;
+  }
+  std::vector<ir::Shape> choices;
+  for (const auto& [capped, values] : by_small_sizes) {
+    if (choices.size() < kMostChoices) choices.push_back(*values);
+  }
+  return choices;
+}
+
+std::vector<ir::Shape> choices_in_ranges(const ir::Trace& trace) {
   std::vector<ir::Shape> choices(1);
   for (const ir::Symbol& symbol : trace.symbols) {
     choices[0].push_back(std::min(std::max<std::int64_t>(symbol.example, 2), symbol.highest));
@@ -24,7 +43,6 @@ std::vector<ir::Shape> choices_of_symbols(const ir::Trace& trace) {
     if (trace.symbols[s].lowest > 1 || choices[0][s] == 1) continue;
     for (std::size_t i = 0, count = choices.size(); i < count; ++i) choices.emplace_back(choices[i])[s] = 1;
   }
-  std::erase_if(choices, [&](const ir::Shape& symbols) { return ir::failed_condition(trace, symbols) != nullptr; });
   return choices;
 }
 
@@ -32,7 +50,8 @@ std::vector<Specs> specs_to_warm(const ir::GuardedTrace& guarded) {
   const ir::Trace& trace = guarded.trace;
   if (trace.symbols.empty()) return {guarded.signature.inputs};
   std::vector<Specs> all;
-  for (const ir::Shape& symbols : choices_of_symbols(trace)) {
+  for (const ir::Shape& symbols : trace.confirmed.empty() ? choices_in_ranges(trace) : confirmed_choices(trace)) {
+    if (ir::failed_condition(trace, symbols) != nullptr) continue;
     Specs& specs = all.emplace_back(guarded.signature.inputs);
     for (std::size_t i = 0; i < specs.size(); ++i) {
       specs[i] = resized_spec(specs[i], ir::specialize(trace.sizes[trace.inputs[i]], symbols).value_or(specs[i].sizes));

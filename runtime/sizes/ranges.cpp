@@ -13,6 +13,13 @@ bool has_rank(const at::Tensor& tensor, std::size_t rank) {
   return tensor.defined() && !tensor.is_nested() && tensor.layout() == c10::kStrided && tensor.sizes().size() == rank;
 }
 
+bool is_confirmed(const ir::Trace& trace, std::span<const std::int64_t> symbols) {
+  using Values = std::span<const std::int64_t>;
+  return trace.confirmed.empty() ||
+         std::binary_search(trace.confirmed.begin(), trace.confirmed.end(), symbols,
+                            [](Values a, Values b) { return std::ranges::lexicographical_compare(a, b); });
+}
+
 }  // namespace
 
 RangeFit::RangeFit(const ir::Trace& trace, std::span<const at::Tensor> inputs) : symbols(trace.symbols.size()) {
@@ -49,7 +56,8 @@ RangeFit::RangeFit(const ir::Trace& trace, std::span<const at::Tensor> inputs) :
   if (!is_in_range) {
     kind = Kind::OutOfRange;
   } else {
-    kind = ir::failed_condition(trace, symbols) == nullptr ? Kind::Within : Kind::Excluded;
+    const bool holds = ir::failed_condition(trace, symbols) == nullptr && is_confirmed(trace, symbols);
+    kind = holds ? Kind::Within : Kind::Excluded;
   }
 }
 
@@ -83,7 +91,15 @@ std::string describe_misfit(const ir::GuardedTrace& guarded, std::span<const at:
   const ir::Trace& trace = guarded.trace;
   const RangeFit fit(trace, inputs);
   if (fit.kind == RangeFit::Kind::Excluded) {
-    return "its trace holds only where " + ir::spell(*ir::failed_condition(trace, fit.symbols), trace.symbols);
+    if (const ir::Expression* condition = ir::failed_condition(trace, fit.symbols)) {
+      return "its trace holds only where " + ir::spell(*condition, trace.symbols);
+    }
+    std::string sizes;
+    for (std::size_t s = 0; s < trace.symbols.size(); ++s) {
+      sizes += c10::str(s == 0 ? "" : " and ", trace.symbols[s].name, " = ", fit.symbols[s]);
+    }
+    return "its trace was not confirmed for " + sizes +
+           ". Make such a call before saving, or save with any_size=True (in C++, call declare_dynamic_sizes)";
   }
   if (fit.dimension < 0) return {};
   const ir::Expression& size = trace.sizes[trace.inputs[fit.input]][fit.dimension];

@@ -16,7 +16,7 @@ namespace kiln::runtime {
 struct RangeFit {
   enum class Kind : std::uint8_t {
     Within,
-    /// They are within the ranges, but one of the trace's conditions fails.
+    /// They are within the ranges, but one of the trace's conditions fails, or it was not confirmed for them.
     Excluded,
     OutOfRange,
     /// A rank or a fixed size differs, or sizes that are declared to go together do not.
@@ -44,7 +44,7 @@ std::vector<ir::InputSpec> wanted_specs(const ir::GuardedTrace& guarded, std::sp
 ir::InputSpec resized_spec(const ir::InputSpec& example, ir::Shape sizes);
 
 /// A clause that says why a trace with symbols does not take these sizes, or nothing where no one size is at fault. It
-/// does not quote them, so that it is the same for all that have the same fault.
+/// quotes only sizes that were not confirmed, so otherwise it is the same for all that have the same fault.
 std::string describe_misfit(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs);
 
 }  // namespace kiln::runtime

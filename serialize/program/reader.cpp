@@ -143,6 +143,12 @@ ir::Trace read_calls(const Field& field) {
     trace.sizes = field.member("sizes").each([](const Field& sizes) { return sizes.each(read_expression); });
     trace.conditions = field.member("conditions").each(read_expression);
   }
+  if (field.has("confirmed")) {
+    const Field confirmed = field.member("confirmed");
+    trace.confirmed = confirmed.each([](const Field& values) { return values.each(read_constant); });
+    // In memory, an empty list stands for the whole range.
+    if (trace.confirmed.empty()) confirmed.fail("should list some sizes");
+  }
   return trace;
 }
 

@@ -1,6 +1,7 @@
 #include "serialize/program/verify.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 #include <string>
 #include <utility>
@@ -45,9 +46,9 @@ void verify_symbols(const ir::Trace& trace) {
   check_limit(trace.symbols.size(), limits::kSymbols, "symbols in a trace");
   for (const ir::Symbol& symbol : trace.symbols) {
     check_limit(symbol.name.size(), limits::kNameBytes, "bytes in a symbol's name");
-    require(1 <= symbol.lowest && symbol.lowest <= symbol.example && symbol.example <= symbol.highest &&
+    require(0 <= symbol.lowest && symbol.lowest <= symbol.example && symbol.example <= symbol.highest &&
                 symbol.highest <= ir::Symbol::kNoLimit,
-            "a symbol's range is not one of positive sizes that holds its example");
+            "a symbol's range is not one of sizes that holds its example");
   }
   const auto verify_integers = [&](const std::vector<ir::Expression>& expressions) {
     for (const ir::Expression& expression : expressions) {
@@ -71,6 +72,20 @@ void verify_symbols(const ir::Trace& trace) {
   require(std::ranges::find(is_given, false) == is_given.end(), "no input's size gives the value of a symbol");
   require(std::set(trace.inputs.begin(), trace.inputs.end()).size() == trace.inputs.size(),
           "a trace with symbols takes one tensor twice");
+}
+
+void verify_confirmed(const ir::Trace& trace) {
+  check_limit(trace.confirmed.size(), limits::kConfirmedSizes, "confirmed sizes in a trace");
+  require(trace.confirmed.empty() || !trace.symbols.empty(), "a trace without symbols lists confirmed sizes");
+  const auto is_in_range = [](std::int64_t value, const ir::Symbol& symbol) {
+    return symbol.lowest <= value && value <= symbol.highest;
+  };
+  for (const std::vector<std::int64_t>& values : trace.confirmed) {
+    require(std::ranges::equal(values, trace.symbols, is_in_range),
+            "a confirmed size does not give each symbol one value within its range");
+  }
+  require(std::ranges::adjacent_find(trace.confirmed, std::greater_equal()) == trace.confirmed.end(),
+          "a trace's confirmed sizes are not in ascending order");
 }
 
 void verify_example(const ir::GuardedTrace& guarded) {
@@ -180,6 +195,7 @@ void verify_table(const std::vector<TableEntry>& table) {
 void verify(const ir::Trace& trace, std::size_t table_size) {
   verify_values(trace, table_size);
   if (!trace.symbols.empty()) verify_symbols(trace);
+  verify_confirmed(trace);
 }
 
 void verify(const State& state) {

@@ -123,6 +123,7 @@ json write_trace(const std::shared_ptr<const ir::GuardedTrace>& guarded) {
   if (!trace.symbols.empty()) {
     object["sizes"] = write_each(trace.sizes, write_expressions);
     object["conditions"] = write_expressions(trace.conditions);
+    if (!trace.confirmed.empty()) object["confirmed"] = trace.confirmed;
   }
   return object;
 }

@@ -38,6 +38,7 @@ inline constexpr std::size_t kProgramValues = 4'000'000;
 inline constexpr std::size_t kProgramDepth = 128;
 /// Of one trace.
 inline constexpr std::size_t kSymbols = 64;
+inline constexpr std::size_t kConfirmedSizes = 262'144;
 /// Over all the traces of a file.
 inline constexpr std::size_t kNodes = 250'000;
 inline constexpr std::size_t kValues = 1'000'000;

@@ -348,6 +348,25 @@ def test_a_file_whose_sizes_are_right_at_the_first_call_alone_gives_no_wrong_res
             assert_close(bare(x), spread(x))
 
 
+def test_a_file_serves_and_warms_up_only_the_sizes_that_it_lists_as_confirmed():
+    fast = kiln.compile(torch.sin, example_inputs=torch.randn(3, 4), dynamic_shapes=({0: BATCH, 1: LENGTH},))
+    contents = torch.load(saved(fast))
+    program = json.loads(contents["program"])
+    confirmed = [[1, 7], [2, 9], [5, 6]]
+    program["traces"][0]["confirmed"] = confirmed
+    bare = kiln.load(saved(contents | {"program": json.dumps(program)}, torch.save))
+    assert "for 3 confirmed sizes with batch from 1 to 5, length from 6 to 9" in kiln.explain(bare).signatures[0]
+    kiln.warm_up(bare)
+    assert kiln.explain(bare).compilations == 2
+    for x in map(torch.randn, confirmed):
+        with compiled_calls(bare):
+            assert_close(bare(x), x.sin())
+    assert kiln.explain(bare).compilations == 2
+    with pytest.raises(kiln.InputMismatch, match=r"not confirmed for batch = 2 and length = 6.*any_size=True"):
+        bare(torch.randn(2, 6))
+    assert torch.load(saved(bare))["kiln_format"] == 2
+
+
 def test_a_file_that_needs_a_plan_for_each_size_stops_compiling_sizes_that_do_not_come_again():
     def scaled(x):
         return x * x.shape[0] ** -0.5

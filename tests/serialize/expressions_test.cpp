@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
 #include "tests/serialize/samples.h"
 
@@ -76,7 +77,7 @@ TEST(Expressions, MalformedOnesAreRefusedWithTheirCause) {
       {condition, R"({"floor":[1,2]})", "wrong number of operands"},
       {condition, R"({"cosine":[1]})", "upgrade"},
       {condition, repeated(R"({"floor":[)", 100) + "1" + repeated("]}", 100), "levels of nesting"},
-      {R"("lowest":1)", R"("lowest":0)", "range"},
+      {R"("lowest":1)", R"("lowest":-1)", "range"},
       {R"("highest":64)", R"("highest":1)", "range"},
       {R"("highest":64)", R"("highest":4000000000)", "range"},
       {R"("example":2)", R"("example":4)", "not those of its symbols' examples"},
@@ -90,6 +91,44 @@ TEST(Expressions, MalformedOnesAreRefusedWithTheirCause) {
       {R"("keys":["x"])", R"("keys":[{"symbol":0}])", "only a constant"},
   };
   for (const auto& [from, to, message] : edits) EXPECT_TRUE(fails_saying(message, [&] { load_with(from, to); })) << to;
+}
+
+TEST(Expressions, ConfirmedSizesAndARangeFromZeroAreSavedInFormat2) {
+  EXPECT_EQ(format_of(sample_state(trace_with_symbols())), 1);
+  ir::GuardedTrace from_zero = trace_with_symbols();
+  from_zero.trace.symbols[0].lowest = 0;
+  ir::GuardedTrace confirmed = trace_with_symbols();
+  confirmed.trace.symbols[0].highest = ir::Symbol::kNoLimit;
+  for (std::int64_t rows = 1; rows <= 65'536; ++rows) confirmed.trace.confirmed.push_back({2 * rows});
+  for (const ir::GuardedTrace& guarded : {from_zero, confirmed}) {
+    EXPECT_EQ(format_of(sample_state(guarded)), 2);
+    EXPECT_TRUE(*load_bytes(bytes_of(sample_state(guarded))).traces.at(0) == guarded);
+  }
+  ir::GuardedTrace fewer = confirmed;
+  fewer.trace.confirmed.pop_back();
+  EXPECT_FALSE(ir::identical(fewer, confirmed));
+}
+
+TEST(Expressions, MalformedConfirmedSizesAreRefusedWithTheirCause) {
+  const std::vector<std::array<std::string, 2>> lists = {
+      {"[]", "should list some sizes"},
+      {"[2]", "should be a list"},
+      {"[[2.5]]", "should be an integer"},
+      {"[[]]", "one value within its range"},
+      {"[[2,2]]", "one value within its range"},
+      {"[[0]]", "one value within its range"},
+      {"[[65]]", "one value within its range"},
+      {"[[4],[2]]", "ascending order"},
+      {"[[2],[2]]", "ascending order"},
+      {"[" + repeated("[2],", 262'144) + "[2]]", "confirmed sizes in a trace"},
+  };
+  for (const auto& [list, message] : lists) {
+    const std::string edited = R"("confirmed":)" + list + R"(,"conditions")";
+    EXPECT_TRUE(fails_saying(message, [&] { load_with(R"("conditions")", edited); })) << message;
+  }
+  ir::GuardedTrace plain = sample_trace();
+  plain.trace.confirmed = {{}};
+  EXPECT_TRUE(fails_saying("without symbols", [&] { to_contents(sample_state(plain)); }));
 }
 
 }  // namespace
