@@ -158,6 +158,8 @@ Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
       return counter(instr, slot);
     case Kind::Constant:
       return constant_of(b_, instr.dtype, instr.value);
+    case Kind::Parameter:
+      return parameters_.number(instr.number);
     case Kind::Index:
       return index_value(instr.index, slot);
     case Kind::Quotient:

@@ -15,6 +15,12 @@ Parameters::Parameters(Builder& builder, const lower::Kernel& kernel, llvm::Valu
   };
   for (std::int64_t i = 0; i < count; ++i) buffers_.push_back(load(b_.getPtrTy(), i));
   for (std::int64_t i = 0; i < std::ssize(sizes_); ++i) values_.push_back(load(b_.getInt64Ty(), count + i));
+  for (const lower::Instr& instr : kernel.body) {
+    if (instr.kind != lower::Instr::Kind::Parameter) continue;
+    llvm::Type* type = type_of(b_, instr.dtype);
+    llvm::Value* bits = load(b_.getInt64Ty(), count + std::ssize(sizes_) + instr.number);
+    numbers_.push_back(b_.CreateBitCast(b_.CreateTrunc(bits, b_.getIntNTy(type->getScalarSizeInBits())), type));
+  }
 }
 
 llvm::Value* Parameters::value_of(ir::Size size) const {

@@ -7,7 +7,7 @@
 
 namespace kiln::codegen {
 
-/// A kernel's buffers and variable sizes, loaded once as it begins.
+/// A kernel's buffers, variable sizes and numbers, loaded once as it begins.
 ///
 /// Kernels are emitted on several threads, and may serve other formulas than those that they were lowered with. So the
 /// generator never computes with a formula: it computes with these values.
@@ -16,6 +16,7 @@ class Parameters {
   Parameters(Builder& builder, const lower::Kernel& kernel, llvm::Value* array);
 
   [[nodiscard]] llvm::Value* buffer(std::int64_t number) const { return buffers_[number]; }
+  [[nodiscard]] llvm::Value* number(std::int64_t which) const { return numbers_[which]; }
   [[nodiscard]] llvm::Value* value_of(ir::Size size) const;
   [[nodiscard]] bool sizes_vary() const { return !sizes_.empty(); }
 
@@ -24,6 +25,7 @@ class Parameters {
   ir::Sizes sizes_;
   std::vector<llvm::Value*> buffers_;
   std::vector<llvm::Value*> values_;
+  std::vector<llvm::Value*> numbers_;
 };
 
 }  // namespace kiln::codegen

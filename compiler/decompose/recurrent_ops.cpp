@@ -1,19 +1,16 @@
 #include <algorithm>
 #include <span>
-#include <utility>
 
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
+#include "compiler/decompose/packed_sequences.h"
 
 namespace kiln::decompose {
 namespace {
 
-/// Every time step becomes steps of the plan. Past this many, compiling them would take longer than it saves.
-constexpr std::int64_t kMostTimeSteps = 4096;
-
 /// The hidden state, and for an LSTM the cell state after it.
 using CellState = std::vector<Value>;
-using Cell = ir::TimeStep::Cell;
+using Cell = ir::Recurrence::Cell;
 
 Value gate(Value gates, std::int64_t index, const CellState& state) {
   const Size width = state.back().size(-1);
@@ -60,47 +57,71 @@ Decomposition one_step(Cell cell) {
   };
 }
 
-/// Runs one layer in one direction over `inputs`, [time, batch, features], and leaves its last state in `state`.
-/// `weights` are the input's and the hidden state's, and then their biases, if any.
-Value scan(Cell cell, std::span<const Value> weights, Value inputs, bool backwards, CellState& state) {
+/// What one layer gives in one direction.
+struct Sweep {
+  /// The hidden states, laid out as the inputs are.
+  Value outputs;
+  /// [parts, batch, units].
+  Value last_state;
+};
+
+/// `inputs` are [steps, batch, features], or else `packed`. `weights` are the input's and the hidden state's, and then
+/// their biases, if any.
+Sweep sweep(Cell cell, std::span<const Value> weights, Value inputs, const std::optional<PackedSequences>& packed,
+            Value initial, bool backwards) {
   const bool has_biases = weights.size() > 2;
   // The inputs' share of every step is one product.
   const Value projected = linear(inputs, weights[0], has_biases ? std::optional(weights[2]) : std::nullopt);
-  const std::int64_t steps = inputs.size(0).fixed();
-  std::vector<Value> outputs(steps, inputs);
-  for (std::int64_t i = 0; i < steps; ++i) {
-    const std::int64_t time = backwards ? steps - 1 - i : i;
-    std::vector<Value> operands = state;
-    operands.insert(operands.end(), {select(projected, 0, time), weights[1]});
-    if (has_biases) operands.push_back(weights[3]);
-    support_only(std::ranges::count(operands, inputs.dtype(), &Value::dtype) == std::ssize(operands));
-    state = parts_along(make(ir::TimeStep{cell}, {state.size(), inputs.size(1), state[0].size(1)}, operands), 0);
-    outputs[time] = unsqueeze(state[0], 0);
+  const Value bias = has_biases ? weights[3] : constant(inputs.graph(), 0.0, inputs.dtype(), {projected.size(-1)});
+  std::vector<Value> operands{initial, projected, weights[1], bias};
+  support_only(std::ranges::count(operands, inputs.dtype(), &Value::dtype) == std::ssize(operands));
+  const Size steps = packed ? packed->batch_sizes().count() : inputs.size(0);
+  Sizes shape = initial.shape();
+  shape.insert(shape.begin(), steps + 1);
+
+  if (packed) {
+    operands.insert(operands.end(), {packed->rows_by_step(backwards), packed->batch_sizes()});
+    const Value states = make(ir::Recurrence{cell}, shape, operands);
+    return {packed->after_each_row(select(states, 1, 0), backwards), packed->after_each_sequence(states)};
   }
-  return concat(outputs, 0);
+  const Value states = make(ir::Recurrence{cell, backwards}, shape, operands);
+  return {slice(select(states, 1, 0), 0, backwards ? steps : 1, steps, backwards ? -1 : 1), select(states, 0, steps)};
 }
 
 Decomposition all_steps(Cell cell) {
   return [cell](OpCall& c) {
     support_only(!c.flag("train") || c.real("dropout") == 0);
     const std::int64_t directions = c.flag("bidirectional") ? 2 : 1;
-    const std::int64_t scans = c.integer("num_layers") * directions;
-    const std::int64_t per_scan = c.flag("has_biases") ? 4 : 2;
+    const std::int64_t sweeps = c.integer("num_layers") * directions;
+    const std::int64_t per_sweep = c.flag("has_biases") ? 4 : 2;
     const std::vector<Value> parameters = c.tensors("params");
-    Value sequence = c.flag("batch_first") ? transpose(c.tensor("input"), 0, 1) : c.tensor("input");
-    // An LSTM with projections has more parameters.
-    support_only(std::ssize(parameters) == scans * per_scan && scans * sequence.size(0) <= kMostTimeSteps);
-
     const CellState initial = initial_state(c);
+    Value sequence = c.tensor(c.has("batch_sizes") ? "data" : "input");
+    if (c.flag("batch_first")) sequence = transpose(sequence, 0, 1);
+    // An LSTM with projections has more parameters.
+    support_only(std::ssize(parameters) == sweeps * per_sweep && !initial.empty());
+    const Sizes state_shape{sweeps, c.has("batch_sizes") ? initial[0].size(1) : sequence.size(1),
+                            parameters[1].size(1)};
+    support_only(sequence.rank() == (c.has("batch_sizes") ? 2 : 3) && std::ranges::all_of(initial, [&](Value part) {
+                   return part.dtype() == sequence.dtype() && agree(part.shape(), state_shape);
+                 }));
+    std::optional<PackedSequences> packed;
+    if (c.has("batch_sizes")) packed.emplace(c, sequence.size(0), state_shape[1]);
+
     std::vector<std::vector<Value>> last_states(initial.size());
     std::vector<Value> layer_outputs;
-    for (std::int64_t i = 0; i < scans; ++i) {
-      const auto weights = std::span(parameters).subspan(i * per_scan, per_scan);
+    for (std::int64_t i = 0; i < sweeps; ++i) {
       CellState state;
-      for (const Value& all_layers : initial) state.push_back(select(all_layers, 0, i));
-      layer_outputs.push_back(scan(cell, weights, sequence, i % directions == 1, state));
-      for (std::size_t part = 0; part < state.size(); ++part) last_states[part].push_back(unsqueeze(state[part], 0));
-      if (std::ssize(layer_outputs) == directions) sequence = concat(std::exchange(layer_outputs, {}), 2);
+      for (const Value& all_layers : initial)
+        state.push_back(reshape(slice(all_layers, 0, i, 1), {1, state_shape[1], state_shape[2]}));
+      const auto [outputs, last] = sweep(cell, std::span(parameters).subspan(i * per_sweep, per_sweep), sequence,
+                                         packed, concat(state, 0), i % directions == 1);
+      layer_outputs.push_back(outputs);
+      for (std::size_t part = 0; part < state.size(); ++part) last_states[part].push_back(slice(last, 0, part, 1));
+      if (std::ssize(layer_outputs) < directions) continue;
+      // A loop keeps its states in an order that suits only itself.
+      sequence = directions == 1 ? stored(outputs) : concat(layer_outputs, -1);
+      layer_outputs.clear();
     }
     std::vector<Value> results{c.flag("batch_first") ? transpose(sequence, 0, 1) : sequence};
     for (const auto& part : last_states) results.push_back(concat(part, 0));

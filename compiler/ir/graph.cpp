@@ -1,5 +1,6 @@
 #include "compiler/ir/graph.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace kiln::ir {
@@ -46,6 +47,22 @@ std::vector<NodeId> find_conditions(const Graph& graph) {
     }
   }
   return conditions;
+}
+
+std::vector<bool> find_repeated(const Graph& graph) {
+  std::vector<bool> repeated(graph.size());
+  bool is_in_loop = false;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.is<Carried, Scan>()) {
+      repeated[id] = is_in_loop = node.is<Carried>();
+    } else {
+      // A strip is one step, so all of it is repeated or none.
+      repeated[id] = (is_in_loop && node.strip.number != 0) ||
+                     std::ranges::any_of(node.operands, [&](NodeId operand) { return repeated[operand]; });
+    }
+  }
+  return repeated;
 }
 
 }  // namespace kiln::ir

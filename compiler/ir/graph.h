@@ -96,6 +96,23 @@ struct Guard {
   bool fault = false;
 };
 
+// Loops. The nodes that depend on a `Carried` are computed once for each turn, and lie between it and its `Scan`. Loops
+// do not nest.
+
+/// A loop's state as a turn begins. In the first turn that is the operand.
+struct Carried {
+  Size turns;
+};
+/// The first operand's row for this turn of the loop whose `Carried` is the second.
+struct Turn {
+  /// The first turn takes the last row.
+  bool backwards = false;
+};
+/// Ends the loop of its first operand. The second, an `Assemble` of one piece, is the next turn's state. The result is
+/// all the states, [turns + 1, ...], from the initial one on. A third operand says for each turn how many of the
+/// state's rows are needed, which leaves the later ones unspecified.
+struct Scan {};
+
 // Layers: ops whose best form depends on the CPU. They stay whole until `expand_layers` turns them into primitives.
 
 /// An image, [batch, spatial..., channels], by filters, [out, in, window...]. The result is channels-last too. A third
@@ -114,16 +131,21 @@ struct Attention {
   bool causal = false;
 };
 class Value;
-/// A recurrent layer's next state, [parts, batch, units]. The operands are the parts of the last state, the input's
-/// share of the gates, the hidden state's weights, and perhaps their bias.
-struct TimeStep {
+/// All the states of a recurrent layer in one direction, [steps + 1, parts, batch, units]. The operands are the initial
+/// state, the inputs' share of the gates as [steps, batch, gates], and the hidden state's weights and bias.
+///
+/// Where the sequences differ in length, the inputs' share is a list of rows. A fifth operand, [steps, batch], then
+/// picks from these, and a sixth says for each step how many sequences still run. The others' states are unspecified.
+struct Recurrence {
   /// Works unit by unit, on any leading dimensions. The parts of its result are along dimension 1.
   using Cell = Value (*)(Value from_input, Value from_hidden, const std::vector<Value>& state);
   Cell cell = nullptr;
+  bool backwards = false;
 };
 
-using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble,
-                        Update, Repair, Reinterpret, Aten, AtenResult, Guard, Convolution, Attention, TimeStep>;
+using Op =
+    std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble, Update,
+                 Repair, Reinterpret, Aten, AtenResult, Guard, Carried, Turn, Scan, Convolution, Attention, Recurrence>;
 
 /// Nodes that a thread had better take through together, piece by piece, than compute one after another. Each falls
 /// into `tasks` equal runs of elements, of which the runs with one number need only each other. What nothing else uses
@@ -203,6 +225,9 @@ class StripScope {
 
 /// For each node, the condition of a `Repair` without which nothing needs it, if that comes before it; or -1.
 std::vector<NodeId> find_conditions(const Graph& graph);
+
+/// For each node, whether it has a value for each turn of a loop.
+std::vector<bool> find_repeated(const Graph& graph);
 
 /// Throws `InternalError` where a node breaks its primitive's rules. Above all, no index leaves its operand.
 void verify(const Graph& graph);

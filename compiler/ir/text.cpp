@@ -48,9 +48,12 @@ std::string op_text(const Op& any) {
                         [](const Aten& op) { return "aten " + to_string(op.node); },
                         [](const AtenResult& op) { return "result " + to_string(op.storage); },
                         [](const Guard& op) { return (op.fault ? "check " : "guard ") + to_string(op.node); },
+                        [](const Carried& op) { return "carried for " + to_text(op.turns) + " turns"; },
+                        [](const Turn& op) { return std::string(op.backwards ? "turn from the end" : "turn"); },
+                        [](const Scan&) { return std::string("scan"); },
                         [](const Convolution&) { return std::string("convolution"); },
                         [](const Attention&) { return std::string("attention"); },
-                        [](const TimeStep&) { return std::string("time step"); },
+                        [](const Recurrence&) { return std::string("recurrence"); },
                     },
                     any);
 }

@@ -42,6 +42,46 @@ bool gather_is_valid(const Graph& graph, const Node& node, const Gather& gather)
   return source.dtype == node.dtype && stays_within(reach, source.count());
 }
 
+/// Whether `rows` holds `count` arrays like `row`.
+bool has_rows(const Node& rows, Size count, const Node& row) {
+  return rows.dtype == row.dtype && rows.count() == count * row.count();
+}
+
+bool scan_is_valid(const Graph& graph, const Node& node) {
+  if (node.operands.size() < 2 || node.operands.size() > 3 || !graph[node.operands[0]].is<Carried>()) return false;
+  const Node& state = graph[node.operands[0]];
+  const Node& next = graph[node.operands[1]];
+  const Size turns = state.as<Carried>()->turns;
+  const Node& needed = graph[node.operands.back()];
+  return next.is<Assemble>() && next.operands.size() == 1 && !graph[next.operands[0]].is<Constant>() &&
+         has_rows(next, 1, state) && has_rows(node, turns + 1, state) &&
+         (node.operands.size() == 2 ||
+          (needed.dtype == DType::Int64 && needed.count() == turns && !state.shape.empty() &&
+           !graph[graph.under_reshapes(node.operands[2])].is<View>()));
+}
+
+/// Only kernels can follow a buffer that moves from turn to turn.
+void verify_loops(const Graph& graph) {
+  const std::vector<bool> repeated = find_repeated(graph);
+  NodeId open = -1;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.is<Carried>()) {
+      check(open < 0, "loops nest");
+      open = id;
+    } else if (node.is<Scan>()) {
+      check(node.operands[0] == open && repeated[node.operands[1]] &&
+                (node.operands.size() == 2 || !repeated[node.operands[2]]),
+            "a scan does not end its loop");
+      open = -1;
+    } else if (repeated[id]) {
+      check(open >= 0 && !node.is<Aten, Guard, Update, Repair, Reinterpret>(), "a node cannot be repeated");
+      check(!node.is<Turn>() || !repeated[node.operands[0]], "the rows of a turn change within the loop");
+    }
+  }
+  check(open < 0, "a loop has no end");
+}
+
 bool is_valid(const Graph& graph, const Node& node) {
   const std::size_t arity = node.operands.size();
   const auto operand = [&](std::size_t i) -> const Node& { return graph[node.operands[i]]; };
@@ -106,6 +146,14 @@ bool is_valid(const Graph& graph, const Node& node) {
           },
           [&](const AtenResult&) { return arity == 1 && operand(0).is<Aten>(); },
           [&](const Guard&) { return arity == 1 && is_flag(node.operands[0]); },
+          [&](const Carried& op) {
+            return arity == 1 && op.turns >= 1 && is_piece(operand(0), Placement::row_major(node.shape));
+          },
+          [&](const Turn&) {
+            return arity == 2 && operand(1).is<Carried>() && is_storable(node.operands[0]) &&
+                   has_rows(operand(0), operand(1).as<Carried>()->turns, node);
+          },
+          [&](const Scan&) { return scan_is_valid(graph, node); },
           // A layer is verified as the primitives that it becomes.
           [&](const auto& /*layer*/) { return arity >= 2; },
       },
@@ -122,6 +170,7 @@ void verify(const Graph& graph) {
     if (!ordered || !is_valid(graph, node))
       throw InternalError("invalid node %" + std::to_string(id) + " = " + to_text(node));
   }
+  verify_loops(graph);
   for (const NodeId output : graph.outputs) {
     check(output >= 0 && output < graph.size(), "an output is not a node of the graph");
     check(!graph[graph.under_reshapes(output)].is<View>(), "an output is a view");

@@ -23,11 +23,14 @@ void for_each_buffer(Step& any, const Visit& visit) {
         visit(copy.from);
       },
   };
+  const auto in_step = [&](ComputeStep& step) {
+    if (step.condition >= 0) visit(step.condition);
+    if (step.needed_tasks >= 0) visit(step.needed_tasks);
+    for (auto& part : step.parts) std::visit(in_part, part);
+  };
   std::visit(ir::Overloaded{
-                 [&](ComputeStep& step) {
-                   if (step.condition >= 0) visit(step.condition);
-                   for (auto& part : step.parts) std::visit(in_part, part);
-                 },
+                 in_step,
+                 [&](LoopStep& loop) { std::ranges::for_each(loop.body, in_step); },
                  [&](AtenStep& step) {
                    for (auto& operand : step.operands) visit(operand.second);
                    for (auto& result : step.results) visit(result.second);

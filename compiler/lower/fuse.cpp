@@ -67,7 +67,7 @@ class Fuser {
           store(base);
       }
       if (!is_computed(node) && !node.is<ir::Constant, ir::Iota>()) store(id);
-      if (node.is<ir::Aten, ir::Guard, ir::Reinterpret>())
+      if (node.is<ir::Aten, ir::Guard, ir::Reinterpret, ir::Turn, ir::Scan>())
         std::ranges::for_each(node.operands, [&](NodeId x) { store(x); });
       if (node.is<ir::Repair>()) {
         store(node.operands[1]);
@@ -113,6 +113,8 @@ class Fuser {
       }
     } else if (node.is<ir::Update>() && node.operands.size() == 2) {
       add_kernel(id, node.operands[1], node.as<ir::Update>()->layout);
+    } else if (node.is<ir::Carried>()) {
+      add_kernel(id, node.operands[0], ir::Placement::row_major(node.shape));
     } else if (is_computed(node) || node.is<ir::Constant, ir::Iota>()) {
       add_kernel(id, id, ir::Placement::row_major(node.shape));
     }

@@ -40,6 +40,7 @@ struct Instr {
   enum class Kind : std::uint8_t {
     Counter,    ///< Of loop `number`.
     Constant,   ///< `value`.
+    Parameter,  ///< The call's own number `number`.
     Index,      ///< `index`, as a number.
     Quotient,   ///< `index`, which is not negative, over `divisor`.
     Remainder,  ///< What that division leaves.
@@ -104,7 +105,7 @@ struct Prefetch {
 };
 
 /// A loop nest that stores one value. Parameter 0 is the destination, and the other buffers are only read. After them
-/// come the values of its `variable_sizes`.
+/// come the values of its `variable_sizes`, and then the bits of its `Parameter` instructions.
 struct Kernel {
   std::vector<Instr> body;
   std::vector<Loop> loops;

@@ -63,6 +63,8 @@ class KernelPrinter {
         return write("counter L", instr.number);
       case Kind::Constant:
         return write(ir::to_text(instr.value));
+      case Kind::Parameter:
+        return write("parameter ", instr.number);
       case Kind::Index:
         return write(instr.index);
       case Kind::Quotient:

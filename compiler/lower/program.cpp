@@ -10,6 +10,7 @@
 #include "compiler/lower/fuse.h"
 #include "compiler/lower/parallel_steps.h"
 #include "compiler/lower/schedule.h"
+#include "compiler/lower/shared_kernels.h"
 #include "compiler/lower/strips.h"
 
 namespace kiln::lower {
@@ -26,6 +27,7 @@ class ProgramBuilder {
         target_(target),
         fusion_(fuse(graph, target)),
         conditions_(find_conditions(graph)),
+        repeated_(find_repeated(graph)),
         buffer_of_(graph.size(), -1),
         readers_(graph.size()) {
     for (const ir::NodeId output : graph.outputs) ++readers_[graph.under_views(output)];
@@ -34,6 +36,7 @@ class ProgramBuilder {
         for (const ir::NodeId input : draft.inputs) ++readers_[input];
         if (draft.condition >= 0) ++readers_[draft.condition];
       }
+      if (graph[id].is<ir::Scan>()) state_before_[graph[id].operands[1]] = graph[id].operands[0];
       if (!takes_buffers(graph[id])) continue;
       for (const ir::NodeId operand : graph[id].operands) ++readers_[graph.under_views(operand)];
     }
@@ -53,10 +56,16 @@ class ProgramBuilder {
   }
 
  private:
+  /// Where in its buffer a node lies in a loop's first turn, and how far it moves with each, in bytes.
+  struct Motion {
+    Size first;
+    Size per_turn;
+  };
+
   [[nodiscard]] BufferId buffer(ir::NodeId id) const { return buffer_of_[graph_.under_reshapes(id)]; }
 
   static bool takes_buffers(const ir::Node& node) {
-    return node.is<ir::Aten, ir::Guard, ir::Update, ir::Reinterpret>();
+    return node.is<ir::Aten, ir::Guard, ir::Update, ir::Reinterpret, ir::Turn, ir::Scan>();
   }
 
   BufferId add_buffer(Buffer buffer) {
@@ -71,7 +80,7 @@ class ProgramBuilder {
 
   void add_node(ir::NodeId id) {
     const ir::Node& node = graph_[id];
-    if (takes_buffers(node)) close_strip();
+    if (takes_buffers(node)) close_strip(node.is<ir::Scan>() ? needed_tasks(node) : -1);
     if (const auto* source = node.as<ir::Source>()) {
       buffer_of_[id] = add_buffer({Buffer::Kind::Source, node.bytes(), source->storage});
     } else if (const auto* folded = node.as<ir::Folded>()) {
@@ -89,10 +98,52 @@ class ProgramBuilder {
     } else if (const auto* result = node.as<ir::AtenResult>()) {
       buffer_of_[id] = result_buffer(std::get<AtenStep>(program_.steps[aten_step_of_.at(node.operands[0])]),
                                      result->storage, node.bytes());
+    } else if (node.is<ir::Carried, ir::Turn, ir::Scan>() || state_before_.contains(id)) {
+      add_loop_node(id);
     } else {
       buffer_of_[id] = add_buffer({Buffer::Kind::Scratch, node.bytes()});
       if (node.is<ir::Update>()) add_copy(buffer_of_[id], buffer(node.operands[0]));
       add_compute_step(id);
+    }
+  }
+
+  /// One buffer holds all of a loop's states. A turn reads one of them and writes the next, so none is ever copied.
+  void add_loop_node(ir::NodeId id) {
+    const ir::Node& node = graph_[id];
+    if (const auto* carried = node.as<ir::Carried>()) {
+      buffer_of_[id] = add_buffer({Buffer::Kind::Scratch, node.bytes() * (carried->turns + 1)});
+      add_compute_step(id);
+      close_strip();
+      motions_[id] = {0, node.bytes()};
+      loop_.turns = carried->turns;
+    } else if (const auto* turn = node.as<ir::Turn>()) {
+      buffer_of_[id] = buffer(node.operands[0]);
+      motions_[id] =
+          turn->backwards ? Motion{node.bytes() * (loop_.turns - 1), -node.bytes()} : Motion{0, node.bytes()};
+    } else if (node.is<ir::Scan>()) {
+      buffer_of_[id] = buffer(node.operands[0]);
+      program_.steps.emplace_back(std::exchange(loop_, {}));
+    } else {
+      buffer_of_[id] = buffer(state_before_.at(id));
+      motions_[id] = {node.bytes(), node.bytes()};
+      add_compute_step(id);
+    }
+  }
+
+  /// A scan's count of needed rows is one of tasks, if the open strip writes the next state with a task for each row.
+  [[nodiscard]] BufferId needed_tasks(const ir::Node& scan) const {
+    const ir::NodeId next = scan.operands[1];
+    const bool is_by_row = scan.operands.size() > 2 && writer_in_strip(next) != nullptr && is_written_by_task(next) &&
+                           writer_in_strip(next)->strip.tasks == graph_[scan.operands[0]].shape[0];
+    return is_by_row ? buffer(scan.operands[2]) : -1;
+  }
+
+  /// What a loop does not change comes before the loop, whose own step is added last.
+  void add_step(ir::NodeId owner, ComputeStep step) {
+    if (repeated_[owner] && !graph_[owner].is<ir::Carried>()) {
+      loop_.body.push_back(std::move(step));
+    } else {
+      program_.steps.emplace_back(std::move(step));
     }
   }
 
@@ -125,8 +176,11 @@ class ProgramBuilder {
       if (!waits && std::ranges::any_of(draft.inputs, is_in_strip)) close_strip();
       append(step, step_of(id, draft));
     }
-    if (!step.parts.empty())
-      (waits ? after_strip_ : program_.steps).push_back(only_if(conditions_[id], std::move(step)));
+    if (!step.parts.empty() && waits) {
+      after_strip_.push_back(only_if(conditions_[id], std::move(step)));
+    } else if (!step.parts.empty()) {
+      add_step(id, std::move(step));
+    }
     for (Draft& draft : fusion_.kernels[id]) {
       if (draft.strip.number == 0) continue;
       if (!continues_strip(draft)) close_strip();
@@ -178,7 +232,7 @@ class ProgramBuilder {
 
   /// A strip's step is held back until something needs it, so that what its later kernels read from outside comes
   /// first.
-  void close_strip() {
+  void close_strip(BufferId needed_tasks = -1) {
     if (strip_.empty()) return;
     for (const auto& [owner, writer] : strip_) {
       const auto reads = [id = owner](const StripKernel& other) {
@@ -187,9 +241,10 @@ class ProgramBuilder {
       if (std::ranges::count_if(strip_, reads) == readers_[owner] && is_written_by_task(owner))
         program_.buffers[buffer_of_[owner]] = {Buffer::Kind::Local, graph_[owner].bytes() / writer->strip.tasks};
     }
-    ComputeStep step{.is_strip = true};
+    ComputeStep step{.is_strip = true, .needed_tasks = needed_tasks};
+    const ir::NodeId last = strip_.back().owner;
     for (const auto& [owner, draft] : std::exchange(strip_, {})) append(step, step_of(owner, *draft));
-    program_.steps.emplace_back(std::move(step));
+    add_step(last, std::move(step));
   }
 
   ComputeStep step_of(ir::NodeId owner, Draft& draft) {
@@ -214,26 +269,31 @@ class ProgramBuilder {
     index = *local;
   }
 
+  [[nodiscard]] KernelCall::Argument argument(ir::NodeId id, Size element) const {
+    const Motion motion = motions_.contains(id) ? motions_.at(id) : Motion{};
+    return {buffer_of_[id], motion.first + element * ir::size_of(graph_[id].dtype), motion.per_turn};
+  }
+
   /// Moves constant offsets out of the kernel and into its arguments, so that more kernels come out the same.
   KernelCall call_of(ir::NodeId owner, Draft& draft) {
     Kernel& kernel = draft.kernel;
     KernelCall call{static_cast<std::int32_t>(program_.kernels.size()), kernel.tasks()};
     localize(draft, owner, kernel.destination);
     const Size written_from = std::exchange(kernel.destination.constant, 0);
-    call.arguments.push_back({buffer_of_[owner], written_from * ir::size_of(graph_[owner].dtype)});
+    call.arguments.push_back(argument(owner, written_from));
     for (const ir::NodeId input : draft.inputs) {
       const auto loads_input = [&](const Instr& instr) {
         return instr.kind == Instr::Kind::Load && instr.number == std::ssize(call.arguments);
       };
       const Size first = std::ranges::find_if(kernel.body, loads_input)->index.constant;
+      const Size bytes = motions_.contains(input) ? graph_[input].bytes() : program_.buffers[buffer_of_[input]].bytes;
       for (Instr& instr : kernel.body) {
         if (!loads_input(instr)) continue;
         localize(draft, input, instr.index);
-        instr.may_overread =
-            can_overread(kernel, instr.index, program_.buffers[buffer_of_[input]].bytes / ir::size_of(instr.dtype));
+        instr.may_overread = can_overread(kernel, instr.index, bytes / ir::size_of(instr.dtype));
         instr.index.constant -= first;
       }
-      call.arguments.push_back({buffer_of_[input], first * ir::size_of(graph_[input].dtype)});
+      call.arguments.push_back(argument(input, first));
     }
     call.sizes = variable_sizes(kernel);
     program_.kernels.push_back(std::move(kernel));
@@ -259,6 +319,7 @@ class ProgramBuilder {
   const ir::Target& target_;
   Fusion fusion_;
   std::vector<ir::NodeId> conditions_;
+  std::vector<bool> repeated_;
   std::vector<BufferId> buffer_of_;
   /// By node: how many kernels, steps and outputs read its buffer.
   std::vector<int> readers_;
@@ -266,6 +327,11 @@ class ProgramBuilder {
   std::vector<StripKernel> strip_;
   std::vector<Step> after_strip_;
   std::map<ir::NodeId, std::size_t> aten_step_of_;
+  /// For each loop's next state, its `Carried`.
+  std::map<ir::NodeId, ir::NodeId> state_before_;
+  std::map<ir::NodeId, Motion> motions_;
+  /// The loop whose step is still to be added.
+  LoopStep loop_;
   Program program_;
 };
 
@@ -275,6 +341,7 @@ Program lower(const ir::Graph& graph, const ir::Target& target) {
   Program program = ProgramBuilder(graph, target).build();
   elide_copies(program);
   merge_parallel_products(program);
+  share_kernels(program);
   reuse_buffers(program);
   return program;
 }
@@ -284,7 +351,10 @@ Program specialize(Program program, ir::SizeValues& sizes) {
   const ir::Overloaded settle_part{
       [&](KernelCall& call) {
         settle(call.tasks);
-        for (auto& argument : call.arguments) settle(argument.byte_offset);
+        for (auto& argument : call.arguments) {
+          settle(argument.byte_offset);
+          settle(argument.bytes_per_turn);
+        }
         std::ranges::for_each(call.sizes, settle);
       },
       [&](Fill& fill) {
@@ -295,14 +365,15 @@ Program specialize(Program program, ir::SizeValues& sizes) {
       [&](Copy& copy) { settle(copy.bytes); },
   };
   for (Buffer& buffer : program.buffers) settle(buffer.bytes);
-  for (Step& any : program.steps) {
-    auto* step = std::get_if<ComputeStep>(&any);
-    if (step == nullptr) continue;
-    for (auto& part : step->parts) std::visit(settle_part, part);
-    step->cycles *=
-        static_cast<double>(sizes(step->work)) / static_cast<double>(std::max<std::int64_t>(step->work.typical(), 1));
-    settle(step->work);
-    settle(step->flops);
+  for_each_compute_step(program, [&](ComputeStep& step) {
+    for (auto& part : step.parts) std::visit(settle_part, part);
+    step.cycles *=
+        static_cast<double>(sizes(step.work)) / static_cast<double>(std::max<std::int64_t>(step.work.typical(), 1));
+    settle(step.work);
+    settle(step.flops);
+  });
+  for (Step& step : program.steps) {
+    if (auto* loop = std::get_if<LoopStep>(&step)) settle(loop->turns);
   }
   reuse_buffers(program);
   return program;

@@ -33,12 +33,16 @@ struct KernelCall {
   struct Argument {
     BufferId buffer = 0;
     Size byte_offset;
+    /// How far it moves with each turn of a loop.
+    Size bytes_per_turn;
   };
   std::int32_t kernel = 0;
   Size tasks = 1;
   std::vector<Argument> arguments;
   /// The kernel's `variable_sizes`.
   ir::Sizes sizes;
+  /// The bits of its `Parameter` instructions.
+  std::vector<std::int64_t> numbers;
 };
 
 /// Writes one value to runs of elements. `layout` has three dimensions, and the last has stride 1.
@@ -65,9 +69,17 @@ struct ComputeStep {
   bool is_strip = false;
   /// A buffer of one bool, without which the step is skipped; or -1.
   BufferId condition = -1;
+  /// For a strip in a loop: a buffer that says for each turn how many of the first tasks are needed; or -1.
+  BufferId needed_tasks = -1;
   /// For profiles: the floating-point operations of its contractions, and the trace's nodes that it computes.
   Size flops;
   std::vector<std::int32_t> origins;
+};
+
+/// Steps that are run several times over. Their cycles and flops are those of one turn.
+struct LoopStep {
+  Size turns;
+  std::vector<ComputeStep> body;
 };
 
 struct AtenStep {
@@ -84,7 +96,7 @@ struct GuardStep {
   BufferId condition = 0;
 };
 
-using Step = std::variant<ComputeStep, AtenStep, GuardStep>;
+using Step = std::variant<ComputeStep, LoopStep, AtenStep, GuardStep>;
 
 /// A graph as a flat list of steps over buffers.
 struct Program {
@@ -97,6 +109,17 @@ struct Program {
   /// What each thread needs beside that.
   std::int64_t local_bytes = 0;
 };
+
+/// Calls `visit(ComputeStep&)` for each, those in loops included.
+template <typename Visit>
+void for_each_compute_step(Program& program, const Visit& visit) {
+  for (Step& any : program.steps) {
+    if (auto* step = std::get_if<ComputeStep>(&any)) visit(*step);
+    if (auto* loop = std::get_if<LoopStep>(&any)) {
+      for (ComputeStep& step : loop->body) visit(step);
+    }
+  }
+}
 
 Program lower(const ir::Graph& graph, const ir::Target& target);
 

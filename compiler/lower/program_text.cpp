@@ -22,18 +22,31 @@ std::string to_text(const Program& program) {
   const ir::Overloaded print_part{
       [&](const KernelCall& call) {
         text += "kernel";
-        for (const auto& argument : call.arguments) text += name(argument.buffer) + "+" + to_text(argument.byte_offset);
+        for (const auto& argument : call.arguments) {
+          text += name(argument.buffer) + "+" + to_text(argument.byte_offset);
+          if (argument.bytes_per_turn != 0) text += "+turn*(" + to_text(argument.bytes_per_turn) + ")";
+        }
         for (const Size size : call.sizes) text += " $=" + to_text(size);
+        for (const std::int64_t bits : call.numbers) text += " bits=" + std::to_string(bits);
         text += "\n" + to_text(program.kernels[call.kernel]);
       },
       [&](const Fill& fill) { text += "fill" + name(fill.buffer) + " " + ir::to_text(fill.layout) + "\n"; },
       [&](const Copy& copy) { text += "copy" + name(copy.to) + name(copy.from) + "\n"; },
   };
+  const auto print_compute = [&](const ComputeStep& step) {
+    if (step.condition >= 0) text += "if" + name(step.condition) + " ";
+    if (step.needed_tasks >= 0) text += "tasks below" + name(step.needed_tasks) + " of ";
+    if (step.is_strip) text += "strip of\n";
+    for (const auto& part : step.parts) std::visit(print_part, part);
+  };
   const ir::Overloaded print_step{
-      [&](const ComputeStep& step) {
-        if (step.condition >= 0) text += "if" + name(step.condition) + " ";
-        if (step.is_strip) text += "strip of\n";
-        for (const auto& part : step.parts) std::visit(print_part, part);
+      print_compute,
+      [&](const LoopStep& loop) {
+        text += "loop of " + to_text(loop.turns) + " turns\n";
+        for (const ComputeStep& step : loop.body) {
+          text += "in each turn: ";
+          print_compute(step);
+        }
       },
       [&](const AtenStep& step) {
         text += "aten " + std::to_string(step.node);

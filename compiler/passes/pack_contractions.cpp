@@ -104,9 +104,12 @@ Value contraction(Value a, Value b, bool b_is_weight, const ir::Target& target) 
 
 ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target) {
   const std::vector<bool> foldable = find_foldable(graph);
+  const std::vector<bool> repeated = find_repeated(graph);
   return rewrite(graph, [&](ir::Graph& result, ir::Node node, ir::NodeId id) {
     if (!node.is<ir::MatMul>()) return result.add(std::move(node));
-    const bool b_is_weight = foldable[graph.under_views(graph[id].operands[1])];
+    const ir::NodeId right = graph.under_views(graph[id].operands[1]);
+    // What every turn of a loop multiplies by is packed once, before the loop.
+    const bool b_is_weight = foldable[right] || (repeated[id] && !repeated[right]);
     const Value a(result, node.operands[0]);
     const Value b(result, node.operands[1]);
     const std::int64_t parts = b_is_weight && node.strip.number == 0 ? depth_parts(a, b, target) : 1;

@@ -15,7 +15,7 @@ struct Tuning {
   bool batch_varies = false;
 };
 
-/// Turns each convolution, attention and recurrent time step into the primitives that suit the target best.
+/// Turns each convolution, attention and recurrent layer into the primitives that suit the target best.
 ir::Graph expand_layers(ir::Graph graph, const Tuning& tuning);
 
 /// Drops the nodes that no output and no effect needs.

@@ -42,7 +42,7 @@ std::vector<bool> find_foldable(const ir::Graph& graph) {
     } else {
       const bool written_by_aten = node.is<ir::Update>() && node.operands.size() == 1;
       const bool impure =
-          node.is<ir::Guard>() || written_by_aten || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
+          node.is<ir::Guard, ir::Carried>() || written_by_aten || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
       foldable[id] = !impure && node.strip.number == 0 && conditions[id] < 0 && has_constant_sizes(node) &&
                      std::ranges::all_of(node.operands, [&](ir::NodeId operand) { return foldable[operand]; });
     }

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -16,6 +17,8 @@ using BufferKind = lower::Buffer::Kind;
 
 /// A run can be interrupted only between regions.
 constexpr double kLongestRegionCycles = 1e8;
+/// What a step costs beside its kernels' own work.
+constexpr double kCyclesToCallAStep = 100;
 
 std::string step_label(const ir::Trace& trace, const std::vector<std::int32_t>& origins) {
   std::string label;
@@ -59,15 +62,34 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
   for (const lower::BufferId output : program.outputs) output_slots_.push_back(slots[output]);
 
   double region_cycles = 0;
+  const auto region_for = [&](double cycles) -> Region& {
+    if (steps_.empty() || !std::holds_alternative<Region>(steps_.back()) || region_cycles > kLongestRegionCycles) {
+      steps_.emplace_back(Region());
+      region_cycles = 0;
+    }
+    region_cycles += cycles;
+    return std::get<Region>(steps_.back());
+  };
+  const auto info_of = [&](const lower::ComputeStep& step) {
+    return StepInfo{step_label(recording.trace, step.origins), true, static_cast<double>(step.flops.fixed())};
+  };
   for (lower::Step& step : program.steps) {
     if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
-      if (steps_.empty() || !std::holds_alternative<Region>(steps_.back()) || region_cycles > kLongestRegionCycles) {
-        steps_.emplace_back(Region());
-        region_cycles = 0;
+      StepInfo info = info_of(*compute);
+      region_for(compute->cycles).add(std::move(*compute), std::move(info));
+    } else if (auto* loop = std::get_if<lower::LoopStep>(&step)) {
+      std::vector<StepInfo> infos;
+      double turn_cycles = 0;
+      for (const lower::ComputeStep& inner : loop->body) {
+        infos.push_back(info_of(inner));
+        turn_cycles += inner.cycles + kCyclesToCallAStep;
       }
-      region_cycles += compute->cycles;
-      StepInfo info{step_label(recording.trace, compute->origins), true, static_cast<double>(compute->flops.fixed())};
-      std::get<Region>(steps_.back()).add(std::move(*compute), std::move(info));
+      const std::int64_t turns = loop->turns.fixed();
+      const auto at_a_time = static_cast<std::int64_t>(std::max(kLongestRegionCycles / turn_cycles, 1.0));
+      Region& region = turns <= at_a_time
+                           ? region_for(turn_cycles * static_cast<double>(turns))
+                           : std::get<LongLoop>(steps_.emplace_back(LongLoop{{}, turns, at_a_time})).region;
+      region.add(std::move(*loop), std::move(infos));
     } else if (const auto* aten = std::get_if<lower::AtenStep>(&step)) {
       steps_.emplace_back(LabelledAtenStep{{*aten, recording, slots}, {recording.trace.nodes[aten->node].op}});
     } else {
@@ -124,6 +146,11 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
     if (call.between_steps && &step != &steps_.front()) call.between_steps();
     if (const auto* region = std::get_if<Region>(&step)) {
       region->run(frame, code_, call.threads);
+    } else if (const auto* loop = std::get_if<LongLoop>(&step)) {
+      for (std::int64_t turn = 0; turn < loop->turns; turn += loop->turns_at_a_time) {
+        if (call.between_steps && turn > 0) call.between_steps();
+        loop->region.run(frame, code_, call.threads, {turn, turn + loop->turns_at_a_time});
+      }
     } else if (const auto* aten = std::get_if<LabelledAtenStep>(&step)) {
       const ThreadLimit limit(call.threads);
       Stopwatch watch(StepProfiler::current());

@@ -55,6 +55,12 @@ class Executable {
     AtenStepRunner runner;
     StepInfo info;
   };
+  /// A loop that is too long to be run without a chance to interrupt it.
+  struct LongLoop {
+    Region region;
+    std::int64_t turns = 0;
+    std::int64_t turns_at_a_time = 1;
+  };
   struct Binding {
     lower::Buffer buffer;
     Anchor anchor;
@@ -66,7 +72,7 @@ class Executable {
 
   std::vector<codegen::MachineCode> code_;
   std::vector<Binding> bindings_;
-  std::vector<std::variant<Region, LabelledAtenStep, lower::GuardStep>> steps_;
+  std::vector<std::variant<Region, LongLoop, LabelledAtenStep, lower::GuardStep>> steps_;
   std::vector<std::int32_t> output_slots_;
   std::int32_t slot_count_ = 0;
   std::int64_t arena_bytes_;

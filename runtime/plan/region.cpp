@@ -8,6 +8,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "compiler/ir/overloaded.h"
 #include "runtime/plan/teamwork.h"
@@ -73,30 +74,34 @@ void run_fill(const lower::Fill& fill, char* data, Share share) {
 }
 
 void run_kernel(const lower::KernelCall& call, const Frame& frame, std::span<const codegen::MachineCode> code,
-                std::int64_t begin, std::int64_t end, std::int64_t thread) {
+                std::int64_t begin, std::int64_t end, std::int64_t turn, std::int64_t thread) {
   c10::SmallVector<codegen::Parameter, 32> parameters;
   for (const auto& argument : call.arguments) {
     char* data = frame.data[argument.buffer];
     if (thread > 0 && data >= frame.locals && data < frame.locals + frame.local_bytes)
       data += thread * frame.local_bytes;
-    parameters.push_back({.buffer = data + argument.byte_offset.example()});
+    parameters.push_back({.buffer = data + argument.byte_offset.example() + turn * argument.bytes_per_turn.example()});
   }
   for (const ir::Size size : call.sizes) parameters.push_back({.size = size.example()});
+  for (const std::int64_t bits : call.numbers) parameters.push_back({.size = bits});
   (*code[call.kernel])(parameters.data(), begin, end);
 }
 
 void run_share(const lower::ComputeStep& step, const Frame& frame, std::span<const codegen::MachineCode> code,
-               Share share, bool backwards, std::int64_t thread = 0) {
+               Share share, bool backwards, std::int64_t turn, std::int64_t thread = 0) {
   // Read only by a thread that holds a part of the step: once the step is over, the buffer may hold something else.
   if (step.condition >= 0 && *frame.data[step.condition] == 0) return;
   if (step.is_strip) {
-    const std::int64_t tasks = std::get<lower::KernelCall>(step.parts.front()).tasks.example();
+    std::int64_t tasks = std::get<lower::KernelCall>(step.parts.front()).tasks.example();
+    if (step.needed_tasks >= 0)
+      tasks = std::clamp<std::int64_t>(reinterpret_cast<const std::int64_t*>(frame.data[step.needed_tasks])[turn], 0,
+                                       tasks);
     const std::int64_t begin = share.begin(tasks);
     const std::int64_t end = share.end(tasks);
     for (std::int64_t done = 0; done < end - begin; ++done) {
       const std::int64_t task = backwards ? end - 1 - done : begin + done;
       for (const auto& part : step.parts)
-        run_kernel(std::get<lower::KernelCall>(part), frame, code, task, task + 1, thread);
+        run_kernel(std::get<lower::KernelCall>(part), frame, code, task, task + 1, turn, thread);
     }
     return;
   }
@@ -104,7 +109,7 @@ void run_share(const lower::ComputeStep& step, const Frame& frame, std::span<con
       [&](const lower::KernelCall& call) {
         const std::int64_t begin = share.begin(call.tasks.example());
         const std::int64_t end = share.end(call.tasks.example());
-        if (begin < end) run_kernel(call, frame, code, begin, end, 0);
+        if (begin < end) run_kernel(call, frame, code, begin, end, turn, 0);
       },
       [&](const lower::Fill& fill) { run_fill(fill, frame.data[fill.buffer], share); },
       [&](const lower::Copy& copy) {
@@ -125,7 +130,7 @@ void Region::add(lower::ComputeStep step, StepInfo info) {
   });
   const bool is_shared = has_tasks && step.cycles >= kCyclesWorthABarrier;
   if (is_shared) shared_cycles_ += step.flops == 0 ? step.cycles * kWorthOfStreaming : step.cycles;
-  // Strips in a row, such as an LSTM's time steps, go to and fro, so that each starts on what the cache still holds.
+  // Strips in a row go to and fro, so that each starts on what the cache still holds.
   const auto is_major = [](const Step& one) { return one.work.is_strip || (one.is_shared && one.work.condition < 0); };
   const auto before = std::ranges::find_if(steps_.rbegin(), steps_.rend(), is_major);
   const bool runs_backwards =
@@ -134,21 +139,38 @@ void Region::add(lower::ComputeStep step, StepInfo info) {
   steps_.push_back({std::move(step), std::move(info), is_shared, runs_backwards});
 }
 
-void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code, int threads) const {
-  StepProfiler* profiler = StepProfiler::current();
+void Region::add(lower::LoopStep loop, std::vector<StepInfo> infos) {
+  const double before = std::exchange(shared_cycles_, 0);
+  for (std::size_t i = 0; i < loop.body.size(); ++i) add(std::move(loop.body[i]), std::move(infos[i]));
+  shared_cycles_ = before + shared_cycles_ * static_cast<double>(loop.turns.fixed());
+  steps_.back().loop_steps = loop.body.size();
+  steps_.back().loop_turns = loop.turns.fixed();
+}
+
+Region::Position Region::after(Position position, std::int64_t end_turn) const {
+  const Step& step = steps_[position.step];
+  if (step.loop_steps == 0) return {position.step + 1, position.turn};
+  if (position.turn + 1 >= std::min(step.loop_turns, end_turn)) return {position.step + 1, 0};
+  return {position.step + 1 - step.loop_steps, position.turn + 1};
+}
+
+void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code, int threads, Turns turns) const {
   int team = static_cast<int>(std::min(shared_cycles_ / kCyclesWorthAThread, 4096.0));
   if (team > 1)
     team = at::in_parallel_region() ? 1 : std::min({team, at::get_num_threads(), threads > 0 ? threads : team});
   if (frame.local_bytes > 0) team = std::min(team, frame.local_threads);
-  if (team <= 1) {
-    Stopwatch watch(profiler);
-    for (const Step& step : steps_) {
-      run_share(step.work, frame, code, {}, step.runs_backwards);
-      watch.lap(step.info);
-    }
-    return;
-  }
+  if (team > 1) return run_together(frame, code, team, turns);
 
+  Stopwatch watch(StepProfiler::current());
+  for (Position at{0, turns.begin}; at.step < steps_.size(); at = after(at, turns.end)) {
+    const Step& step = steps_[at.step];
+    run_share(step.work, frame, code, {}, step.runs_backwards_in(at.turn), at.turn);
+    watch.lap(step.info);
+  }
+}
+
+void Region::run_together(const Frame& frame, std::span<const codegen::MachineCode> code, int team, Turns turns) const {
+  StepProfiler* profiler = StepProfiler::current();
   // These are LibTorch's own threads. `at::parallel_for` would hide how many of them really came.
   Progress progress;
   std::vector<ChunkQueue> queues(team);
@@ -166,8 +188,11 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
     const std::int64_t members = omp_get_num_threads();
     Stopwatch watch(me == 0 ? profiler : nullptr);
     std::int64_t goal = 0;
-    for (std::size_t i = 0; i < steps_.size(); ++i) {
+    std::uint32_t shared_steps = 0;
+    for (Position at{0, turns.begin}; at.step < steps_.size(); at = after(at, turns.end)) {
+      const std::size_t i = at.step;
       const Step& step = steps_[i];
+      const bool backwards = step.runs_backwards_in(at.turn);
       if (step.work.condition >= 0 && step.is_shared && is_skipped[i]) continue;
       if (step.is_shared) {
         // A step with a condition is nearly always skipped, and then chunks would be all of its cost.
@@ -175,23 +200,25 @@ void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code,
         const auto chunks = static_cast<std::int64_t>(std::clamp(cycles / kCyclesInAChunk, 1.0, kMostChunks));
         const auto drain = [&](std::int64_t owner) {
           std::int64_t count = 0;
-          const bool from_front = (owner == me) != step.runs_backwards;
-          for (; const auto chunk = queues[owner].take(i, chunks, from_front); ++count) {
-            run_share(step.work, frame, code, {owner * chunks + *chunk, members * chunks}, step.runs_backwards, me);
+          const bool from_front = (owner == me) != backwards;
+          for (; const auto chunk = queues[owner].take(shared_steps, chunks, from_front); ++count) {
+            run_share(step.work, frame, code, {owner * chunks + *chunk, members * chunks}, backwards, at.turn, me);
           }
           progress.add(count);
         };
         goal += members * chunks;
+        ++shared_steps;
         drain(me);
         if (chunks > 1 || !progress.soon_reaches(goal)) {
           for (std::int64_t other = 1; other < members; ++other) drain((me + other) % members);
         }
       } else {
         // A run of short steps is the caller's alone, and counts as one chunk.
-        const bool ends_run = i + 1 < steps_.size() && steps_[i + 1].is_shared;
-        if (me == 0) run_share(step.work, frame, code, {}, step.runs_backwards);
+        const std::size_t next = after(at, turns.end).step;
+        const bool ends_run = next < steps_.size() && steps_[next].is_shared;
+        if (me == 0) run_share(step.work, frame, code, {}, backwards, at.turn);
         if (me == 0 && ends_run) {
-          if (step.work.condition < 0 || !is_skipped[i]) note_skipped_from(i + 1);
+          if (step.work.condition < 0 || !is_skipped[i]) note_skipped_from(next);
           progress.add(1);
         }
         if (ends_run) ++goal;

@@ -78,6 +78,20 @@ std::vector<SmallModel> small_models() {
   models.push_back({"long attention by hand", {random_tensor({2, 803, 5})}, [](const Tensors& x) {
                       return Tensors{(x[0].matmul(x[0].mT()) / 4).softmax(-1).matmul(x[0])};
                     }});
+  for (const std::int64_t units : {5, 64}) {
+    const Tensors gru{weights({3 * units, 3}), weights({3 * units, units}), weights({3 * units, 3}),
+                      weights({3 * units, units})};
+    const Tensors lstm{weights({4 * units, 3}), weights({4 * units, units})};
+    const at::Tensor batch_sizes = torch::tensor({7, 7, 2, 1, 1, 1, 1, 1});
+    models.push_back({"recurrent layers of " + std::to_string(units),
+                      {random_tensor({3, 7, 3}), random_tensor({2, 7, units})},
+                      [=](const Tensors& x) {
+                        const auto [outputs, state] = at::gru(x[0], x[1], gru, false, 1, 0, false, true, false);
+                        const auto [rows, hidden, cell] =
+                            at::lstm(x[0].view({21, 3}), batch_sizes, x[1].split(1), lstm, false, 1, 0, false, false);
+                        return Tensors{outputs, state, rows, hidden, cell};
+                      }});
+  }
   return models;
 }
 
@@ -115,6 +129,8 @@ class FencedProgram {
     for (const lower::Step& step : program_.steps) {
       EXPECT_FALSE(std::holds_alternative<lower::AtenStep>(step));
       if (const auto* compute = std::get_if<lower::ComputeStep>(&step)) region.add(*compute, {});
+      if (const auto* loop = std::get_if<lower::LoopStep>(&step))
+        region.add(*loop, std::vector<runtime::StepInfo>(loop->body.size()));
     }
     region.run(frame, code_, 1);
 
@@ -149,6 +165,27 @@ TEST_P(Programs, KernelsStayWithinTheirInputOutputAndScratchBuffers) {
       expect_agreement(program.run(inputs, against_the_end), model.function(inputs), kModelRoundings);
     }
   }
+}
+
+TEST(Loops, ALongOneCanBeStoppedBetweenItsTurns) {
+  const torch::NoGradGuard no_grad;
+  const Tensors weights{random_tensor({512, 1}), random_tensor({512, 512}) / 64};
+  const SmallModel model{
+      "", {random_tensor({4, 32, 1})}, [&](const Tensors& x) {
+        const at::Tensor steps = x[0].repeat({200, 1, 1});
+        const at::Tensor state = at::zeros({1, 32, 512});
+        return Tensors{std::get<1>(at::rnn_tanh(steps, state, weights, false, 1, 0, false, false, false))};
+      }};
+  const record::Findings recorded = record(model);
+  const runtime::Plan plan(recorded.recording, {.memory = runtime::make_plan_memory()});
+  ASSERT_TRUE(plan.op_counts().aten.empty());
+  // Before and after the loop there are only two chances.
+  int chances = 0;
+  const auto stop_at_the_third = [&] {
+    if (++chances == 3) throw std::runtime_error("stopped");
+  };
+  EXPECT_THROW(static_cast<void>(plan.run(model.inputs, recorded.captures, 0, {}, stop_at_the_third)),
+               std::runtime_error);
 }
 
 TEST(Passes, LeavingOutAnyOneKeepsTheInterpretersResult) {

@@ -434,14 +434,6 @@ def test_gradients_are_eagers(loaded):
             assert_close(torch.autograd.grad(loss, [x, *fast.parameters()]), expected)
 
 
-def test_an_lstms_batch_is_dynamic_and_its_length_is_refused():
-    lstm = nn.LSTM(4, 6, batch_first=True).eval()
-    fast = with_dynamic_batch(lstm, torch.randn(1, 3, 4))
-    assert_serves(fast, lstm, [(torch.randn(count, 3, 4),) for count in (2, 7)], plans=1)
-    with pytest.raises(kiln.NotTraceable, match="unrolled over its sequence"):
-        kiln.compile(lstm, example_inputs=torch.randn(2, 3, 4), dynamic_shapes=({1: LENGTH},))
-
-
 @pytest.mark.parametrize(
     ("function", "words"),
     [

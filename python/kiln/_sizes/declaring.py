@@ -197,8 +197,6 @@ def _fits(trace: SymbolicTrace, example: Example) -> bool:
 
 
 def _advice(host: Host) -> str:
-    if any(isinstance(module, torch.nn.RNNBase) for module in host.modules()):
-        return "\nAn LSTM, GRU or RNN is unrolled over its sequence, so its batch can be dynamic but not its length."
     if any(isinstance(module, torch.jit.ScriptModule) for module in host.modules()):
         return "\nTorchScript fixes each size that it reads. Leave dynamic_shapes out, and each new shape is traced."
     return ""

@@ -12,6 +12,7 @@ from .. import _C
 from .._errors import NotTraceable
 from .example import Example, OpenDim
 from .expressions import Unsupported
+from .recurrent import WholeRecurrentOps
 
 
 class _StandIns(TorchFunctionMode):
@@ -48,7 +49,7 @@ def export(
 
     def run(inputs: list[torch.Tensor], stand_ins: list[torch.Tensor]) -> list[torch.Tensor]:
         call = example.with_tensors(inputs)
-        with _StandIns(weights, stand_ins) as mode:
+        with WholeRecurrentOps(), _StandIns(weights, stand_ins) as mode:
             result = forward(*call.args, **call.kwargs)
         try:
             return [mode.replace(tensor) for tensor in _C.tensors_in(result)]

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from .. import _C
 from .expressions import Unsupported, as_sympy, convert, read_guard
+from .recurrent import real_op
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 # They check what the signature and the conditions already fix.
@@ -143,7 +144,7 @@ class _Importer:
         self.trace.body = {"captures": captures, "nodes": self._nodes, "outputs": outputs, "sizes": self._sizes}
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
-        target = node.target
+        target = real_op(node.target)
         result: Any = node.meta.get("val")
         if isinstance(result, _NUMBERS):
             convert(as_sympy(result), self._symbols)
