@@ -45,7 +45,7 @@ Compilation run_pipeline(const ir::Recording& recording, decompose::Geometry geo
       Code code{lower::lower(fold, target)};
       result.folds.emplace_back(std::move(fold), std::move(code));
     }
-    result.main.program = lower::lower(optimized.main, target);
+    result.main.program = lower::lower(optimized.main, target, result.output_storages);
   });
   if (ir::dumping()) ir::dump("fuse_and_reuse_buffers.program", lower::to_text(result.main.program));
   settings.begin_stage(Stage::Generate);

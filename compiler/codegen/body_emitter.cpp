@@ -1,6 +1,7 @@
 #include "compiler/codegen/body_emitter.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <limits>
 #include <ranges>
@@ -75,6 +76,19 @@ void BodyEmitter::hoist(InstrId root) {
   }
 }
 
+void BodyEmitter::hoist() {
+  hoist(kernel_.value);
+  for (const auto& term : kernel_.destination.terms) {
+    if (kernel_.body[term.instr].kind == Kind::Clamp) hoist(term.instr);
+  }
+}
+
+void BodyEmitter::start_running() {
+  const auto instr = std::ranges::find(kernel_.body, Kind::Running, &Instr::kind);
+  if (instr == kernel_.body.end()) return;
+  running_.assign(slots(instr->loops).size(), widen(b_, identity_of(b_, instr->op, instr->dtype), width(instr->loops)));
+}
+
 void BodyEmitter::store() {
   if (row_loops_ != 0) prefetch_epilogue();
   // Reductions come first, so that nothing else holds a register while their loops run.
@@ -83,8 +97,21 @@ void BodyEmitter::store() {
   }
   for (const Slot slot : slots(bound_)) {
     Value* result = wide_value(kernel_.value, slot, width(bound_));
-    emit_store(b_, access(0, kernel_.body[kernel_.value].dtype, kernel_.destination, slot), result);
+    const ir::DType dtype = kernel_.body[kernel_.value].dtype;
+    const Access place = access(0, dtype, kernel_.destination, slot);
+    if (kernel_.journal.parameter > 0) write_journal(place, slot);
+    if (kernel_.combine)
+      result = emit_scalar_op(b_, target_, *kernel_.combine, dtype, dtype, std::array{emit_load(b_, place), result});
+    emit_store(b_, place, result);
   }
+}
+
+void BodyEmitter::write_journal(Access overwritten, Slot slot) {
+  // A bool's byte is kept as it is.
+  if (overwritten.dtype == ir::DType::Bool) overwritten.dtype = ir::DType::UInt8;
+  const auto& [position, parameter] = kernel_.journal;
+  emit_store(b_, access(parameter, ir::DType::Int64, position, slot), index_value(kernel_.destination, slot));
+  emit_store(b_, access(parameter + 1, overwritten.dtype, position, slot), emit_load(b_, overwritten));
 }
 
 void BodyEmitter::set_panel_share(Value* index, Value* bytes_per_turn) {
@@ -175,6 +202,10 @@ Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
       std::int64_t which = 0;
       first_lane(instr.index, 0, which);
       return wide_value(instr.operands.at(which), slot, width(instr.loops));
+    }
+    case Kind::Running: {
+      Value* term = wide_value(instr.operands[0], slot, width(instr.loops));
+      return running_[slot.vector] = combine(instr, running_[slot.vector], term);
     }
     case Kind::Load: {
       Access source = access(instr.number, instr.dtype, instr.index, slot);

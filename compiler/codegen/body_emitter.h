@@ -39,6 +39,16 @@ class BodyEmitter {
   /// Computes now, before a loop begins, all that `root` needs and that depends on bound loops alone.
   void hoist(lower::InstrId root);
 
+  /// The same for all that the store needs.
+  void hoist();
+
+  /// The value of an instruction that has no lanes, and whose loops are bound.
+  llvm::Value* scalar(lower::InstrId id) { return value(id, {}); }
+
+  /// Starts the kernel's running value anew, if it has one. The ordered loops carry it from turn to turn.
+  void start_running();
+  Carried& running() { return running_; }
+
   /// Computes and stores the kernel's value. Every loop of the nest must be bound.
   void store();
 
@@ -72,12 +82,16 @@ class BodyEmitter {
   llvm::Value* first_lane(const lower::Affine& index, std::int64_t row, std::int64_t& constant);
   Access access(std::int64_t parameter, ir::DType dtype, const lower::Affine& index, Slot slot);
 
+  void write_journal(Access overwritten, Slot slot);
+
   void reduce(lower::InstrId id);
   void reduce_over(const lower::Instr& instr, std::size_t depth, Carried& sums, llvm::Value* totals);
   void emit_blocks(const lower::Instr& instr, const lower::Loop& loop, llvm::Value* rounds, Carried& sums,
                    llvm::Value* totals, llvm::function_ref<void(llvm::Value*)> round);
   void accumulate(const lower::Instr& instr, std::span<llvm::Value*> sums);
   llvm::Value* combine(const lower::Instr& instr, llvm::Value* left, llvm::Value* right);
+  void reduce_ragged(const lower::Instr& instr, Carried& sums);
+  void prefetch_vectors(std::int64_t parameter, ir::DType dtype, const lower::Affine& index);
   void prefetch_weights(const lower::Instr& reduce);
   void prefetch_epilogue();
 
@@ -93,6 +107,8 @@ class BodyEmitter {
   std::vector<std::size_t> depths_;
   /// What has been emitted and dominates the insertion point, with the innermost binding's last.
   std::vector<std::map<Key, llvm::Value*>> scopes_{1};
+  /// By vector of the tile.
+  Carried running_;
   llvm::Value* panel_share_ = nullptr;
   llvm::Value* prefetched_per_turn_ = nullptr;
 };

@@ -82,6 +82,7 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
   hoist(instr.operands[0]);
   const lower::LoopId id = instr.over[depth];
   const lower::Loop& loop = kernel_.loops[id];
+  if (loop.is_ragged) return reduce_ragged(instr, sums);
   const auto turn = [&](const Tile& tile) {
     bind(id, tile, [&] {
       if (depth + 1 < instr.over.size()) return reduce_over(instr, depth + 1, sums, totals);
@@ -120,6 +121,23 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
   llvm::Value* turns = b_.CreateUDiv(b_.CreateNSWAdd(extent, b_.getInt64(loop.lanes - 1)), b_.getInt64(loop.lanes));
   emit_loop_or_skip(b_, b_.CreateNSWMul(rounds, b_.getInt64(loop.unroll)), turns, sums, [&](llvm::Value* number) {
     turn({b_.CreateNSWMul(number, b_.getInt64(loop.lanes)), 0, loop.lanes, loop.lanes > 1 ? extent : nullptr});
+  });
+}
+
+void BodyEmitter::reduce_ragged(const lower::Instr& instr, Carried& sums) {
+  const lower::LoopId loop = instr.over.front();
+  llvm::Value* begin = scalar(instr.operands[1]);
+  llvm::Value* end = b_.CreateBinaryIntrinsic(llvm::Intrinsic::smax, begin, scalar(instr.operands[2]));
+  // A bound may be one past the last item.
+  llvm::Value* last = b_.CreateNSWSub(parameters_.value_of(kernel_.body[instr.operands[2]].extent), b_.getInt64(2));
+  emit_loop_or_skip(b_, begin, end, sums, [&](llvm::Value* item) {
+    for (const lower::Instr& load : kernel_.body) {
+      if (load.lookahead == 0 || (load.loops & ~bound_) != lower::loop_bit(loop)) continue;
+      llvm::Value* ahead = b_.CreateNSWAdd(item, b_.getInt64(load.lookahead));
+      bind(loop, {b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, ahead, last)},
+           [&] { prefetch_vectors(load.number, load.dtype, load.index); });
+    }
+    bind(loop, {item}, [&] { accumulate(instr, sums); });
   });
 }
 
@@ -215,16 +233,21 @@ void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
   }
 }
 
+void BodyEmitter::prefetch_vectors(std::int64_t parameter, ir::DType dtype, const lower::Affine& index) {
+  const lower::LoopSet loops = kernel_.loops_of(index);
+  if (lane_loop(loops) >= 0 && kernel_.stride(index, lane_loop(loops)) != 1) return;
+  for (const Slot slot : slots(loops)) {
+    if (slot.vector * width(loops) * ir::size_of(dtype) % ir::kCacheLineBytes == 0)
+      emit_prefetch(b_, access(parameter, dtype, index, slot).pointer, parameter == 0);
+  }
+}
+
 // A tile's rows lie far apart, so the CPU cannot foresee them. Asked for now, they arrive while the sums are made.
 void BodyEmitter::prefetch_epilogue() {
   const auto fetch = [&](std::int64_t parameter, ir::DType dtype, const lower::Affine& index) {
     const lower::LoopSet loops = kernel_.loops_of(index);
-    const bool fills_tile =
-        (loops & ~bound_) == 0 && (loops & row_loops_) != 0 && kernel_.stride(index, lane_loop(loops)) == 1;
-    for (const Slot slot : fills_tile ? slots(loops) : std::vector<Slot>()) {
-      if (slot.vector * width(loops) * ir::size_of(dtype) % ir::kCacheLineBytes == 0)
-        emit_prefetch(b_, access(parameter, dtype, index, slot).pointer, parameter == 0);
-    }
+    if ((loops & ~bound_) == 0 && (loops & row_loops_) != 0 && lane_loop(loops) >= 0)
+      prefetch_vectors(parameter, dtype, index);
   };
   fetch(0, kernel_.body[kernel_.value].dtype, kernel_.destination);
   const auto is_counter = [&](const auto& term) {

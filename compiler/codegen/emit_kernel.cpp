@@ -24,11 +24,19 @@ class NestEmitter {
   }
 
   void emit(llvm::Value* first_task, llvm::Value* end_task) {
+    if (const auto& tasks = kernel_.index_tasks) {
+      llvm::Value* extent = parameters_.value_of(kernel_.body[tasks->clamp].extent);
+      const auto first_index = [&](llvm::Value* task) {
+        return b_.CreateUDiv(b_.CreateNSWMul(task, extent), parameters_.value_of(tasks->count));
+      };
+      first_own_index_ = first_index(first_task);
+      own_indices_ = b_.CreateNSWSub(first_index(end_task), first_own_index_);
+    }
     if (kernel_.task_levels == 0) {
       open_level(0);
       return;
     }
-    body_.hoist(kernel_.value);
+    body_.hoist();
     Carried none;
     emit_loop(b_, first_task, end_task, none, [&](llvm::Value* task) {
       for (std::size_t depth = kernel_.task_levels - 1; depth > 0; --depth) {
@@ -78,6 +86,19 @@ class NestEmitter {
     return {tiles, small == loop.rows ? number(0) : divided_up(uncovered, number(loop.rows - small)), loop.rows, small};
   }
 
+  [[nodiscard]] bool is_ordered(std::int32_t depth) const {
+    return depth >= 0 && (kernel_.ordered & lower::loop_bit(kernel_.nest[depth].loop)) != 0;
+  }
+
+  /// Goes on below `depth`, unless that level has settled an index that is another task's.
+  void open_below(std::int32_t depth) {
+    const auto& tasks = kernel_.index_tasks;
+    // The ordered loops are nested by their numbers.
+    if (!tasks || kernel_.body[tasks->clamp].loops >> kernel_.nest[depth].loop != 1) return open_level(depth + 1);
+    llvm::Value* is_own = b_.CreateICmpULT(b_.CreateSub(body_.scalar(tasks->clamp), first_own_index_), own_indices_);
+    emit_branch(b_, is_own, [&] { open_level(depth + 1); }, {});
+  }
+
   void open_level(std::int32_t depth) {
     if (depth == std::ssize(kernel_.nest)) {
       share_prefetching();
@@ -91,12 +112,14 @@ class NestEmitter {
       counters_[depth] = b_.getInt64(0);
       enter_level(depth);
     } else {
-      body_.hoist(kernel_.value);
+      body_.hoist();
+      if (is_ordered(depth) && !is_ordered(depth - 1)) body_.start_running();
       Carried none;
-      emit_loop(b_, b_.getInt64(0), count_at(depth), none, [&](llvm::Value* counter) {
-        counters_[depth] = counter;
-        enter_level(depth);
-      });
+      emit_loop(b_, b_.getInt64(0), count_at(depth), is_ordered(depth) ? body_.running() : none,
+                [&](llvm::Value* counter) {
+                  counters_[depth] = counter;
+                  enter_level(depth);
+                });
     }
   }
 
@@ -126,7 +149,7 @@ class NestEmitter {
     const lower::Loop& loop = kernel_.loops[id];
     const Tiling& tiling = tilings_[id];
     llvm::Value* end = loop.extent.is_constant() ? nullptr : parameters_.value_of(loop.extent);
-    const auto inside = [&](const Tile& part) { body_.bind(id, part, [&] { open_level(depth + 1); }); };
+    const auto inside = [&](const Tile& part) { body_.bind(id, part, [&] { open_below(depth); }); };
     const auto emit_large = [&] {
       llvm::Value* base = b_.CreateNSWMul(tile, number(tiling.large));
       // The last one is drawn back to end with the loop, and stores some rows a second time.
@@ -183,6 +206,9 @@ class NestEmitter {
   std::vector<llvm::Value*> counters_;
   std::vector<Tiling> tilings_;
   llvm::Value* prefetched_per_turn_ = nullptr;
+  /// The part of the range of a scatter's index that the running tasks write.
+  llvm::Value* first_own_index_ = nullptr;
+  llvm::Value* own_indices_ = nullptr;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@ Parameters::Parameters(Builder& builder, const lower::Kernel& kernel, llvm::Valu
   for (const lower::Instr& instr : kernel.body) {
     if (instr.kind == lower::Instr::Kind::Load) count = std::max(count, instr.number + 1);
   }
+  if (kernel.journal.parameter > 0) count = kernel.journal.parameter + 2;
   const auto load = [&](llvm::Type* type, std::int64_t i) {
     return b_.CreateLoad(type, b_.CreateConstGEP1_64(b_.getPtrTy(), array, i));
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <span>
 
 #include "compiler/decompose/op_table.h"
 
@@ -89,9 +90,17 @@ class Functionalizer {
            std::ranges::all_of(results_, [&](ValueId id) { return storages_.exists(storage_of(id)); });
   }
 
+  /// The op's results, less any further ones at their end that nothing sees.
+  [[nodiscard]] std::span<const ValueId> needed_results() const {
+    std::span<const ValueId> needed = results_;
+    const auto is_unseen = [&](ir::StorageId id) { return storages_.mentions(id) == 0 && !storages_.exists(id); };
+    while (needed.size() > 1 && is_unseen(storage_of(needed.back()))) needed = needed.first(needed.size() - 1);
+    return needed;
+  }
+
   /// Whether the op makes new tensors, or updates its first argument elementwise from what no write can disturb.
   [[nodiscard]] bool has_plain_effects() const {
-    if (observed().random || !std::ranges::all_of(results_, [&](ValueId id) { return storages_.is_plain(id); }))
+    if (observed().random || !std::ranges::all_of(needed_results(), [&](ValueId id) { return storages_.is_plain(id); }))
       return false;
     if (std::ranges::any_of(results_, [&](ValueId id) { return geometry_.values[id].may_overlap_itself(); }))
       return false;
@@ -144,11 +153,16 @@ class Functionalizer {
       return true;
     }
     if (decomposition == nullptr || !has_plain_effects()) return false;
+    for (const ValueId id : observed().writes) {
+      if (is_callers(storage_of(id))) storages_.copy_out_parts_of(storage_of(id));
+    }
     OpCall call(result_.graph, storages_, recording_, index_, default_dtype_);
     std::vector<Value> values;
     try {
       values = (*decomposition)(call).values;
-      support_only(values.size() == results_.size());
+      const std::size_t needed = needed_results().size();
+      support_only(needed <= values.size() && values.size() <= results_.size());
+      values.erase(values.begin() + static_cast<std::ptrdiff_t>(needed), values.end());
       for (std::size_t i = 0; i < values.size(); ++i) {
         const ir::Sizes& expected = geometry_.values[results_[i]].sizes;
         support_only(agree(without_ones(values[i].shape()), without_ones(expected)));
@@ -159,6 +173,10 @@ class Functionalizer {
     }
     absorbed_ = call.absorbed();
     for (const ir::Node& guard : call.guards()) result_.graph.add(guard);
+    if (const std::optional<Value> contents = call.replaced_storage()) {
+      storages_.set_contents(storage_of(results_.front()), *contents);
+      return true;
+    }
     for (std::size_t i = 0; i < values.size(); ++i) storages_.write(results_[i], values[i]);
     return true;
   }

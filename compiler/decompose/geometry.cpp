@@ -138,7 +138,7 @@ class Generalizer {
 
   void add_node(std::size_t index, const ir::TraceNode& general) {
     ir::TraceNode& node = recording_.trace.nodes[index];
-    const std::vector<ValueId> results = values_in(node.results);
+    std::vector<ValueId> results = values_in(node.results);
     const std::vector<ValueId> general_results = values_in(general.results);
     require(node.results.size() == general.results.size() && results.size() == general_results.size());
 
@@ -151,6 +151,7 @@ class Generalizer {
 
     std::vector<Sizes> sizes;
     sizes.reserve(results.size());
+    while (results.size() > 1 && place_unseen(general_results[results.size() - 1], results.back())) results.pop_back();
     for (std::size_t i = 0; i < results.size(); ++i) sizes.push_back(sizes_of(general_results[i], results[i]));
     const auto views = results.empty() ? std::nullopt : views_by_rule(node, results, sizes);
     for (std::size_t i = 0; i < results.size(); ++i) {
@@ -231,6 +232,24 @@ class Generalizer {
     }
   }
 
+  /// Places a further result, if nothing sees it. Those that `embedding_bag` keeps for its backward pass lie in larger
+  /// storages, and differ from their formulas by a constant. Only an ATen step makes them, and it checks their sizes.
+  bool place_unseen(ValueId symbolic, ValueId id) {
+    const ir::ObservedValue& observed = recording_.values[id];
+    const std::vector<ir::Expression>& expressions = symbolic_.sizes.at(symbolic);
+    if (mentions_[observed.storage] > 0 || expressions.size() != observed.layout.sizes.size()) return false;
+    Sizes sizes = ir::as_sizes(observed.layout.sizes);
+    for (std::size_t d = 0; d < sizes.size(); ++d) {
+      const Size formula = symbols_.size_of(expressions[d]).value_or(0);
+      if (sizes[d] != 0) sizes[d] += formula - formula.example();
+    }
+    const Placement placement = laid_out_as(observed.layout, sizes);
+    if (!was_observed(placement, observed.layout) || !placed_.insert(observed.storage).second) return false;
+    geometry_.storage_bytes[observed.storage] = placement.end() * size_of(observed.dtype);
+    place(id, placement);
+    return true;
+  }
+
   /// Places the tensor that a storage came with.
   void place_first(ValueId id, const Sizes& sizes) {
     const ir::ObservedValue& observed = recording_.values[id];
@@ -258,6 +277,7 @@ class Generalizer {
   Geometry geometry_;
   std::set<ir::StorageId> placed_;
   std::set<ir::StorageId> written_ = written_storages(recording_);
+  std::vector<int> mentions_ = count_mentions(recording_);
 };
 
 }  // namespace
@@ -268,6 +288,16 @@ std::set<ir::StorageId> written_storages(const ir::Recording& recording) {
     for (const ValueId id : node.writes) written.insert(recording.values[id].storage);
   }
   return written;
+}
+
+std::vector<int> count_mentions(const ir::Recording& recording) {
+  std::vector<int> mentions(recording.storages.size());
+  const auto mention = [&](ValueId id) { ++mentions[recording.values[id].storage]; };
+  std::ranges::for_each(recording.trace.outputs, mention);
+  for (const ir::TraceNode& node : recording.trace.nodes) {
+    for (const ir::NamedArgument& argument : node.arguments) for_each_value(argument.value, mention);
+  }
+  return mentions;
 }
 
 Geometry observed_geometry(const ir::Recording& recording) {

@@ -25,6 +25,9 @@ std::optional<ir::Sizes> sizes_in(const ir::Argument& argument, const ir::Symbol
 
 std::set<ir::StorageId> written_storages(const ir::Recording& recording);
 
+/// By storage: how many arguments and outputs of the trace lie in it.
+std::vector<int> count_mentions(const ir::Recording& recording);
+
 /// Just what was observed.
 Geometry observed_geometry(const ir::Recording& recording);
 

@@ -186,6 +186,20 @@ std::optional<OpCall> OpCall::only_user(std::string_view op, std::string_view ar
                                                                                            : std::nullopt;
 }
 
+std::optional<std::pair<Value, ir::Placement>> OpCall::written_storage() const {
+  if (recording_.nodes[node_].writes.empty()) return std::nullopt;
+  const ir::ObservedValue& target = recording_.values[result()];
+  const ir::Placement& layout = storages_.geometry().values[result()];
+  // Eager would read some of what it has just written.
+  const auto require_apart = [&](ir::ValueId id) {
+    support_only(recording_.values[id].storage != target.storage || storages_.geometry().values[id] != layout);
+  };
+  for (const ir::NamedArgument& other : recording_.trace.nodes[node_].arguments) {
+    if (other.name != "self") for_each_value(other.value, require_apart);
+  }
+  return std::pair(storages_.contents_as(target.storage, target.dtype), layout);
+}
+
 void OpCall::add_guard(Value condition, bool fault) {
   const Value everywhere = storable(reduce(ir::ScalarOp::And, reshape(condition, {condition.count()}), {0}));
   guards_.push_back({ir::Guard{node_, fault}, DType::Bool, {}, {everywhere.id()}});

@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "compiler/decompose/storages.h"
@@ -72,6 +73,12 @@ class OpCall {
   void absorb(const OpCall& user) { absorbed_ = user.node_; }
   [[nodiscard]] std::optional<std::int32_t> absorbed() const { return absorbed_; }
 
+  /// For an op's in-place form: all of the storage that it writes, and where `self` lies in that.
+  [[nodiscard]] std::optional<std::pair<ir::Value, ir::Placement>> written_storage() const;
+  /// That storage is to hold `contents`, of which the result is a view.
+  void replace_storage(ir::Value contents) { replaced_storage_ = contents; }
+  [[nodiscard]] std::optional<ir::Value> replaced_storage() const { return replaced_storage_; }
+
   /// Eager raises an error unless `condition` holds in every element.
   void require(ir::Value condition) { add_guard(condition, true); }
   /// The rest of the trace holds only where `condition` does.
@@ -94,6 +101,7 @@ class OpCall {
   ir::DType default_dtype_;
   std::vector<ir::Node> guards_;
   std::optional<std::int32_t> absorbed_;
+  std::optional<ir::Value> replaced_storage_;
 };
 
 }  // namespace kiln::decompose

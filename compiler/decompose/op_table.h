@@ -11,7 +11,7 @@
 namespace kiln::decompose {
 
 /// An op's tensor results, in order. Each is then cast to the recorded dtype, and may lack or have extra dimensions of
-/// size 1.
+/// size 1. A row may leave out the last ones, and then serves only the calls in which nothing uses those.
 struct Results {
   // NOLINTBEGIN(google-explicit-constructor): most ops have one result, and return it as it is.
   Results(ir::Value value) : values{value} {}
@@ -43,6 +43,7 @@ OpTable pooling_ops();
 OpTable attention_ops();
 OpTable recurrent_ops();
 OpTable indexing_ops();
+OpTable scatter_ops();
 OpTable movement_ops();
 OpTable resampling_ops();
 OpTable factory_ops();

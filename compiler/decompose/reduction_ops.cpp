@@ -22,6 +22,13 @@ Decomposition reduction(ScalarOp op) {
   return reduction([op](Value x, const Dims& dims) { return reduce(op, x, dims); });
 }
 
+Decomposition cumulative(ScalarOp op) {
+  return [op](OpCall& c) {
+    const Value x = c.operand("self", c.result_dtype());
+    return x.rank() == 0 ? x : prefix(op, x, c.integer("dim"));
+  };
+}
+
 Decomposition truth_reduction(ScalarOp op) {
   return [op](OpCall& c) {
     support_only(!c.has("dim") || !c.integers("dim").empty());
@@ -137,6 +144,8 @@ OpTable reduction_ops() {
       {"nanmean", reduction(nan_mean)},
       {"mean", reduction(mean)},
       {"prod", reduction(ScalarOp::Mul)},
+      {"cumsum", cumulative(ScalarOp::Add)},
+      {"cumprod", cumulative(ScalarOp::Mul)},
       {"amax", reduction(ScalarOp::Max)},
       {"amin", reduction(ScalarOp::Min)},
       {"aminmax",

@@ -1,7 +1,5 @@
 #include "compiler/decompose/storages.h"
 
-#include <algorithm>
-
 #include "compiler/ir/internal_error.h"
 
 namespace kiln::decompose {
@@ -15,12 +13,7 @@ Storages::Storages(ir::Graph& graph, const ir::Recording& recording, const Geome
       geometry_(geometry),
       contents_(recording.storages.size()),
       foldable_(foldable),
-      mentions_(recording.storages.size()) {
-  const auto mention = [&](ir::ValueId id) { ++mentions_[recording.values[id].storage]; };
-  std::ranges::for_each(recording.trace.outputs, mention);
-  for (const ir::TraceNode& node : recording.trace.nodes) {
-    for (const ir::NamedArgument& argument : node.arguments) for_each_value(argument.value, mention);
-  }
+      mentions_(count_mentions(recording)) {
   for (ir::StorageId id = 0; id < std::ssize(recording.storages); ++id) {
     const ir::ValueId anchor = recording.storages[id].anchor;
     if (anchor < 0) continue;
@@ -68,9 +61,15 @@ void Storages::write(ir::ValueId id, Value value) {
   } else if (!exists(target.storage)) {
     contents_[target.storage] = make(graph_, {ir::Assemble{{in_memory_order}}, target.dtype, flat, {value.id()}});
   } else {
-    const Value before = storable(contents(target.storage));
-    contents_[target.storage] =
-        make(graph_, {ir::Update{in_memory_order}, target.dtype, flat, {before.id(), value.id()}});
+    contents_[target.storage] = scatter(contents(target.storage), flat, {in_memory_order}, value);
+  }
+}
+
+void Storages::copy_out_parts_of(ir::StorageId id) {
+  const ir::NodeId whole = graph_.under_views(contents(id).id());
+  for (std::optional<Value>& other : contents_) {
+    if (other && graph_.under_views(other->id()) == whole && is_small_beside(other->node(), graph_[whole]))
+      other = stored(*other);
   }
 }
 

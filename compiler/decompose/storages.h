@@ -19,6 +19,7 @@ class Storages {
   [[nodiscard]] bool exists(ir::StorageId id) const { return contents_[id].has_value(); }
   /// The array whose row-major order is the storage's order in eager's memory.
   [[nodiscard]] ir::Value contents(ir::StorageId id) const;
+  [[nodiscard]] ir::Value contents_as(ir::StorageId id, ir::DType dtype) const;
   void set_contents(ir::StorageId id, ir::Value contents) { contents_[id] = contents; }
 
   [[nodiscard]] bool is_weight(ir::StorageId id) const { return foldable_[id]; }
@@ -29,13 +30,14 @@ class Storages {
   [[nodiscard]] bool is_plain(ir::ValueId id) const;
   [[nodiscard]] ir::Value read(ir::ValueId id) const;
   void write(ir::ValueId id, ir::Value value);
+  /// A copy that the trace made of a small part of this storage is still a view of its contents. Gives each such copy
+  /// memory of its own, so that it does not keep the storage from being written in place.
+  void copy_out_parts_of(ir::StorageId id);
 
   /// The shape of a flat array of `dtype` as long as the storage.
   [[nodiscard]] ir::Sizes flat_shape(ir::StorageId id, ir::DType dtype) const;
 
  private:
-  [[nodiscard]] ir::Value contents_as(ir::StorageId id, ir::DType dtype) const;
-
   ir::Graph& graph_;
   const ir::Recording& recording_;
   const Geometry& geometry_;

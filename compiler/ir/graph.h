@@ -49,6 +49,16 @@ struct Reduce {
   /// Above 0, this is a contraction: it sums a product whose second factor is laid out for register tiles this wide.
   std::int64_t tile_width = 0;
 };
+/// Combines runs of the first operand's rows, [items, columns], into [runs, columns], each from its first row on. The
+/// other two operands have the node's shape, and say where each run begins and ends. They are clamped to the rows.
+struct RaggedReduce {
+  ScalarOp op = ScalarOp::Add;
+};
+/// Each element of the operand, combined with all before it along `dim`. Floats are combined in float64.
+struct Prefix {
+  ScalarOp op = ScalarOp::Add;
+  std::int64_t dim = 0;
+};
 /// [batch, m, k] by [batch, k, n], where the second batch may be a factor of the first, and then repeats.
 /// `pack_contractions` turns it into a `Reduce`.
 struct MatMul {};
@@ -61,6 +71,15 @@ struct Gather {
   Placement layout;
   std::vector<Axis> axes;
 };
+/// The first operand's bytes, with the second operand's elements written over them in row-major order: at `layout`'s
+/// positions, each moved by one index for each further operand. Two elements may meet at a position only if they
+/// differ in no dimension but those whose stride is 0.
+struct Scatter {
+  Placement layout;
+  std::vector<Gather::Axis> axes;
+  /// Of what a position holds and the element, in that order. Without it, the element replaces what is there.
+  std::optional<ScalarOp> combine;
+};
 /// Its operands, which have one shape, along a new first dimension. One kernel computes them all, sharing what they
 /// share.
 struct Stack {};
@@ -69,10 +88,8 @@ struct Stack {};
 struct Assemble {
   std::vector<Placement> pieces;
 };
-/// A copy of the first operand. A second operand is written over it at `layout`; without one, an `Aten` node writes it.
-struct Update {
-  Placement layout;
-};
+/// A copy of the operand, which an `Aten` node writes.
+struct Update {};
 /// The first operand; or the second, in the rare call in which the third, which has one element, is true. What only the
 /// second needs costs the other calls neither time nor packed weights: see `find_conditions`.
 struct Repair {};
@@ -143,9 +160,9 @@ struct Recurrence {
   bool backwards = false;
 };
 
-using Op =
-    std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, MatMul, Gather, Stack, Assemble, Update,
-                 Repair, Reinterpret, Aten, AtenResult, Guard, Carried, Turn, Scan, Convolution, Attention, Recurrence>;
+using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, RaggedReduce, Prefix, MatMul, Gather,
+                        Scatter, Stack, Assemble, Update, Repair, Reinterpret, Aten, AtenResult, Guard, Carried, Turn,
+                        Scan, Convolution, Attention, Recurrence>;
 
 /// Nodes that a thread had better take through together, piece by piece, than compute one after another. Each falls
 /// into `tasks` equal runs of elements, of which the runs with one number need only each other. What nothing else uses
@@ -180,6 +197,11 @@ struct Node {
   [[nodiscard]] bool has_effect() const { return is<Aten, Guard>(); }
   [[nodiscard]] bool is_contraction() const { return is<Reduce>() && as<Reduce>()->tile_width > 0; }
 };
+
+/// Whether to store `part` rather than keep a second copy of `whole`.
+inline bool is_small_beside(const Node& part, const Node& whole) {
+  return part.bytes().typical() * 2 < whole.bytes().typical();
+}
 
 /// Pure values in an order in which they can be computed.
 class Graph {

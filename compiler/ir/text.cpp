@@ -17,45 +17,52 @@ namespace {
 
 using std::to_string;
 
+std::string places_text(const auto& op) {
+  std::string text = to_text(op.layout);
+  for (const Gather::Axis& axis : op.axes) text += " " + to_text(axis.extent) + ":" + to_text(axis.stride);
+  return text;
+}
+
 std::string op_text(const Op& any) {
-  return std::visit(Overloaded{
-                        [](const Source& op) { return (op.foldable ? "weight " : "source ") + to_string(op.storage); },
-                        [](const Folded& op) { return "folded " + to_string(op.index); },
-                        [](const Constant& op) { return "constant " + to_text(op.value); },
-                        [](const Iota&) { return std::string("iota"); },
-                        [](const View& op) { return "view " + to_text(op.layout); },
-                        [](const Pointwise& op) { return std::string(traits(op.op).name); },
-                        [](const Reduce& op) {
-                          return "reduce " + std::string(traits(op.op).name) + " over " + to_text(op.extent) +
-                                 (op.tile_width > 0 ? " in tiles of " + to_string(op.tile_width) : "");
-                        },
-                        [](const Stack&) { return std::string("stack"); },
-                        [](const MatMul&) { return std::string("matmul"); },
-                        [](const Gather& op) {
-                          std::string text = "gather " + to_text(op.layout);
-                          for (const auto& axis : op.axes)
-                            text += " " + to_text(axis.extent) + ":" + to_text(axis.stride);
-                          return text;
-                        },
-                        [](const Assemble& op) {
-                          std::string text = "assemble";
-                          for (const Placement& piece : op.pieces) text += " " + to_text(piece);
-                          return text;
-                        },
-                        [](const Update& op) { return "update " + to_text(op.layout); },
-                        [](const Repair&) { return std::string("repair"); },
-                        [](const Reinterpret&) { return std::string("reinterpret"); },
-                        [](const Aten& op) { return "aten " + to_string(op.node); },
-                        [](const AtenResult& op) { return "result " + to_string(op.storage); },
-                        [](const Guard& op) { return (op.fault ? "check " : "guard ") + to_string(op.node); },
-                        [](const Carried& op) { return "carried for " + to_text(op.turns) + " turns"; },
-                        [](const Turn& op) { return std::string(op.backwards ? "turn from the end" : "turn"); },
-                        [](const Scan&) { return std::string("scan"); },
-                        [](const Convolution&) { return std::string("convolution"); },
-                        [](const Attention&) { return std::string("attention"); },
-                        [](const Recurrence&) { return std::string("recurrence"); },
-                    },
-                    any);
+  return std::visit(
+      Overloaded{
+          [](const Source& op) { return (op.foldable ? "weight " : "source ") + to_string(op.storage); },
+          [](const Folded& op) { return "folded " + to_string(op.index); },
+          [](const Constant& op) { return "constant " + to_text(op.value); },
+          [](const Iota&) { return std::string("iota"); },
+          [](const View& op) { return "view " + to_text(op.layout); },
+          [](const Pointwise& op) { return std::string(traits(op.op).name); },
+          [](const Reduce& op) {
+            return "reduce " + std::string(traits(op.op).name) + " over " + to_text(op.extent) +
+                   (op.tile_width > 0 ? " in tiles of " + to_string(op.tile_width) : "");
+          },
+          [](const RaggedReduce& op) { return "ragged " + std::string(traits(op.op).name); },
+          [](const Prefix& op) { return "prefix " + std::string(traits(op.op).name) + " along " + to_string(op.dim); },
+          [](const Stack&) { return std::string("stack"); },
+          [](const MatMul&) { return std::string("matmul"); },
+          [](const Gather& op) { return "gather " + places_text(op); },
+          [](const Scatter& op) {
+            return "scatter " + (op.combine ? std::string(traits(*op.combine).name) + " " : "") + places_text(op);
+          },
+          [](const Assemble& op) {
+            std::string text = "assemble";
+            for (const Placement& piece : op.pieces) text += " " + to_text(piece);
+            return text;
+          },
+          [](const Update&) { return std::string("update"); },
+          [](const Repair&) { return std::string("repair"); },
+          [](const Reinterpret&) { return std::string("reinterpret"); },
+          [](const Aten& op) { return "aten " + to_string(op.node); },
+          [](const AtenResult& op) { return "result " + to_string(op.storage); },
+          [](const Guard& op) { return (op.fault ? "check " : "guard ") + to_string(op.node); },
+          [](const Carried& op) { return "carried for " + to_text(op.turns) + " turns"; },
+          [](const Turn& op) { return std::string(op.backwards ? "turn from the end" : "turn"); },
+          [](const Scan&) { return std::string("scan"); },
+          [](const Convolution&) { return std::string("convolution"); },
+          [](const Attention&) { return std::string("attention"); },
+          [](const Recurrence&) { return std::string("recurrence"); },
+      },
+      any);
 }
 
 }  // namespace

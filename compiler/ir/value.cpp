@@ -268,6 +268,20 @@ Value reduce(ScalarOp op, Value x, const Dims& dims) {
   return unpermute(make(Reduce{op, extent}, shape, {permute(x, order)}), order);
 }
 
+Value reduce_ragged(ScalarOp op, Value rows, Value begins, Value ends) {
+  const Sizes shape{begins.count(), rows.size(1)};
+  const auto by_column = [&](Value bounds) { return broadcast_to(reshape(bounds, {shape[0], 1}), shape); };
+  return make(RaggedReduce{op}, shape, {rows, by_column(begins), by_column(ends)});
+}
+
+Value prefix(ScalarOp op, Value x, std::int64_t dim) {
+  if (x.size(dim) == 1) return x;
+  const Dims order = memory_order({x});
+  const Value in_order = permute(x, order);
+  const std::int64_t along = std::ranges::find(order, x.dim(dim)) - order.begin();
+  return unpermute(make(Prefix{op, along}, in_order.shape(), {in_order}), order);
+}
+
 Value finite_peak(Value x, const Dims& dims) {
   const Value peak = reduce(ScalarOp::Larger, x, dims);
   return where(is_inf(peak), 0, peak);
@@ -310,6 +324,20 @@ Value index_select(Value x, std::int64_t dim, Value indices) {
   shape.at(dim) = index_shape.at(dim) = indices.count();
   kept[dim] = -1;
   return gather(x, {dim}, {reshape(indices, index_shape)}, shape, kept);
+}
+
+Value scatter(Value base, const Sizes& shape, Scatter op, Value values, const std::vector<Value>& indices) {
+  Graph& graph = base.graph();
+  base = storable(base);
+  // A small part of the base is copied out first, so that the base can be written where it lies.
+  const auto operand = [&](Value x) {
+    const bool is_part =
+        graph.under_views(x.id()) == graph.under_views(base.id()) && is_small_beside(x.node(), base.node());
+    return broadcast_to(is_part ? stored(x) : x, op.layout.sizes).id();
+  };
+  std::vector<NodeId> operands{base.id(), operand(values)};
+  for (const Value& index : indices) operands.push_back(operand(index));
+  return make(graph, {std::move(op), values.dtype(), shape, std::move(operands)});
 }
 
 Value repair(Value usual, Value rare, Value condition) {

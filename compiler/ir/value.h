@@ -130,6 +130,10 @@ inline Value is_inf(Value x) { return equal(abs(x), kInfinity); }
 
 /// The reduced dimensions stay, with size 1.
 Value reduce(ScalarOp op, Value x, const Dims& dims);
+/// For each of a vector of `begins`, combines the rows of a matrix from there up to the same element of `ends`.
+Value reduce_ragged(ScalarOp op, Value rows, Value begins, Value ends);
+/// Each element, combined with all before it along `dim`.
+Value prefix(ScalarOp op, Value x, std::int64_t dim);
 /// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
 Value finite_peak(Value x, const Dims& dims);
 
@@ -143,6 +147,9 @@ Value matmul(Value a, Value b);
 Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const Sizes& shape, const Dims& kept);
 /// `x` at a vector of indices along one dimension.
 Value index_select(Value x, std::int64_t dim, Value indices);
+
+/// `base` with `values` written over it, as an array of `shape` and of their dtype. Its operands are broadcast.
+Value scatter(Value base, const Sizes& shape, Scatter op, Value values, const std::vector<Value>& indices = {});
 
 /// `usual`, unless `condition` holds. The nodes for `rare` are skipped otherwise, if they were added after `condition`.
 Value repair(Value usual, Value rare, Value condition);

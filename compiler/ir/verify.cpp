@@ -29,17 +29,16 @@ bool pointwise_is_valid(const Graph& graph, const Node& node, ScalarOp op) {
   return op == ScalarOp::Cast || node.dtype == (info.gives_bool ? DType::Bool : common);
 }
 
-bool gather_is_valid(const Graph& graph, const Node& node, const Gather& gather) {
-  if (node.operands.size() != gather.axes.size() + 1 || gather.layout.sizes != node.shape) return false;
-  Placement reach = gather.layout;
-  for (std::size_t i = 0; i < gather.axes.size(); ++i) {
-    const Node& index = graph[node.operands[i + 1]];
-    if (index.dtype != DType::Int64 || index.shape != node.shape || gather.axes[i].extent < 1) return false;
-    reach.sizes.push_back(gather.axes[i].extent);
-    reach.strides.push_back(gather.axes[i].stride);
+/// For a `Gather` or a `Scatter`, whose last operands are the indices, into an array of `count` elements.
+bool indices_are_valid(const Graph& graph, const Node& node, const auto& op, Size count) {
+  Placement reach = op.layout;
+  for (std::size_t i = 0; i < op.axes.size(); ++i) {
+    const Node& index = graph[node.operands[node.operands.size() - op.axes.size() + i]];
+    if (index.dtype != DType::Int64 || index.shape != op.layout.sizes || op.axes[i].extent < 1) return false;
+    reach.sizes.push_back(op.axes[i].extent);
+    reach.strides.push_back(op.axes[i].stride);
   }
-  const Node& source = graph[node.operands[0]];
-  return source.dtype == node.dtype && stays_within(reach, source.count());
+  return stays_within(reach, count);
 }
 
 /// Whether `rows` holds `count` arrays like `row`.
@@ -108,6 +107,16 @@ bool is_valid(const Graph& graph, const Node& node) {
           [&](const Reduce& op) {
             return arity == 1 && operand(0).dtype == node.dtype && operand(0).count() == node.count() * op.extent;
           },
+          [&](const RaggedReduce&) {
+            const auto is_bound = [&](const Node& x) { return x.dtype == DType::Int64 && x.shape == node.shape; };
+            return arity == 3 && node.shape.size() == 2 && operand(0).dtype == node.dtype &&
+                   operand(0).shape.size() == 2 && operand(0).shape[1] == node.shape[1] && is_bound(operand(1)) &&
+                   is_bound(operand(2));
+          },
+          [&](const Prefix& op) {
+            return arity == 1 && operand(0).dtype == node.dtype && operand(0).shape == node.shape && op.dim >= 0 &&
+                   op.dim < std::ssize(node.shape) && node.shape[op.dim] != 1;
+          },
           [&](const MatMul&) {
             if (arity != 2 || node.shape.size() != 3 || operand(0).shape.size() != 3) return false;
             if (operand(1).shape.size() != 3 || node.shape[0] % operand(1).shape[0] != 0) return false;
@@ -122,7 +131,14 @@ bool is_valid(const Graph& graph, const Node& node) {
                      graph[id].shape == Sizes(node.shape.begin() + 1, node.shape.end());
             });
           },
-          [&](const Gather& op) { return gather_is_valid(graph, node, op); },
+          [&](const Gather& op) {
+            return arity == op.axes.size() + 1 && op.layout.sizes == node.shape && operand(0).dtype == node.dtype &&
+                   indices_are_valid(graph, node, op, operand(0).count());
+          },
+          [&](const Scatter& op) {
+            return arity == op.axes.size() + 2 && operand(0).bytes() == node.bytes() && is_storable(node.operands[0]) &&
+                   is_piece(operand(1), op.layout) && indices_are_valid(graph, node, op, node.count());
+          },
           [&](const Assemble& op) {
             if (arity != op.pieces.size()) return false;
             for (std::size_t i = 0; i < arity; ++i) {
@@ -130,9 +146,8 @@ bool is_valid(const Graph& graph, const Node& node) {
             }
             return true;
           },
-          [&](const Update& op) {
-            return (arity == 1 || (arity == 2 && is_piece(operand(1), op.layout))) &&
-                   operand(0).bytes() == node.bytes() && is_storable(node.operands[0]);
+          [&](const Update&) {
+            return arity == 1 && operand(0).bytes() == node.bytes() && is_storable(node.operands[0]);
           },
           [&](const Repair&) {
             const auto is_alike = [&](const Node& x) { return x.dtype == node.dtype && x.shape == node.shape; };

@@ -1,6 +1,7 @@
 #include "compiler/lower/buffers.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -40,12 +41,40 @@ void for_each_buffer(Step& any, const Visit& visit) {
              any);
 }
 
+/// Null unless the step is one copy.
+const Copy* only_copy(const Step& any) {
+  const auto* step = std::get_if<ComputeStep>(&any);
+  return step != nullptr && step->parts.size() == 1 ? std::get_if<Copy>(step->parts.data()) : nullptr;
+}
+
+/// The sizes in bytes of a scatter's journal.
+std::array<Size, 2> journal_bytes(const Kernel& kernel) {
+  Size entries = 1;
+  for (const Level& level : kernel.nest) entries *= kernel.loops[level.loop].extent;
+  return {entries * size_of(ir::DType::Int64), entries * size_of(kernel.body[kernel.value].dtype)};
+}
+
+void keep_journal(Program& program, KernelCall& call) {
+  Kernel& kernel = program.kernels[call.kernel];
+  kernel.journal.parameter = std::ssize(call.arguments);
+  for (const Size bytes : journal_bytes(kernel)) {
+    call.arguments.push_back({static_cast<BufferId>(program.buffers.size()), 0});
+    program.buffers.push_back({Buffer::Kind::Scratch, bytes});
+  }
+  call.sizes = variable_sizes(kernel);
+  call.keeps_journal = true;
+}
+
 std::vector<std::size_t> find_last_uses(Program& program) {
   std::vector<std::size_t> last(program.buffers.size());
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
     for_each_buffer(program.steps[i], [&](BufferId buffer) { last[buffer] = i; });
   }
   for (const BufferId output : program.outputs) last[output] = program.steps.size();
+  for_each_kernel_call(program, [&](const KernelCall& call) {
+    for (const auto& argument : std::span(call.arguments).last(call.keeps_journal ? 2 : 0))
+      last[argument.buffer] = program.steps.size();
+  });
   return last;
 }
 
@@ -96,8 +125,7 @@ void elide_copies(Program& program) {
   std::iota(merged.begin(), merged.end(), 0);
   std::vector<Step> kept;
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
-    const auto* step = std::get_if<ComputeStep>(&program.steps[i]);
-    const Copy* copy = step != nullptr && step->parts.size() == 1 ? std::get_if<Copy>(step->parts.data()) : nullptr;
+    const Copy* copy = only_copy(program.steps[i]);
     if (copy != nullptr && last_uses[copy->from] == i) {
       Buffer& from = program.buffers[merged[copy->from]];
       if (from.kind == Buffer::Kind::Scratch || from.kind == Buffer::Kind::Aten) {
@@ -112,6 +140,41 @@ void elide_copies(Program& program) {
   }
   program.steps = std::move(kept);
   for (BufferId& output : program.outputs) output = merged[output];
+}
+
+void write_in_place(Program& program, std::span<const ir::StorageId> output_storages) {
+  const std::vector<std::size_t> last_uses = find_last_uses(program);
+  // Only scatters and ATen steps write over a copy.
+  std::vector<std::vector<KernelCall*>> writers(program.buffers.size());
+  for_each_kernel_call(program, [&](KernelCall& call) { writers[call.arguments.front().buffer].push_back(&call); });
+  std::vector<bool> may_be_written_by_aten(program.buffers.size());
+  for (Step& step : program.steps) {
+    if (const auto* aten = std::get_if<AtenStep>(&step); aten != nullptr && aten->writes_operands)
+      for_each_buffer(step, [&](BufferId buffer) { may_be_written_by_aten[buffer] = true; });
+  }
+
+  for (std::size_t i = 0; i < program.steps.size(); ++i) {
+    const Copy* copy = only_copy(program.steps[i]);
+    if (copy == nullptr || last_uses[copy->from] != i || may_be_written_by_aten[copy->to]) continue;
+    const Buffer source = program.buffers[copy->from];
+    const auto output = std::ranges::find(output_storages, source.place);
+    if (source.kind != Buffer::Kind::Source || output == output_storages.end() ||
+        program.outputs[output - output_storages.begin()] != copy->to) {
+      continue;
+    }
+    Size journals = 0;
+    for (const KernelCall* call : writers[copy->to]) {
+      for (const Size bytes : journal_bytes(program.kernels[call->kernel])) journals += bytes;
+    }
+    // The other way copies the storage twice.
+    if (journals.typical() > 2 * source.bytes.typical()) continue;
+    for (KernelCall* call : writers[copy->to]) keep_journal(program, *call);
+    program.buffers[copy->to] = {Buffer::Kind::Written, source.bytes, source.place};
+  }
+  std::erase_if(program.steps, [&](const Step& step) {
+    const Copy* copy = only_copy(step);
+    return copy != nullptr && program.buffers[copy->to].kind == Buffer::Kind::Written;
+  });
 }
 
 void reuse_buffers(Program& program) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 #include <tuple>
 
 #include "compiler/ir/internal_error.h"
@@ -12,7 +13,7 @@ namespace {
 using Kind = Instr::Kind;
 
 constexpr std::size_t kMaxInstrs = 1500;
-/// Stands for the store among the owners of loops, which are otherwise `Reduce` nodes.
+/// Stands for the store among the owners of loops, which are otherwise reductions.
 constexpr ir::NodeId kStore = -1;
 
 /// The extents into which each owner's range has been split.
@@ -27,11 +28,43 @@ class DraftAttempt {
       : graph_(graph), inlined_(inlined), splits_(splits), repairs_(repairs) {}
 
   Outcome run(ir::NodeId value, const ir::Placement& destination) {
-    std::vector<LoopId> loops;
-    const Affine position = open_loops(kStore, graph_[value].count(), loops);
-    for (const LoopId loop : loops) kernel().nest.push_back({loop, kernel().loops[loop].extent, 1});
+    const Affine position = open_nest(graph_[value].count());
     kernel().destination = locate(destination, position);
     kernel().value = element(value, position);
+    return outcome_;
+  }
+
+  Outcome run(const ir::Node& node, const ir::Scatter& scatter) {
+    const Affine position = open_nest(graph_[node.operands[1]].count());
+    const Affine unmoved = locate(scatter.layout, position);
+    const auto is_counter = [&](const Affine::Term& term) { return kernel().body[term.instr].kind == Kind::Counter; };
+    const LoopSet apart = std::ranges::all_of(unmoved.terms, is_counter) ? kernel().loops_of(unmoved) : 0;
+    if (!scatter.axes.empty()) kernel().ordered = kernel().loops_of(position) & ~apart;
+    kernel().destination = moved_by_indices(unmoved, node, scatter.axes, position);
+    kernel().value = element(node.operands[1], position);
+    kernel().combine = scatter.combine;
+    kernel().journal.position = position;
+    return outcome_;
+  }
+
+  Outcome run(const ir::Node& node, const ir::Prefix& prefix) {
+    const Affine position = kernel().destination = open_nest(node.count());
+    ir::Placement along{node.shape, ir::Sizes(node.shape.size(), 0), 0};
+    along.strides[prefix.dim] = 1;
+    kernel().ordered = kernel().loops_of(locate(along, position));
+
+    const auto cast = [&](InstrId x, ir::DType dtype) {
+      return kernel().body[x].dtype == dtype ? x : add({.kind = Kind::Scalar, .dtype = dtype, .operands = {x}});
+    };
+    const ir::DType wide = is_float(node.dtype) ? ir::DType::Float64 : node.dtype;
+    const InstrId term = element(node.operands[0], position);
+    if (is_void()) return outcome_;
+    const InstrId running = add({.kind = Kind::Running,
+                                 .dtype = wide,
+                                 .op = prefix.op,
+                                 .operands = {cast(term, wide)},
+                                 .loops = kernel().loops_of(position)});
+    kernel().value = cast(running, node.dtype);
     return outcome_;
   }
 
@@ -71,6 +104,13 @@ class DraftAttempt {
     return position;
   }
 
+  Affine open_nest(Size count) {
+    std::vector<LoopId> loops;
+    Affine position = open_loops(kStore, count, loops);
+    for (const LoopId loop : loops) kernel().nest.push_back({loop, kernel().loops[loop].extent, 1});
+    return position;
+  }
+
   /// Splits a loop of `index` that runs across a multiple of `divisor`, where one splits evenly there.
   bool split_a_loop(const Affine& index, Size divisor) {
     for (const auto& term : index.terms) {
@@ -78,7 +118,7 @@ class DraftAttempt {
       const auto [inner, gap] = split(divisor, abs(term.coefficient));
       if (counter.kind != Kind::Counter || gap != 0 || inner == 1 || counter.extent == inner) continue;
       const auto [outer, rest] = split(counter.extent, inner);
-      if (rest != 0) continue;
+      if (rest != 0 || kernel().loops[counter.number].is_ragged) continue;
       const auto [owner, place] = owners_[counter.number];
       ir::Sizes& extents = splits_.at(owner);
       extents[place] = outer;
@@ -162,6 +202,10 @@ class DraftAttempt {
       Affine inner = open_loops(id, reduce->extent, instr.over);
       inner.add(position, reduce->extent);
       instr.operands = {element(node.operands[0], inner)};
+    } else if (const auto* ragged = node.as<ir::RaggedReduce>()) {
+      instr.kind = Kind::Reduce;
+      instr.op = ragged->op;
+      instr.operands = ragged_operands(id, position, instr.over);
     } else if (node.is<ir::Stack>()) {
       const auto [which, within] = divide(position, node.count() / node.shape[0]);
       instr.kind = Kind::Pick;
@@ -169,21 +213,42 @@ class DraftAttempt {
       for (const ir::NodeId operand : node.operands) instr.operands.push_back(element(operand, within));
     } else {
       ir::check(node.is<ir::Gather>(), "a node that has no loop form was fused");
-      instr.operands = {element(node.operands[0], gathered_position(node, position))};
+      const auto& gather = *node.as<ir::Gather>();
+      const Affine source = moved_by_indices(locate(gather.layout, position), node, gather.axes, position);
+      instr.operands = {element(node.operands[0], source)};
     }
     return instr;
   }
 
-  Affine gathered_position(const ir::Node& node, const Affine& position) {
-    const auto& gather = *node.as<ir::Gather>();
-    Affine source = locate(gather.layout, position);
-    for (std::size_t i = 0; i < gather.axes.size(); ++i) {
-      if (gather.axes[i].extent == 1) continue;
-      const InstrId index = element(node.operands[i + 1], position);
-      const InstrId clamped = add({.kind = Kind::Clamp, .extent = gather.axes[i].extent, .operands = {index}});
-      source.add({0, {{clamped, 1}}}, gather.axes[i].stride);
+  InstrId clamped(ir::NodeId index, const Affine& position, Size extent) {
+    return add({.kind = Kind::Clamp, .extent = extent, .operands = {element(index, position)}});
+  }
+
+  /// The indices are the node's last operands.
+  Affine moved_by_indices(Affine place, const ir::Node& node, std::span<const ir::Gather::Axis> axes,
+                          const Affine& position) {
+    const auto indices = std::span(node.operands).last(axes.size());
+    for (std::size_t i = 0; i < axes.size(); ++i) {
+      if (axes[i].extent != 1) place.add({0, {{clamped(indices[i], position, axes[i].extent), 1}}}, axes[i].stride);
     }
-    return source;
+    return place;
+  }
+
+  /// Opens the node's loop, and returns what it combines, where it begins and where it ends.
+  std::vector<InstrId> ragged_operands(ir::NodeId id, const Affine& position, std::vector<LoopId>& opened) {
+    const ir::Node& node = graph_[id];
+    const Size items = graph_[node.operands[0]].shape[0];
+    const InstrId begin = clamped(node.operands[1], position, items + 1);
+    const InstrId end = clamped(node.operands[2], position, items + 1);
+    // Even for one item, as a run may be empty.
+    splits_[id] = {items};
+    Affine source;
+    source.add(open_loops(id, items, opened), node.shape[1]);
+    if (is_void()) return {};
+    const std::int64_t length = std::max<std::int64_t>(items.typical() / node.shape[0].typical(), 1);
+    kernel().loops[opened.front()] = {.extent = length, .is_ragged = true};
+    source.add(locate({node.shape, {0, 1}, 0}, position), 1);
+    return {element(node.operands[0], source), begin, end};
   }
 
   std::int64_t parameter(ir::NodeId id) {
@@ -204,26 +269,48 @@ class DraftAttempt {
   std::map<std::tuple<Kind, Affine, Affine>, InstrId> divisions_;
 };
 
+/// Tries until no loop needs splitting. `operands` are those of `DraftAttempt::run`.
+std::optional<Draft> settle_draft(const ir::Graph& graph, const std::unordered_set<ir::NodeId>& inlined, Splits& splits,
+                                  bool repairs, const auto&... operands) {
+  for (;;) {
+    DraftAttempt attempt(graph, inlined, splits, repairs);
+    const DraftAttempt::Outcome outcome = attempt.run(operands...);
+    if (outcome == DraftAttempt::Outcome::TooLarge) return std::nullopt;
+    if (outcome == DraftAttempt::Outcome::Done) return attempt.take();
+  }
+}
+
+Splits nest_of(ir::Sizes extents) {
+  std::erase(extents, Size(1));
+  return {{kStore, std::move(extents)}};
+}
+
 }  // namespace
 
 std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, const ir::Placement& destination,
                                   const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip, bool repairs) {
   Splits splits;
-  if (strip.number != 0) {
-    splits[kStore] = {strip.tasks, split(graph[value].count(), strip.tasks).first};
+  if (strip.number != 0) splits = nest_of({strip.tasks, split(graph[value].count(), strip.tasks).first});
+  std::optional<Draft> draft = settle_draft(graph, inlined, splits, repairs, value, destination);
+  if (!draft) return std::nullopt;
+  draft->strip = strip;
+  for (Size tasks = 1; strip.number != 0 && tasks != strip.tasks;) tasks *= splits[kStore].at(draft->strip_levels++);
+  return draft;
+}
 
-    std::erase(splits[kStore], Size(1));
+// No loop may run across both a dimension whose turns meet and one whose turns do not.
+std::optional<Draft> draft_ordered_kernel(const ir::Graph& graph, ir::NodeId id,
+                                          const std::unordered_set<ir::NodeId>& inlined) {
+  const ir::Node& node = graph[id];
+  if (const auto* scatter = node.as<ir::Scatter>()) {
+    Splits splits = nest_of(scatter->layout.coalesced().sizes);
+    return settle_draft(graph, inlined, splits, false, node, *scatter);
   }
-  for (;;) {
-    DraftAttempt attempt(graph, inlined, splits, repairs);
-    const DraftAttempt::Outcome outcome = attempt.run(value, destination);
-    if (outcome == DraftAttempt::Outcome::TooLarge) return std::nullopt;
-    if (outcome != DraftAttempt::Outcome::Done) continue;
-    Draft draft = attempt.take();
-    draft.strip = strip;
-    for (Size tasks = 1; strip.number != 0 && tasks != strip.tasks;) tasks *= splits[kStore].at(draft.strip_levels++);
-    return draft;
-  }
+  const auto& prefix = std::get<ir::Prefix>(node.op);
+  const auto along = node.shape.begin() + prefix.dim;
+  Splits splits =
+      nest_of({ir::count_of({node.shape.begin(), along}), *along, ir::count_of({along + 1, node.shape.end()})});
+  return settle_draft(graph, inlined, splits, false, node, prefix);
 }
 
 }  // namespace kiln::lower

@@ -35,4 +35,8 @@ std::optional<Draft> draft_kernel(const ir::Graph& graph, ir::NodeId value, cons
                                   const std::unordered_set<ir::NodeId>& inlined, const ir::Strip& strip,
                                   bool repairs = false);
 
+/// The same for the kernel of a `Scatter`, which writes over a copy of its first operand, or of a `Prefix`.
+std::optional<Draft> draft_ordered_kernel(const ir::Graph& graph, ir::NodeId id,
+                                          const std::unordered_set<ir::NodeId>& inlined);
+
 }  // namespace kiln::lower

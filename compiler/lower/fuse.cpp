@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <unordered_set>
 #include <utility>
 
@@ -28,9 +29,13 @@ constexpr double kCostOfAStep = 1000;
 /// A kernel longer than this must have tasks to share.
 constexpr double kCyclesWorthSharing = 50'000;
 constexpr std::int64_t kFewestTasks = 8;
+/// Pointwise work past this is faster in vectors and through memory than one element at a time.
+constexpr int kCostWorthLanes = 6;
+
+bool is_reduction(const ir::Node& node) { return node.is<ir::Reduce, ir::RaggedReduce>(); }
 
 bool is_computed(const ir::Node& node) {
-  return node.is<ir::Pointwise, ir::Reduce, ir::Gather, ir::Stack, ir::Repair>();
+  return is_reduction(node) || node.is<ir::Pointwise, ir::Gather, ir::Stack, ir::Repair>();
 }
 
 class Fuser {
@@ -73,11 +78,9 @@ class Fuser {
         store(node.operands[1]);
         store(node.operands[2]);
       }
-      if (node.is<ir::Update>()) {
+      if (node.is<ir::Scatter, ir::Update>() && !graph_[node.operands[0]].is<ir::Constant>()) {
         store(node.operands[0]);
-        // A small piece is computed first. If it reads the old contents, they can then still be updated in place.
-        const NodeId piece = graph_.under_views(node.operands.back());
-        if (is_computed(graph_[piece]) && graph_[piece].count().typical() * 2 < node.count().typical()) store(piece);
+        overwriters_.try_emplace(graph_.under_views(node.operands[0]), id);
       }
       if (node.is_contraction()) {
         for (const NodeId factor : graph_[node.operands[0]].operands) {
@@ -111,8 +114,8 @@ class Fuser {
         if (!is_fill(graph_[node.operands[i]], assemble->pieces[i]))
           add_kernel(id, node.operands[i], assemble->pieces[i]);
       }
-    } else if (node.is<ir::Update>() && node.operands.size() == 2) {
-      add_kernel(id, node.operands[1], node.as<ir::Update>()->layout);
+    } else if (node.is<ir::Scatter, ir::Prefix>()) {
+      add_ordered_kernel(id, std::span(node.operands).subspan(node.is<ir::Scatter>() ? 1 : 0));
     } else if (node.is<ir::Carried>()) {
       add_kernel(id, node.operands[0], ir::Placement::row_major(node.shape));
     } else if (is_computed(node) || node.is<ir::Constant, ir::Iota>()) {
@@ -123,7 +126,7 @@ class Fuser {
   void add_kernel(NodeId owner, NodeId value, const ir::Placement& destination) {
     if (graph_[value].count() < 1) return;
     for (;;) {
-      const Group group = gather_group(owner, value);
+      const Group group = gather_group(owner, {&value, 1});
       std::set<NodeId> repairs;
       std::ranges::copy_if(group, std::inserter(repairs, repairs.end()),
                            [&](NodeId id) { return graph_[id].is<ir::Repair>(); });
@@ -135,7 +138,8 @@ class Fuser {
       }
       std::optional<Draft> draft = draft_in_strip(owner, value, destination, group);
       if (!draft) draft = draft_kernel(graph_, value, destination, group, {});
-      const NodeId cut = draft ? schedule_or_cut(*draft, owner) : smallest_middle_node(group, owner);
+      NodeId cut = draft ? late_read(*draft, owner) : smallest_middle_node(group, owner);
+      if (draft && cut < 0) cut = schedule_or_cut(*draft, owner);
       if (cut >= 0) {
         store(cut);
       } else if (draft) {
@@ -144,6 +148,58 @@ class Fuser {
         return;
       }
     }
+  }
+
+  /// For a node whose loops are its own, and which computes `operands` in them.
+  void add_ordered_kernel(NodeId owner, std::span<const NodeId> operands) {
+    if (graph_[operands.front()].count() < 1) return;
+    for (;;) {
+      const Group group = gather_group(owner, operands);
+      NodeId cut = -1;
+      for (const NodeId id : group) {
+        if (graph_[id].is<ir::Repair>() || anchors_epilogue(graph_[id])) cut = std::max(cut, id);
+      }
+      std::optional<Draft> draft = cut < 0 ? draft_ordered_kernel(graph_, owner, group) : std::nullopt;
+      if (cut < 0) cut = draft ? late_read(*draft, owner) : smallest_middle_node(group, owner);
+      if (draft && cut < 0) cut = schedule_or_cut(*draft, owner);
+      if (draft && cut < 0) cut = costly_without_lanes(*draft);
+      if (draft && cut < 0) return accept(owner, std::move(*draft));
+      store(cut);
+    }
+  }
+
+  /// A small node that the kernel would compute from an array after that has been overwritten, or -1. Stored in time,
+  /// it lets the array be written where it lies.
+  [[nodiscard]] NodeId late_read(const Draft& draft, NodeId owner) const {
+    for (const NodeId input : draft.inputs) {
+      const auto overwriter = overwriters_.find(input);
+      if (overwriter == overwriters_.end() || overwriter->second > owner) continue;
+      Group readers{input};
+      NodeId smallest = input;
+      // A site comes after those of its operands.
+      for (const auto& [id, instr] : draft.sites) {
+        const auto is_reader = [&](NodeId operand) { return readers.contains(graph_.under_views(operand)); };
+        if (id > overwriter->second || std::ranges::none_of(graph_[id].operands, is_reader)) continue;
+        readers.insert(id);
+        if (graph_[id].bytes().typical() <= graph_[smallest].bytes().typical()) smallest = id;
+      }
+      if (is_small_beside(graph_[smallest], graph_[input])) return smallest;
+    }
+    return -1;
+  }
+
+  /// The last pointwise node of a kernel that has no lanes and much pointwise work, or -1.
+  [[nodiscard]] NodeId costly_without_lanes(const Draft& draft) const {
+    const Kernel& kernel = draft.kernel;
+    if (std::ranges::any_of(kernel.loops, [](const Loop& loop) { return loop.lanes > 1; })) return -1;
+    NodeId last = -1;
+    int cost = 0;
+    for (const auto& [id, instr] : draft.sites) {
+      if (!graph_[id].is<ir::Pointwise>() || (kernel.body[instr].loops & kernel.ordered) == 0) continue;
+      cost += ir::traits(graph_[id].as<ir::Pointwise>()->op).cost;
+      last = std::max(last, id);
+    }
+    return cost > kCostWorthLanes ? last : -1;
   }
 
   void accept(NodeId owner, Draft draft) {
@@ -186,17 +242,18 @@ class Fuser {
     std::int64_t bytes = 0;
     for (const NodeId operand : node.operands) {
       const NodeId base = graph_.under_views(operand);
-      if (graph_[base].is<ir::Constant>()) continue;
+      if (graph_[base].is<ir::Constant, ir::Iota>()) continue;
       if (!fusion_.stored[base]) return false;
       bytes += std::min(graph_[base].bytes().typical(), graph_[operand].bytes().typical());
     }
     return bytes <= node.bytes().typical();
   }
 
-  /// The nodes that the kernel for `value` may compute itself: those with no user outside it.
-  [[nodiscard]] Group gather_group(NodeId owner, NodeId value) const {
+  /// The nodes that the kernel for `values` may compute itself: those with no user outside it.
+  [[nodiscard]] Group gather_group(NodeId owner, std::span<const NodeId> values) const {
     Group group;
-    std::map<NodeId, int, std::greater<>> uses_seen{{graph_.under_views(value), 1}};
+    std::map<NodeId, int, std::greater<>> uses_seen;
+    for (const NodeId value : values) ++uses_seen[graph_.under_views(value)];
     for (const auto& [id, seen] : uses_seen) {
       const ir::Node& node = graph_[id];
       // What a reduction sums can be far larger than anything that the model stores, so the limit spares it.
@@ -249,7 +306,7 @@ class Fuser {
     if (site != draft.sites.end()) {
       const auto [contraction, reduce] = *site;
       for (const auto& [id, instr] : draft.sites) {
-        if (graph_[id].is<ir::Reduce>() && instr != reduce) return id == owner ? contraction : id;
+        if (is_reduction(graph_[id]) && instr != reduce) return id == owner ? contraction : id;
       }
       if (graph_[owner].is<ir::Stack>()) return contraction;
       if (schedule_within_task(draft,
@@ -282,7 +339,7 @@ class Fuser {
         if (!below.contains(entry->first)) continue;
         const ir::Node& node = graph_[entry->first];
         const auto* op = node.as<ir::Pointwise>();
-        const std::int64_t elements = (node.is<ir::Reduce>() ? graph_[node.operands[0]] : node).count().typical();
+        const std::int64_t elements = (is_reduction(node) ? graph_[node.operands[0]] : node).count().typical();
         work += static_cast<double>(elements) * (op != nullptr ? ir::traits(op->op).cost : 2);
         for (const NodeId operand : node.operands) below.insert(graph_.under_views(operand));
       }
@@ -303,7 +360,7 @@ class Fuser {
       return -1;
     const double stores = kernel.iterations(kernel.loops_of(kernel.destination));
     for (const auto& [id, instr] : draft.sites) {
-      if (graph_[id].is<ir::Reduce>() && id != owner && kernel.iterations(kernel.body[instr].loops) < stores) return id;
+      if (is_reduction(graph_[id]) && id != owner && kernel.iterations(kernel.body[instr].loops) < stores) return id;
     }
     return -1;
   }
@@ -313,6 +370,8 @@ class Fuser {
   /// How many operands of other nodes each node is, through any views.
   std::vector<int> uses_;
   std::vector<NodeId> epilogue_ends_;
+  /// For a node that is copied to be written over, the first node that does so.
+  std::map<NodeId, NodeId> overwriters_;
   Fusion fusion_;
 };
 

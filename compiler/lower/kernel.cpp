@@ -36,6 +36,7 @@ Size Loop::tiles() const {
 }
 
 Size Kernel::tasks() const {
+  if (index_tasks) return index_tasks->count;
   Size count = 1;
   for (std::int32_t level = 0; level < task_levels; ++level) count *= nest[level].count;
   return count;

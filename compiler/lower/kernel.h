@@ -49,6 +49,8 @@ struct Instr {
     Scalar,     ///< `op` of the operands.
     Pick,       ///< Operand number `index`, whose loops are written out so that it is a constant.
     Reduce,     ///< `op` of the operand over the loops in `over`. `number` is `ir::Reduce::tile_width`.
+                ///< Two more operands say where its one loop begins and ends, if that is ragged.
+    Running,    ///< `op` of the operand over the turns that the kernel's `ordered` loops have made so far.
   };
   Kind kind = Kind::Constant;
   ir::DType dtype = ir::DType::Int64;
@@ -65,6 +67,8 @@ struct Instr {
   LoopSet loops = 0;
   /// For a load: a partial vector may be read whole, as the buffer goes on past it.
   bool may_overread = false;
+  /// For a load in a ragged loop: it is also prefetched this many turns before, whichever run it is then in.
+  std::int64_t lookahead = 0;
 
   [[nodiscard]] LoopSet own_loops() const;
 };
@@ -83,6 +87,8 @@ struct Loop {
   std::int64_t chains = 1;
   /// For one loop of a long sum: after at most this many turns the sums move into totals, and start small again.
   std::int64_t block = 0;
+  /// Its range is data, and `extent` is only a guess at its length.
+  bool is_ragged = false;
 
   [[nodiscard]] Size tiles() const;
   /// Where the extent varies, tiles have `rows` rows or this many.
@@ -104,8 +110,23 @@ struct Prefetch {
   std::int64_t elements = 0;
 };
 
-/// A loop nest that stores one value. Parameter 0 is the destination, and the other buffers are only read. After them
-/// come the values of its `variable_sizes`, and then the bits of its `Parameter` instructions.
+/// Tasks for a scatter that has no loop to share. Each goes through all the indices, and writes at those in its own
+/// part of their range. So an element receives its values in one order, however many tasks there are.
+struct IndexTasks {
+  InstrId clamp = 0;
+  Size count;
+};
+
+/// Two more parameters, from `parameter` on, in which a scatter notes at `position` what it overwrites: the element's
+/// index in the destination, and what it held.
+struct Journal {
+  Affine position;
+  /// 0 where it keeps none.
+  std::int64_t parameter = 0;
+};
+
+/// A loop nest that stores one value. Parameter 0 is the destination, and the other buffers but a journal's are only
+/// read. After them come the values of its `variable_sizes`, and then the bits of its `Parameter` instructions.
 struct Kernel {
   std::vector<Instr> body;
   std::vector<Loop> loops;
@@ -115,6 +136,13 @@ struct Kernel {
   /// The outer levels, which are numbered together as tasks. A call runs any range of them.
   std::int32_t task_levels = 0;
   std::optional<Prefetch> prefetch;
+  /// The loops of the nest whose turns meet in one element or one running value. They keep their order, and have
+  /// neither lanes nor tasks.
+  LoopSet ordered = 0;
+  /// As in `ir::Scatter`.
+  std::optional<ir::ScalarOp> combine;
+  std::optional<IndexTasks> index_tasks;
+  Journal journal;
 
   [[nodiscard]] Size tasks() const;
   /// The product of the loops' typical extents.

@@ -15,6 +15,10 @@ class KernelPrinter {
   explicit KernelPrinter(const Kernel& kernel) {
     for (std::size_t i = 0; i < kernel.loops.size(); ++i) {
       const Loop& loop = kernel.loops[i];
+      if (loop.is_ragged) {
+        write("L", i, ": ragged\n");
+        continue;
+      }
       write("L", i, ": ", loop.extent, " lanes ", loop.lanes, " by ", loop.vector_width, " rows ", loop.rows,
             " unroll ", loop.unroll, " chains ", loop.chains);
       if (loop.block > 0) write(" block ", loop.block);
@@ -22,7 +26,8 @@ class KernelPrinter {
     }
     for (std::int32_t i = 0; i < std::ssize(kernel.nest); ++i) {
       const Level& level = kernel.nest[i];
-      write(i < kernel.task_levels ? "task L" : "for L", level.loop, " ", level.count, " step ", level.step, "\n");
+      write(i < kernel.task_levels ? "task L" : "for L", level.loop, " ", level.count, " step ", level.step);
+      write((kernel.ordered & loop_bit(level.loop)) != 0 ? " in order\n" : "\n");
     }
     for (std::size_t i = 0; i < kernel.body.size(); ++i) {
       const Instr& instr = kernel.body[i];
@@ -33,7 +38,10 @@ class KernelPrinter {
     }
     if (const auto& prefetch = kernel.prefetch)
       write("  prefetch %", prefetch->load, " + ", prefetch->elements, " from level ", prefetch->level, "\n");
-    write("  store p0", kernel.destination, " %", kernel.value, "\n");
+    if (const auto& tasks = kernel.index_tasks) write("  ", tasks->count, " tasks by %", tasks->clamp, "\n");
+    if (kernel.journal.parameter > 0) write("  journal p", kernel.journal.parameter, kernel.journal.position, "\n");
+    write("  ", kernel.combine ? ir::traits(*kernel.combine).name : "store", " p0", kernel.destination, " %",
+          kernel.value, "\n");
   }
 
   std::string text;
@@ -74,11 +82,14 @@ class KernelPrinter {
       case Kind::Clamp:
         return write("clamp below ", instr.extent);
       case Kind::Load:
+        if (instr.lookahead > 0) write("prefetch ", instr.lookahead, " ahead and ");
         return write("load p", instr.number, instr.index, instr.may_overread ? " padded" : "");
       case Kind::Scalar:
         return write(ir::traits(instr.op).name);
       case Kind::Pick:
         return write("pick ", instr.index);
+      case Kind::Running:
+        return write("running ", ir::traits(instr.op).name);
       case Kind::Reduce:
         write("reduce ", ir::traits(instr.op).name, " over");
         for (const LoopId loop : instr.over) write(" L", loop);

@@ -65,7 +65,7 @@ class ProgramBuilder {
   [[nodiscard]] BufferId buffer(ir::NodeId id) const { return buffer_of_[graph_.under_reshapes(id)]; }
 
   static bool takes_buffers(const ir::Node& node) {
-    return node.is<ir::Aten, ir::Guard, ir::Update, ir::Reinterpret, ir::Turn, ir::Scan>();
+    return node.is<ir::Aten, ir::Guard, ir::Scatter, ir::Update, ir::Reinterpret, ir::Turn, ir::Scan>();
   }
 
   BufferId add_buffer(Buffer buffer) {
@@ -76,6 +76,15 @@ class ProgramBuilder {
   void add_copy(BufferId to, BufferId from) {
     const Size bytes = program_.buffers[to].bytes;
     program_.steps.emplace_back(ComputeStep{{Copy{to, from, bytes}}, cycles_to_copy(bytes), bytes});
+  }
+
+  /// Gives `to` the contents that are to be written over.
+  void start_from(BufferId to, ir::NodeId id) {
+    const ir::Node& node = graph_[id];
+    const auto* constant = node.as<ir::Constant>();
+    if (constant == nullptr) return add_copy(to, buffer(id));
+    const Fill fill{to, {{1, 1, node.count()}, {0, 0, 1}, 0}, node.dtype, constant->value};
+    program_.steps.emplace_back(ComputeStep{{fill}, cycles_to_copy(node.bytes()), node.count()});
   }
 
   void add_node(ir::NodeId id) {
@@ -93,6 +102,8 @@ class ProgramBuilder {
       AtenStep step{aten->node};
       for (std::size_t i = 0; i < aten->storages.size(); ++i)
         step.operands.emplace_back(aten->storages[i], buffer(node.operands[i]));
+      step.writes_operands =
+          std::ranges::any_of(node.operands, [&](ir::NodeId x) { return graph_[x].is<ir::Update>(); });
       aten_step_of_[id] = program_.steps.size();
       program_.steps.emplace_back(std::move(step));
     } else if (const auto* result = node.as<ir::AtenResult>()) {
@@ -102,7 +113,7 @@ class ProgramBuilder {
       add_loop_node(id);
     } else {
       buffer_of_[id] = add_buffer({Buffer::Kind::Scratch, node.bytes()});
-      if (node.is<ir::Update>()) add_copy(buffer_of_[id], buffer(node.operands[0]));
+      if (node.is<ir::Scatter, ir::Update>()) start_from(buffer_of_[id], node.operands[0]);
       add_compute_step(id);
     }
   }
@@ -215,8 +226,7 @@ class ProgramBuilder {
   /// Whether one kernel of the open strip writes all of the node, each task its own share.
   [[nodiscard]] bool is_written_by_task(ir::NodeId id) const {
     const Draft& writer = *writer_in_strip(id);
-    const bool is_whole =
-        !graph_[id].is<ir::Update>() && (!graph_[id].is<ir::Assemble>() || graph_[id].operands.size() == 1);
+    const bool is_whole = !graph_[id].is<ir::Assemble>() || graph_[id].operands.size() == 1;
     return is_whole && within_task(writer, graph_[id], writer.kernel.destination);
   }
 
@@ -248,9 +258,10 @@ class ProgramBuilder {
   }
 
   ComputeStep step_of(ir::NodeId owner, Draft& draft) {
+    const ir::Node& node = graph_[owner];
     ComputeStep step{.cycles = estimate_cycles(draft.kernel, target_),
-                     .work = graph_[owner].count(),
-                     .origins = {graph_[owner].origin}};
+                     .work = (node.is<ir::Scatter>() ? graph_[node.operands[1]] : node).count(),
+                     .origins = {node.origin}};
     for (const auto& site : draft.sites) {
       const ir::Node& inlined = graph_[site.first];
       step.origins.push_back(inlined.origin);
@@ -337,9 +348,10 @@ class ProgramBuilder {
 
 }  // namespace
 
-Program lower(const ir::Graph& graph, const ir::Target& target) {
+Program lower(const ir::Graph& graph, const ir::Target& target, std::span<const ir::StorageId> output_storages) {
   Program program = ProgramBuilder(graph, target).build();
   elide_copies(program);
+  write_in_place(program, output_storages);
   merge_parallel_products(program);
   share_kernels(program);
   reuse_buffers(program);

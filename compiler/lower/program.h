@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <utility>
 #include <variant>
@@ -18,6 +19,7 @@ using BufferId = std::int32_t;
 struct Buffer {
   enum class Kind : std::uint8_t {
     Source,   ///< The caller's storage `place`. Only read.
+    Written,  ///< The same, which only kernels that keep journals write.
     Folded,   ///< The result of fold `place`. Only read.
     Scratch,  ///< At byte `place` of the arena.
     Local,    ///< At byte `place` of the running thread's own part of the arena. It holds one task of a strip.
@@ -43,6 +45,8 @@ struct KernelCall {
   ir::Sizes sizes;
   /// The bits of its `Parameter` instructions.
   std::vector<std::int64_t> numbers;
+  /// Its last two arguments are then its `Journal`'s, and last until the program ends.
+  bool keeps_journal = false;
 };
 
 /// Writes one value to runs of elements. `layout` has three dimensions, and the last has stride 1.
@@ -89,6 +93,7 @@ struct AtenStep {
   std::vector<std::pair<ir::StorageId, BufferId>> results;
   /// Earlier ATen steps' buffers that are dead by the time that this one begins.
   std::vector<BufferId> released;
+  bool writes_operands = false;
 };
 
 struct GuardStep {
@@ -103,7 +108,7 @@ struct Program {
   std::vector<Kernel> kernels;
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
-  /// Beside the graph's outputs. Each is a different buffer, of kind `Output` or `Aten`.
+  /// Beside the graph's outputs. Each is a different buffer, of kind `Output`, `Aten` or `Written`.
   std::vector<BufferId> outputs;
   std::int64_t arena_bytes = 0;
   /// What each thread needs beside that.
@@ -121,7 +126,17 @@ void for_each_compute_step(Program& program, const Visit& visit) {
   }
 }
 
-Program lower(const ir::Graph& graph, const ir::Target& target);
+template <typename Visit>
+void for_each_kernel_call(Program& program, const Visit& visit) {
+  for_each_compute_step(program, [&](ComputeStep& step) {
+    for (auto& part : step.parts) {
+      if (auto* call = std::get_if<KernelCall>(&part)) visit(*call);
+    }
+  });
+}
+
+/// `output_storages` says, beside the graph's outputs, which storage each is the last contents of.
+Program lower(const ir::Graph& graph, const ir::Target& target, std::span<const ir::StorageId> output_storages = {});
 
 /// The program with constants for its formulas, and with its buffers placed for those.
 Program specialize(Program program, ir::SizeValues& sizes);

@@ -8,7 +8,7 @@ namespace kiln::lower {
 namespace {
 
 std::string buffer_text(const Program& program, BufferId id) {
-  constexpr std::array kKinds{"source", "folded", "arena", "local", "output", "aten"};
+  constexpr std::array kKinds{"source", "written", "folded", "arena", "local", "output", "aten"};
   const Buffer& buffer = program.buffers[id];
   return " b" + std::to_string(id) + "(" + kKinds.at(static_cast<std::size_t>(buffer.kind)) + " " +
          std::to_string(buffer.place) + ")";

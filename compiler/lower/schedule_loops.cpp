@@ -12,6 +12,8 @@ using Kind = Instr::Kind;
 
 /// Two vectors at a time keep two chains of dependent instructions in flight.
 constexpr std::int64_t kVectorsPerTurn = 2;
+/// A ragged loop is short and its end hard to foresee, so one pass takes as much of a row as registers can hold.
+constexpr std::int64_t kVectorsPerRaggedTurn = 8;
 /// A reduction's loops are written out while that makes at most this many copies of a small body.
 constexpr std::int64_t kMostCopies = 9;
 constexpr std::size_t kSmallBody = 48;
@@ -59,6 +61,20 @@ double saving(const Kernel& kernel, LoopId loop, std::int64_t native) {
   return cost_under(kernel, loop, 1) - cost_under(kernel, loop, native);
 }
 
+bool is_ragged(const Instr& instr) { return instr.kind == Kind::Reduce && instr.operands.size() > 1; }
+
+bool may_have_lanes(const Kernel& kernel, LoopId loop) {
+  LoopSet scalar = kernel.ordered;
+  for (const Instr& instr : kernel.body) {
+    if (is_ragged(instr))
+      scalar |= instr.own_loops() | kernel.body[instr.operands[1]].loops | kernel.body[instr.operands[2]].loops;
+  }
+  // Lanes that lie apart would be loaded and stored one by one on every turn of an ordered loop.
+  const bool is_stored_along = (kernel.loops_of(kernel.destination) & loop_bit(loop)) != 0;
+  if (kernel.ordered != 0 && is_stored_along && kernel.stride(kernel.destination, loop) != 1) return false;
+  return (scalar & loop_bit(loop)) == 0;
+}
+
 struct Vectorisation {
   std::vector<LoopId> loops;
   double saving = 0;
@@ -76,6 +92,7 @@ Vectorisation vectorise_reductions(const Kernel& kernel, LoopId outer, std::int6
   std::vector<Candidate> candidates;
   for (const Instr& instr : kernel.body) {
     for (const LoopId loop : instr.over) {
+      if (!may_have_lanes(kernel, loop)) continue;
       // Combining the lanes at the end costs a few shuffles for each result.
       candidates.push_back({loop, saving(kernel, loop, native) - 6 * kernel.iterations(instr.loops)});
     }
@@ -100,7 +117,7 @@ void vectorise(Kernel& kernel, const ir::Target& target) {
   const std::int64_t native = native_lanes(kernel, target);
   Vectorisation best = vectorise_reductions(kernel, -1, native);
   for (const Level& level : kernel.nest) {
-    if (kernel.loops[level.loop].unroll > 1) continue;
+    if (kernel.loops[level.loop].unroll > 1 || !may_have_lanes(kernel, level.loop)) continue;
     Vectorisation other = vectorise_reductions(kernel, level.loop, native);
     if (other.saving >= best.saving && other.saving > 0) best = std::move(other);
   }
@@ -108,6 +125,12 @@ void vectorise(Kernel& kernel, const ir::Target& target) {
     Loop& loop = kernel.loops[id];
     loop.lanes = loop.extent.typical() > native && kernel.body.size() <= kLargeBody ? native * kVectorsPerTurn : native;
     loop.vector_width = native;
+    const auto is_ragged_along = [&](const Instr& instr) {
+      return is_ragged(instr) && (instr.loops & loop_bit(id)) != 0;
+    };
+    if (loop.extent.is_constant() && kernel.body.size() <= kSmallBody &&
+        std::ranges::any_of(kernel.body, is_ragged_along))
+      loop.lanes = native * std::min(ir::ceil_div(loop.extent.fixed(), native), kVectorsPerRaggedTurn);
   }
 }
 
@@ -130,7 +153,7 @@ void order_reduction_loops(Kernel& kernel) {
     std::int64_t copies = 1;
     for (auto id = instr.over.rbegin(); id != instr.over.rend() && !nested; ++id) {
       Loop& loop = kernel.loops[*id];
-      if (!loop.extent.is_constant()) break;
+      if (!loop.extent.is_constant() || loop.is_ragged) break;
       copies *= loop.extent.fixed();
       if (loop.lanes > 1 || copies > kMostCopies || kernel.body.size() > kSmallBody) break;
       loop.unroll = loop.extent.fixed();
@@ -175,6 +198,55 @@ void sink_short_loop(Kernel& kernel) {
   }
 }
 
+/// Puts the ordered loops back in the order of their numbers, and innermost where a value runs through them.
+void restore_ordered_loops(Kernel& kernel) {
+  const auto is_free = [&](const Level& level) { return (kernel.ordered & loop_bit(level.loop)) == 0; };
+  if (std::ranges::count(kernel.body, Kind::Running, &Instr::kind) > 0)
+    std::ranges::stable_partition(kernel.nest, is_free);
+  LoopSet rest = kernel.ordered;
+  for (Level& level : kernel.nest) {
+    if (is_free(level)) continue;
+    level.loop = std::countr_zero(rest);
+    rest &= rest - 1;
+  }
+}
+
+/// Every task reads all the indices, so each index must stand for a good deal of work, and the whole for far more.
+void choose_index_tasks(Kernel& kernel, const ir::Target& target) {
+  constexpr double kElementsForAnIndex = 32;
+  constexpr std::int64_t kElementsInATask = 1 << 19;
+  if (kernel.task_levels > 0) return;
+  Size elements = 1;
+  for (const Level& level : kernel.nest) elements *= kernel.loops[level.loop].extent;
+  for (const auto& term : kernel.destination.terms) {
+    const Instr& index = kernel.body[term.instr];
+    const bool is_per_row = index.kind == Kind::Clamp && index.loops != 0 && (index.loops & ~kernel.ordered) == 0;
+    if (!is_per_row || static_cast<double>(elements.typical()) < kElementsForAnIndex * kernel.iterations(index.loops))
+      continue;
+    const Size count = min(max(elements / kElementsInATask, 1), target.threads);
+    if (count != 1) kernel.index_tasks = {term.instr, count};
+    return;
+  }
+}
+
+/// The CPU cannot look past the end of a ragged loop, which it seldom foresees, for the rows that it will gather next.
+void prefetch_gathered_rows(Kernel& kernel, const ir::Target& target) {
+  constexpr std::int64_t kRowsAhead = 16;
+  LoopSet ragged = 0;
+  for (const Instr& instr : kernel.body) {
+    if (is_ragged(instr)) ragged |= instr.own_loops();
+  }
+  for (Instr& load : kernel.body) {
+    if (load.kind != Kind::Load) continue;
+    const auto picks_from_large_table = [&](const Affine::Term& term) {
+      const Instr& index = kernel.body[term.instr];
+      const std::int64_t bytes = index.extent.typical() * term.coefficient.typical() * size_of(load.dtype);
+      return index.kind == Kind::Clamp && (index.loops & ragged) != 0 && bytes > target.l2_bytes;
+    };
+    if (std::ranges::any_of(load.index.terms, picks_from_large_table)) load.lookahead = kRowsAhead;
+  }
+}
+
 /// Tasks stop at the level where a reduction is computed, or each would compute it again.
 void choose_tasks(Kernel& kernel) {
   for (Level& level : kernel.nest) level.count = kernel.loops[level.loop].tiles();
@@ -186,6 +258,7 @@ void choose_tasks(Kernel& kernel) {
       return instr.kind == Kind::Reduce && (instr.loops & stored & ~bound) == 0;
     };
     if (kernel.tasks().smallest() >= kEnoughTasks || std::ranges::any_of(kernel.body, is_ready)) break;
+    if ((kernel.ordered & loop_bit(level.loop)) != 0) break;
     // Numbering a long innermost loop together with others would put a division in each of its turns.
     const bool is_innermost = &level == &kernel.nest.back() || kernel.loops[(&level)[1].loop].unroll > 1;
     if (kernel.loops[level.loop].unroll > 1 || (is_innermost && kernel.tasks().smallest() >= kEnoughTasks / 4)) break;
@@ -214,14 +287,18 @@ void schedule_loops(Kernel& kernel, const ir::Target& target) {
   order_reduction_loops(kernel);
   order_nest(kernel);
   sink_short_loop(kernel);
+  restore_ordered_loops(kernel);
   choose_tasks(kernel);
+  choose_index_tasks(kernel, target);
+  prefetch_gathered_rows(kernel, target);
 }
 
 void block_long_sums(Kernel& kernel) {
   // Up to this many terms in one register, a sum rounds about as MKL's do.
   constexpr std::int64_t kLongestRun = 512;
   for (const Instr& instr : kernel.body) {
-    if (instr.kind != Kind::Reduce || instr.op != ir::ScalarOp::Add || !is_float(instr.dtype)) continue;
+    if (instr.kind != Kind::Reduce || instr.op != ir::ScalarOp::Add || !is_float(instr.dtype) || is_ragged(instr))
+      continue;
     const Instr& term = kernel.body[instr.operands[0]];
     const bool is_widened = instr.dtype == ir::DType::Float64 && term.kind == Kind::Scalar &&
                             term.op == ir::ScalarOp::Cast && kernel.body[term.operands[0]].dtype == ir::DType::Float32;

@@ -63,12 +63,8 @@ void pass_differing_constants(const std::vector<KernelCall*>& calls, std::vector
 void share_kernels(Program& program) {
   // A kernel's text takes long to write, so it is asked for only where enough kernels of one length differ.
   std::unordered_map<std::size_t, std::vector<KernelCall*>> by_length;
-  for_each_compute_step(program, [&](ComputeStep& step) {
-    for (auto& part : step.parts) {
-      if (auto* call = std::get_if<KernelCall>(&part))
-        by_length[program.kernels[call->kernel].body.size()].push_back(call);
-    }
-  });
+  for_each_kernel_call(program,
+                       [&](KernelCall& call) { by_length[program.kernels[call.kernel].body.size()].push_back(&call); });
   for (const auto& [length, calls] : by_length) {
     if (variants_of(calls, program.kernels).size() < kFewestVariants) continue;
     std::unordered_map<std::string, std::vector<KernelCall*>> by_text;

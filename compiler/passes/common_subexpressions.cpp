@@ -26,7 +26,7 @@ std::string identity_of(const ir::Node& node) {
 ir::Graph eliminate_common_subexpressions(const ir::Graph& graph) {
   std::unordered_map<std::string, ir::NodeId> seen;
   return rewrite(graph, [&](ir::Graph& result, ir::Node node, ir::NodeId) {
-    // An update may be about to be written by ATen, so each keeps its own buffer. Loops that begin alike go on
+    // An update is about to be written by ATen, so each keeps its own buffer. Loops that begin alike go on
     // differently.
     if (node.has_effect() || node.is<ir::Update, ir::Carried>()) return result.add(std::move(node));
     const auto [entry, is_new] = seen.try_emplace(identity_of(node), result.size());

@@ -19,9 +19,9 @@ ir::Graph expand_layers(ir::Graph graph, const Tuning& tuning) {
     if (const auto* op = node.as<ir::Recurrence>()) return expand(*op, node.shape, operands, tuning).id();
     // A layer may have become a view. Views of it then merge with that, and what needs it in memory gets a copy.
     if (const auto* op = node.as<ir::View>()) return view(operands[0], op->layout).id();
-    const std::size_t in_memory = node.is<ir::Aten>()                                ? operands.size()
-                                  : node.is<ir::Update, ir::Reinterpret, ir::Turn>() ? 1
-                                                                                     : 0;
+    const std::size_t in_memory = node.is<ir::Aten>()                                             ? operands.size()
+                                  : node.is<ir::Scatter, ir::Update, ir::Reinterpret, ir::Turn>() ? 1
+                                                                                                  : 0;
     for (std::size_t i = 0; i < in_memory; ++i) node.operands[i] = storable(operands[i]).id();
     return result.add(std::move(node));
   });

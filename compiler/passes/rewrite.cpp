@@ -8,10 +8,13 @@ namespace {
 
 bool has_constant_sizes(const ir::Node& node) {
   const auto* view = node.as<ir::View>();
-  const auto* update = node.as<ir::Update>();
+  const auto* scatter = node.as<ir::Scatter>();
   const auto* assemble = node.as<ir::Assemble>();
+  const auto is_fixed = [](const ir::Gather::Axis& axis) {
+    return axis.stride.is_constant() && axis.extent.is_constant();
+  };
   return std::ranges::all_of(node.shape, &ir::Size::is_constant) && (view == nullptr || view->layout.is_constant()) &&
-         (update == nullptr || update->layout.is_constant()) &&
+         (scatter == nullptr || (scatter->layout.is_constant() && std::ranges::all_of(scatter->axes, is_fixed))) &&
          (assemble == nullptr || std::ranges::all_of(assemble->pieces, &ir::Placement::is_constant));
 }
 
@@ -40,9 +43,8 @@ std::vector<bool> find_foldable(const ir::Graph& graph) {
     if (const auto* source = node.as<ir::Source>()) {
       foldable[id] = source->foldable;
     } else {
-      const bool written_by_aten = node.is<ir::Update>() && node.operands.size() == 1;
       const bool impure =
-          node.is<ir::Guard, ir::Carried>() || written_by_aten || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
+          node.is<ir::Guard, ir::Update, ir::Carried>() || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
       foldable[id] = !impure && node.strip.number == 0 && conditions[id] < 0 && has_constant_sizes(node) &&
                      std::ranges::all_of(node.operands, [&](ir::NodeId operand) { return foldable[operand]; });
     }

@@ -80,7 +80,8 @@ OpFacts facts_of(const c10::OperatorHandle& op) {
 bool may_reject_values(const ir::TraceNode& call, ir::DType result) {
   const std::string_view name = decompose::table_name(call.op);
   if (is_one_of(name, {"embedding", "gather", "index", "index_put", "index_select", "take", "take_along_dim", "one_hot",
-                       "repeat_interleave"})) {
+                       "repeat_interleave", "embedding_bag", "index_add", "index_copy", "index_fill", "scatter",
+                       "scatter_add", "scatter_reduce"})) {
     return true;
   }
   // These reject a tensor's value that the result's dtype cannot hold.

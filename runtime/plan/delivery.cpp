@@ -102,8 +102,9 @@ std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outpu
   }
   // Last, so that nothing is written if making the results fails. Version counters are the engine's to move.
   for (const Write& write : writes_) {
-    const ThreadLimit limit(call.threads);
     const c10::Storage& contents = outputs[write.output];
+    if (!contents) continue;
+    const ThreadLimit limit(call.threads);
     char* first = static_cast<char*>(call.tensor(write.anchor).mutable_data_ptr()) - write.anchor.byte_offset;
     tensor_in(borrow_storage(first, static_cast<std::int64_t>(contents.nbytes())), write.value)
         .copy_(tensor_in(contents, write.value));

@@ -6,7 +6,8 @@
 
 namespace kiln::runtime {
 
-/// Hands a finished run to the caller: makes its writes to inputs and state, and its result tensors.
+/// Hands a finished run to the caller: makes the writes to inputs and state that are still to be made, and its result
+/// tensors.
 class Delivery {
  public:
   /// `output_storages` is beside the outputs of the executable that will be run.

@@ -1,6 +1,7 @@
 #include "runtime/plan/executable.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <map>
@@ -57,7 +58,9 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
   std::vector<std::int32_t> slots;
   for (const lower::Buffer& buffer : program.buffers) {
     slots.push_back(buffer.kind == BufferKind::Output || buffer.kind == BufferKind::Aten ? slot_count_++ : -1);
-    bindings_.push_back({buffer, buffer.kind == BufferKind::Source ? anchors[buffer.place] : Anchor{}, slots.back()});
+    if (buffer.kind == BufferKind::Written) written_.push_back(static_cast<lower::BufferId>(bindings_.size()));
+    const bool is_callers = buffer.kind == BufferKind::Source || buffer.kind == BufferKind::Written;
+    bindings_.push_back({buffer, is_callers ? anchors[buffer.place] : Anchor{}, slots.back()});
   }
   for (const lower::BufferId output : program.outputs) output_slots_.push_back(slots[output]);
 
@@ -76,7 +79,9 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
   for (lower::Step& step : program.steps) {
     if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
       StepInfo info = info_of(*compute);
-      region_for(compute->cycles).add(std::move(*compute), std::move(info));
+      Region& region = region_for(compute->cycles);
+      journals_.add(*compute, steps_.size() - 1, program.buffers);
+      region.add(std::move(*compute), std::move(info));
     } else if (auto* loop = std::get_if<lower::LoopStep>(&step)) {
       std::vector<StepInfo> infos;
       double turn_cycles = 0;
@@ -101,6 +106,11 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
 void Executable::bind(const CallArguments& call, std::span<char* const> folds, char* arena, Frame& frame) const {
   frame.data.resize(bindings_.size());
   frame.owners.resize(slot_count_);
+  // First, since a storage that shares its memory until it is written moves now.
+  for (const lower::BufferId id : written_) {
+    const Anchor& anchor = bindings_[id].anchor;
+    frame.data[id] = static_cast<char*>(call.tensor(anchor).mutable_data_ptr()) - anchor.byte_offset;
+  }
   for (std::size_t i = 0; i < bindings_.size(); ++i) {
     const auto& [buffer, anchor, slot] = bindings_[i];
     switch (buffer.kind) {
@@ -123,14 +133,15 @@ void Executable::bind(const CallArguments& call, std::span<char* const> folds, c
             resident_ ? allocate_resident_storage(buffer.bytes.fixed()) : allocate_storage(buffer.bytes.fixed());
         frame.data[i] = static_cast<char*>(frame.owners[slot].mutable_data());
         break;
+      case BufferKind::Written:
       case BufferKind::Aten:
         break;
     }
   }
 }
 
-void Executable::run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, Outputs& outputs,
-                     PlanResult& result) const {
+void Executable::run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, PlanResult& result,
+                     c10::function_ref<void(Outputs&)> finish) const {
   Frame frame;
   frame.local_bytes = local_bytes_;
   if (local_bytes_ > 0) frame.local_threads = at::get_num_threads();
@@ -142,6 +153,8 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
     result.node = node;
   };
 
+  std::size_t done = 0;
+  auto take_back = c10::make_scope_exit([&] { journals_.take_back(frame, done); });
   for (const auto& step : steps_) {
     if (call.between_steps && &step != &steps_.front()) call.between_steps();
     if (const auto* region = std::get_if<Region>(&step)) {
@@ -159,8 +172,13 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
     } else if (const auto& [guard, condition] = std::get<lower::GuardStep>(step); *frame.data[condition] == 0) {
       return stop(guard.fault, guard.node);
     }
+    ++done;
   }
-  for (const std::int32_t slot : output_slots_) outputs.push_back(std::move(frame.owners[slot]));
+  Outputs outputs;
+  for (const std::int32_t slot : output_slots_)
+    outputs.push_back(slot < 0 ? c10::Storage() : std::move(frame.owners[slot]));
+  finish(outputs);
+  take_back.release();
 }
 
 }  // namespace kiln::runtime

@@ -8,6 +8,7 @@
 
 #include "runtime/plan/arena_pool.h"
 #include "runtime/plan/aten_step.h"
+#include "runtime/plan/journals.h"
 #include "runtime/plan/plan.h"
 #include "runtime/plan/region.h"
 
@@ -36,9 +37,10 @@ struct CallArguments {
   }
 };
 
+/// Empty for a storage of the caller's that was written in place.
 using Outputs = c10::SmallVector<c10::Storage, 4>;
 
-/// A program, ready to run. It writes nothing but its own buffers.
+/// A program, ready to run. A run that does not reach its end has written nothing but its own buffers.
 class Executable {
  public:
   /// The program's sizes are constants, and `code` is beside its kernels. With `resident`, the outputs are meant to be
@@ -46,9 +48,10 @@ class Executable {
   Executable(lower::Program program, std::vector<codegen::MachineCode> code, const ir::Recording& recording,
              const std::vector<Anchor>& anchors, bool resident);
 
-  /// Fills `outputs`, or else sets `result`'s status and node. `folds` holds the memory of the `Folded` buffers.
-  void run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, Outputs& outputs,
-           PlanResult& result) const;
+  /// Ends by giving its outputs to `finish`, which may throw, or else sets `result`'s status and node. `folds` holds
+  /// the memory of the `Folded` buffers.
+  void run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, PlanResult& result,
+           c10::function_ref<void(Outputs&)> finish) const;
 
  private:
   struct LabelledAtenStep {
@@ -73,6 +76,9 @@ class Executable {
   std::vector<codegen::MachineCode> code_;
   std::vector<Binding> bindings_;
   std::vector<std::variant<Region, LongLoop, LabelledAtenStep, lower::GuardStep>> steps_;
+  Journals journals_;
+  /// The buffers of kind `Written`.
+  std::vector<lower::BufferId> written_;
   std::vector<std::int32_t> output_slots_;
   std::int32_t slot_count_ = 0;
   std::int64_t arena_bytes_;

@@ -80,11 +80,10 @@ std::shared_ptr<const FoldedValue> Folds::find_or_compute(const Fold& fold, cons
 
   auto value = std::make_shared<FoldedValue>();
   for (const std::size_t weight : fold.weights) value->watches.push_back(watches[weight]);
-  Outputs outputs;
   // Its own arena, which is freed again: a fold may need far more than any call does.
-  fold.executable.run(call, {}, *std::make_unique<ArenaPool>(), outputs, result);
-  if (outputs.empty()) return nullptr;
-  value->storage = std::move(outputs.front());
+  fold.executable.run(call, {}, *std::make_unique<ArenaPool>(), result,
+                      [&](Outputs& outputs) { value->storage = std::move(outputs.front()); });
+  if (!value->storage) return nullptr;
 
   if (!key.empty()) {
     const auto lock = support::brief_lock(memory_.get());

@@ -105,11 +105,10 @@ PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Ten
   auto rewind = c10::make_scope_exit([&] {
     if (draws) draws->rewind();
   });
-  Outputs outputs;
-  instance->executable.run(call, folded->data, parts_->memory->arenas, outputs, result);
-  if (result.status != PlanResult::Status::Done) return result;
-  result.outputs = instance->delivery.deliver(call, outputs);
-  rewind.release();
+  instance->executable.run(call, folded->data, parts_->memory->arenas, result, [&](const Outputs& outputs) {
+    result.outputs = instance->delivery.deliver(call, outputs);
+    rewind.release();
+  });
   return result;
 }
 

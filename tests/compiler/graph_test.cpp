@@ -162,7 +162,7 @@ TEST_F(Graphs, TheVerifierRejectsEachKindOfBadNodeAndNamesIt) {
       {ir::MatMul{}, DType::Float32, {1, 6, 6}, {x, x}},
       {ir::Gather{{{6}, {0}, 0}, {{1, 7}}}, DType::Float32, {6}, {x, index}},
       {ir::Assemble{{{{6}, {1}, 1}}}, DType::Float32, {6}, {x}},
-      {ir::Update{{{3}, {1}, 4}}, DType::Float32, {6}, {x, stepped}},
+      {ir::Scatter{{{3}, {1}, 4}}, DType::Float32, {6}, {x, stepped}},
       {ir::Reinterpret{}, DType::Int64, {6}, {x}},
       {ir::Guard{}, DType::Bool, {}, {x}},
   };

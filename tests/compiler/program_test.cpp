@@ -51,6 +51,17 @@ std::vector<SmallModel> small_models() {
                         return Tensors{at::max_pool2d(at::conv2d(y, dense, {}, 1, at::IntArrayRef{1}), 3, 2, 1)};
                       }});
   }
+  for (const std::int64_t width : {1, 15, 65}) {
+    models.push_back({"writes at indices and ragged sums of " + std::to_string(width),
+                      {random_tensor({21, width}), random_tensor({33}, at::kLong)},
+                      [](const Tensors& x) {
+                        const at::Tensor index = x[1].abs();
+                        const at::Tensor rows = x[0].index_select(0, index.flip(0));
+                        const at::Tensor offsets = at::arange(4) * 11;
+                        return Tensors{x[0].index_add(0, index, rows), rows.cumsum(0),
+                                       std::get<0>(at::embedding_bag(x[0], index, offsets, false, /*mode=*/2))};
+                      }});
+  }
   models.push_back({"attention", {random_tensor({17}, at::kLong)}, [table = random_tensor({21, 20})](const Tensors& x) {
                       const at::Tensor y = at::layer_norm(at::embedding(table, x[0].abs()), {20}).view({1, 17, 2, 10});
                       const at::Tensor heads = y.transpose(1, 2);

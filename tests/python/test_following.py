@@ -426,7 +426,7 @@ class RandomProgram:
         lambda self, a, b: (a * self.buffer).clamp(-2, 2),
         lambda self, a, b: torch.cat([a[:1], b[1:]]),
         lambda self, a, b: a.cos().mul_(b).relu_(),
-        lambda self, a, b: a.cumsum(0) / 4,
+        lambda self, a, b: a.logcumsumexp(0) / 4,
         lambda self, a, b: torch.stack(a.chunk(2)[::-1]).flatten(0, 1),
         lambda self, a, b: a[torch.tensor([3, 0, 0, 1])] - b.data.mean(0),
     )

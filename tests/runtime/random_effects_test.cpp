@@ -53,7 +53,7 @@ class Program {
       case 6:
         return a.cos().mul_(b).relu_();
       case 7:
-        return a.cumsum(0) / 4;
+        return a.logcumsumexp(0) / 4;
       case 8:
         return a.reshape({16}).flip(0).view({4, 4});
       default:

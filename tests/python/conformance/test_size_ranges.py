@@ -115,8 +115,8 @@ def test_one_plan_serves_every_batch_height_and_width(cpu):
 
 
 def test_an_aten_step_gets_each_calls_sizes_and_arguments():
-    model = Lambda(lambda x: x.relu().cumsum(1) + x.renorm(2, 0, x.shape[1]))
-    assert_one_plan_serves(model, [(*sizes, 4) for sizes in LENGTHS], (0, 1), ["aten::cumsum", "aten::renorm"])
+    model = Lambda(lambda x: x.relu().logcumsumexp(1) + x.renorm(2, 0, x.shape[1]))
+    assert_one_plan_serves(model, [(*sizes, 4) for sizes in LENGTHS], (0, 1), ["aten::logcumsumexp", "aten::renorm"])
 
 
 def test_a_view_without_a_rule_gets_a_plan_for_each_size_and_stays_right():
