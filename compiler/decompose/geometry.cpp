@@ -31,13 +31,16 @@ void fix_all(const Sizes& sizes) {
 /// Assumes that the two stay equal, or that the same one stays the larger.
 void assume_order_of(Size a, Size b) { static_cast<void>(agree(a, b) || a < b || a > b); }
 
-/// Dense in the observed order of dimensions. One that was expanded stays so.
-Placement laid_out_as(const ir::Layout& observed, const Sizes& sizes) {
+/// Dense in the observed order of dimensions. One that was expanded stays so. One that was cut out of a larger tensor
+/// `keeps_gaps` as they were.
+Placement laid_out_as(const ir::Layout& observed, const Sizes& sizes, bool keeps_gaps = false) {
   Placement result{sizes, Sizes(sizes.size(), 0), 0};
   const ir::Dims order = Placement::of(observed).dimension_order();
   Size stride = 1;
   for (const auto d : std::views::reverse(order)) {
     if (observed.strides[d] == 0) continue;
+    if (keeps_gaps && observed.sizes[d] > 1 && stride.example() < observed.strides[d] && stride < observed.strides[d])
+      stride = observed.strides[d];
     result.strides[d] = stride;
     if (sizes[d] != 0) stride *= sizes[d];
   }
@@ -255,7 +258,7 @@ class Generalizer {
     const ir::ObservedValue& observed = recording_.values[id];
     if (!placed_.insert(observed.storage).second && geometry_.values[id].sizes == sizes) return;
     if (std::ranges::all_of(sizes, &Size::is_constant)) return;
-    const Placement placement = laid_out_as(observed.layout, sizes);
+    const Placement placement = laid_out_as(observed.layout, sizes, recording_.storages[observed.storage].anchor >= 0);
     const Size bytes = placement.end() * size_of(observed.dtype);
     if (bytes.example() != recording_.storages[observed.storage].bytes) fix_all(sizes);
     geometry_.storage_bytes[observed.storage] = bytes;

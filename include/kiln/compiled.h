@@ -54,6 +54,19 @@ struct DynamicBatch {
   std::vector<std::size_t> inputs;
 };
 
+/// A size that is to vary, as in `{"length", 1, 512, {{0, 1}, {1, 1}}}` for the second dimension of two inputs.
+struct DynamicSize {
+  struct Dim {
+    std::size_t input = 0;
+    std::int64_t dim = 0;
+  };
+  std::string name;
+  std::int64_t min = 1;
+  std::int64_t max = 64;
+  /// The dimensions that have this size.
+  std::vector<Dim> dims;
+};
+
 /// A compiled model. It has the original's parameters, buffers and children, under their own names. Any number of
 /// threads may call it at once, for as long as none changes the model.
 class KILN_API CompiledImpl : public torch::nn::Module {
@@ -82,9 +95,13 @@ class KILN_API CompiledImpl : public torch::nn::Module {
   /// neither zeros nor ones reach are compiled on their first call.
   void warm_up();
 
-  /// Makes one trace, which is saved, serve every batch size in a range. The original is run without effect on the
-  /// example's rows at several sizes, `max` among them. Throws `NotTraceable`, with the reason, unless it does the same
-  /// at each.
+  /// Makes the traces that are saved serve ranges of sizes. The original's code is run at every combination of sizes,
+  /// of which there may be 32,768, on the example's elements. Its ops are not computed, and have no effect. A size at
+  /// which it does something special gets a trace of its own, or else the file refuses it. Throws `NotTraceable`, with
+  /// the reason, where hardly any two sizes can share a trace.
+  void declare_dynamic_sizes(const std::vector<at::Tensor>& example, const std::vector<DynamicSize>& sizes);
+  /// The same for the batch alone, and for its first 32,768 sizes. It also throws `NotTraceable` unless the original
+  /// does the same at a spread of sizes above 1.
   void declare_dynamic_batch(const std::vector<at::Tensor>& example, const DynamicBatch& batch = {});
 
   [[nodiscard]] std::vector<Signature> signatures() const;

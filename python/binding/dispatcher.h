@@ -49,6 +49,9 @@ class Dispatcher {
   int traverse(visitproc visit, void* arg) const;
   void clear();
 
+  /// A run at new sizes has left the paths that are known, so the next one is watched in full.
+  bool has_met_new_path = false;
+
   runtime::Engine& engine() { return engine_; }
 
  private:

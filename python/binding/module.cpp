@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "python/binding/bindings.h"
+#include "python/binding/code_path.h"
 #include "python/binding/dispatcher.h"
 #include "python/binding/other_threads_writes.h"
 #include "runtime/follow/follower.h"
@@ -103,6 +104,7 @@ PYBIND11_MODULE(_C, module) {
   bind_report(module);
   bind_profile(module);
   bind_dispatcher(module);
+  CodePath::bind(module);
   using ChangeKind = kiln::runtime::HostChanges::Kind;
   py::enum_<ChangeKind>(module, "ChangeKind")
       .value("NONE", ChangeKind::None)

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <ctime>
 #include <exception>
 #include <utility>
@@ -49,9 +50,17 @@ PythonCall::PythonCall(Dispatcher& dispatcher, const CallSite& site, const std::
       scope_(&facts_) {}
 
 void PythonCall::run_original() {
-  const py::object run = std::exchange(is_watching_, false) ? watch_.attr("run") : site_->host.attr("run_original");
   try {
-    result_ = run(site_->args, site_->kwargs);
+    if (!std::exchange(is_recording_, false)) {
+      result_ = site_->host.attr("run_original")(site_->args, site_->kwargs);
+      return;
+    }
+    // No frame of kiln's own may lie on the path of a run that is not watched.
+    const py::object target = watch_ ? watch_.attr("run") : site_->host.attr("forward");
+    const auto run = [&] {
+      result_ = watch_ ? target(site_->args, site_->kwargs) : target(*site_->args, **site_->kwargs);
+    };
+    path_ ? path_->take(run) : run();
   } catch (const py::error_already_set& error) {
     pass_on_interrupt(error);
     throw;
@@ -62,6 +71,17 @@ void PythonCall::begin_trace(bool revocable) {
   if (dispatcher_->has_put_off_refresh()) throw OutdatedTable();
   if (!revocable && dispatcher_->follow_replaced_constants()) throw OutdatedTable();
   dispatcher_->retire_replaced_guards();
+  contents_before_ = site_->flattened.contents();
+  is_recording_ = true;
+  watch_ = py::object();
+  path_ = site_->flattened.varied.empty() ? std::make_unique<CodePath>() : nullptr;
+  const auto has_precedent = [](const auto& guard) {
+    return static_cast<const StateGuard&>(*guard).precedent.has_value();
+  };
+  if (precedents != nullptr && precedents->may_suffice && !std::exchange(dispatcher_->has_met_new_path, false) &&
+      std::ranges::any_of(precedents->guards, has_precedent))
+    return;
+
   py::list floats;
   for (const auto [child, leaf] : site_->flattened.varied) {
     floats.append(py::dict(py::arg("name") = argument_name(*site_->tree, child), py::arg("position") = child,
@@ -70,8 +90,6 @@ void PythonCall::begin_trace(bool revocable) {
   watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats, revocable);
   // The signature names these, such as the class of an argument, but does not describe their state.
   for (const py::object& named : site_->flattened.named) watch_.attr("reads").attr("reach")(named, "");
-  contents_before_ = site_->flattened.contents();
-  is_watching_ = true;
 }
 
 runtime::HostFindings PythonCall::end_trace() {
@@ -80,6 +98,44 @@ runtime::HostFindings PythonCall::end_trace() {
   run.results = results.describe_result(result_, contents_before_);
 
   const bool rebound = dispatcher_->refresh(site_->host);
+  has_earlier_guard_ = false;
+  if (watch_) {
+    read_findings(run, results, rebound);
+    // Its sizes can then share an entry with the earlier ones.
+    const bool is_plain =
+        run.refusal.empty() && run.effect.empty() && run.behind_inputs.empty() && !guard_->own_results();
+    if (path_ && is_plain && !adopt_earlier_guard(run))
+      guard_->precedent = {std::move(*path_), run.differentiable, run.ignores_grad_mode, run.distinct_inputs};
+  } else if (rebound || !results.unlisted.empty() || !adopt_earlier_guard(run)) {
+    py::list never;
+    never.append(py::module_::import("kiln._guards.checks").attr("NEVER"));
+    run.guard = guard_ = dispatcher_->make_guard(never);
+    if (!results.unlisted.empty()) run.refusal = "it returns " + results.unlisted + ", which a trace cannot stand for";
+    dispatcher_->has_met_new_path = true;
+  }
+  run.outputs = std::move(results.tensors);
+  return run;
+}
+
+bool PythonCall::adopt_earlier_guard(runtime::HostFindings& run) {
+  if (precedents == nullptr) return false;
+  for (const auto& earlier : precedents->guards) {
+    const auto guard = std::const_pointer_cast<StateGuard>(std::static_pointer_cast<const StateGuard>(earlier));
+    if (!guard->precedent) continue;
+    // A save keeps a run that no guard covers only if it is recorded again with the same findings. These are likeliest.
+    if (!watch_) {
+      run.differentiable = guard->precedent->differentiable;
+      run.ignores_grad_mode = guard->precedent->ignores_grad_mode;
+      run.distinct_inputs = guard->precedent->distinct_inputs;
+    }
+    if (!guard->precedent->path.covers(*path_) || !guard->holds()) continue;
+    run.guard = guard_ = guard;
+    return has_earlier_guard_ = true;
+  }
+  return false;
+}
+
+void PythonCall::read_findings(runtime::HostFindings& run, const Flattener& results, bool rebound) {
   const py::object findings = watch_.attr("finish")(wrap_all(results.tensors), results.unlisted, rebound);
   run.guard = guard_ = dispatcher_->make_guard(findings.attr("checks"));
   py::dict own_results;
@@ -99,8 +155,6 @@ runtime::HostFindings PythonCall::end_trace() {
   for (const py::handle position : findings.attr("distinct_inputs"))
     run.distinct_inputs.push_back(position.cast<std::int32_t>());
   for (const py::handle base : findings.attr("behind_inputs")) run.behind_inputs.push_back(tensor_of(base));
-  run.outputs = std::move(results.tensors);
-  return run;
 }
 
 runtime::HostChanges PythonCall::begin_take_back() {

@@ -33,7 +33,9 @@ class PythonCall final : public runtime::Call {
   void begin_trace(bool revocable) override;
   runtime::HostFindings end_trace() override;
   runtime::HostChanges begin_take_back() override;
-  void note_captures(std::span<const at::Tensor> captures) override { guard_->leave_out(captures); }
+  void note_captures(std::span<const at::Tensor> captures) override {
+    if (!has_earlier_guard_) guard_->leave_out(captures);
+  }
   std::string location() override;
   void unlocked(c10::function_ref<void()> work) override;
   bool run_plan(const runtime::HostGuard* guard, c10::function_ref<void()> work) override;
@@ -46,15 +48,21 @@ class PythonCall final : public runtime::Call {
   [[nodiscard]] const py::object& result() const { return result_; }
 
  private:
+  void read_findings(runtime::HostFindings& run, const Flattener& results, bool rebound);
+  /// Takes the guard of a run at other sizes, if one covers this run.
+  bool adopt_earlier_guard(runtime::HostFindings& run);
+
   Dispatcher* dispatcher_;
   const CallSite* site_;
   std::uint64_t bindings_made_;
   CallFacts facts_;
   CallScope scope_;
-  /// That of the latest recorded run.
+  /// Those of the latest recorded run, which has one or both.
   py::object watch_;
-  bool is_watching_ = false;
+  std::unique_ptr<CodePath> path_;
+  bool is_recording_ = false;
   std::shared_ptr<StateGuard> guard_;
+  bool has_earlier_guard_ = false;
   py::object contents_before_;
   py::object result_;
   /// In milliseconds: when Python last had the chance to handle signals.

@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "python/binding/code_path.h"
 #include "python/binding/torch_bridge.h"
 #include "runtime/engine/call.h"
 
@@ -146,6 +147,15 @@ class StateGuard final : public runtime::HostGuard {
   /// These two are null where there is none.
   [[nodiscard]] const py::object& lock() const { return lock_; }
   [[nodiscard]] const py::object& own_results() const { return own_results_; }
+
+  /// What was found of the watched run, which holds for any other that keeps to its path.
+  struct Precedent {
+    CodePath path;
+    bool differentiable = false;
+    bool ignores_grad_mode = false;
+    std::vector<std::int32_t> distinct_inputs;
+  };
+  std::optional<Precedent> precedent;
 
   /// Whether it has failed to hold ever since this was last asked.
   bool stayed_stale() { return std::exchange(is_stale_, true); }

@@ -71,7 +71,12 @@ void CompiledImpl::warm_up(const std::vector<at::Tensor>& inputs) { wrapper_->wa
 void CompiledImpl::warm_up() { wrapper_->warm_up_stored(); }
 
 void CompiledImpl::declare_dynamic_batch(const std::vector<at::Tensor>& example, const DynamicBatch& batch) {
-  wrapper_->declare_dynamic_batch(example, batch);
+  wrapper_->declare(runtime::DeclaredSizes::of(example, batch));
+}
+
+void CompiledImpl::declare_dynamic_sizes(const std::vector<at::Tensor>& example,
+                                         const std::vector<DynamicSize>& sizes) {
+  wrapper_->declare(runtime::DeclaredSizes::of(example, sizes));
 }
 
 std::vector<Signature> CompiledImpl::signatures() const {

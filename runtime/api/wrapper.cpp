@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "runtime/api/dynamic_batch.h"
 #include "runtime/api/tensor_call.h"
 #include "runtime/sizes/examples.h"
 #include "runtime/sizes/ranges.h"
@@ -119,7 +118,25 @@ void Wrapper::warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* for
   engine_.warm_up(call, example);
 }
 
+void Wrapper::probe_ranges() {
+  if (!original_ || engine_.options().assume_pure) return;
+  const c10::AutoGradMode no_grad(false);
+  const auto tree = synchronise();
+  for (const auto& guarded : engine_.traces()) {
+    for (std::size_t s = 0; s < guarded->trace.symbols.size() && guarded->signature.training == modes(*tree); ++s) {
+      ir::GuardedTrace moved = *guarded;
+      ir::Symbol& symbol = moved.trace.symbols[s];
+      symbol.example = std::max<std::int64_t>(symbol.example, 2) + (symbol.example < symbol.highest ? 1 : -1);
+      warm_up_on_examples(moved, [&](const std::vector<at::Tensor>& inputs) {
+        TensorCall call(inputs, modes(*tree), original(), nullptr, engine_.options());
+        static_cast<void>(engine_.probe(call));
+      });
+    }
+  }
+}
+
 void Wrapper::warm_up_stored() {
+  probe_ranges();
   const auto tree = synchronise();
   for (const auto& guarded : engine_.traces()) {
     if (guarded->signature.training != modes(*tree)) continue;
@@ -129,18 +146,19 @@ void Wrapper::warm_up_stored() {
   }
 }
 
-void Wrapper::declare_dynamic_batch(std::span<const at::Tensor> example, const DynamicBatch& batch) {
-  if (!original_) throw Error("declare_dynamic_batch needs the original, and this model runs from its traces.");
+void Wrapper::declare(DeclaredSizes sizes) {
+  if (!original_) {
+    throw Error(c10::str(sizes.is_batch ? "declare_dynamic_batch" : "declare_dynamic_sizes",
+                         " needs the original, and this model runs from its traces."));
+  }
   const c10::AutoGradMode no_grad(false);
   const auto tree = synchronise();
-  declare_batch(engine_, example, batch, [&](std::span<const at::Tensor> inputs) {
+  declare_sizes(engine_, sizes, [&](std::span<const at::Tensor> inputs) {
     return std::make_unique<TensorCall>(inputs, modes(*tree), original(), nullptr, engine_.options());
   });
   if (engine_.options().assume_pure) return;
-  std::vector<at::Tensor> copies;
-  for (const at::Tensor& input : example) copies.push_back(input.clone());
   const auto lock = support::brief_lock(this);
-  declared_.push_back({std::move(copies), batch, modes(*tree)});
+  declared_.push_back({std::move(sizes), modes(*tree)});
 }
 
 std::vector<std::string> Wrapper::renew_traces() {
@@ -171,8 +189,9 @@ std::vector<std::string> Wrapper::renew_traces() {
   }
   // The calls within a range have no recorded call to be compared with.
   for (const Declared& one : declared) {
-    departures.model_changed = departures.model_changed ||
-                               !with_call(one.example, [&](Call& call) { return engine_.bears_out_its_ranges(call); });
+    departures.model_changed = departures.model_changed || !with_call(one.sizes.example, [&](Call& call) {
+                                 return engine_.bears_out_its_ranges(call);
+                               });
   }
   if (departures.model_changed) {
     engine_.forget_traces();
@@ -180,7 +199,7 @@ std::vector<std::string> Wrapper::renew_traces() {
       const auto lock = support::brief_lock(this);
       declared_.clear();
     }
-    for (const Declared& one : declared) declare_dynamic_batch(one.example, one.batch);
+    for (const Declared& one : declared) declare(one.sizes);
     for (const auto& guarded : stored) {
       const auto is_example = [&](const auto& inputs) { return takes_shapes_of(*guarded, inputs); };
       if (guarded->signature.training == modes(*tree) && guarded->trace.symbols.empty() &&

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/api/dynamic_sizes.h"
 #include "runtime/api/forms.h"
 #include "runtime/api/module_tree.h"
 #include "runtime/api/saved_state.h"
@@ -32,7 +33,7 @@ class Wrapper {
   std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
   void warm_up(std::span<const at::Tensor> inputs);
   void warm_up_stored();
-  void declare_dynamic_batch(std::span<const at::Tensor> example, const DynamicBatch& batch);
+  void declare(DeclaredSizes sizes);
 
   /// Warns of what the state would lack once loaded.
   [[nodiscard]] serialize::State snapshot_to_save();
@@ -48,12 +49,13 @@ class Wrapper {
 
  private:
   struct Declared {
-    std::vector<at::Tensor> example;
-    DynamicBatch batch;
+    DeclaredSizes sizes;
     std::vector<bool> modes;
   };
 
   serialize::State snapshot();
+  /// Shows the follower a second value of each symbol, so that a warm-up builds plans for all values.
+  void probe_ranges();
   /// Traces again where followed calls have shown that the stored traces are not all that the original does. Returns a
   /// warning where none can be.
   std::vector<std::string> renew_traces();

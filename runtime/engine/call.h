@@ -76,6 +76,14 @@ struct HostFindings {
   std::vector<at::Tensor> behind_inputs;
 };
 
+/// The guards of runs that differed from a call only in their sizes, and that still hold. The host gives one of them
+/// back with its findings where it has seen that the guard covers this run too.
+struct Precedents {
+  std::vector<std::shared_ptr<const HostGuard>> guards;
+  /// The host need look for no more than that. Where it finds none, it then gives a guard that never holds.
+  bool may_suffice = false;
+};
+
 /// One call of a wrapper, as C++ or Python made it. It lives on the caller's stack.
 class Call {
  public:
@@ -132,6 +140,8 @@ class Call {
 
   /// The engine sets this while recorded runs are to be followed too. It is given each of them to run.
   c10::function_ref<follow::FollowedRun(c10::function_ref<void()>)> follow_recorded_run = nullptr;
+  /// The engine sets this for a recorded run whose like it has recorded at other sizes.
+  const Precedents* precedents = nullptr;
 
  private:
   std::span<const at::Tensor> inputs_;

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "runtime/autograd/lazy_backward.h"
 #include "runtime/engine/replay.h"
 #include "runtime/plan/thread_limit.h"
 #include "runtime/record/interception.h"
@@ -32,13 +31,6 @@ Store::Version first_version(const Engine::Contents& contents, Replayable origin
     version.entries.push_back(std::make_shared<const Entry>(trace, Guards{guard}, origin, /*is_saved=*/true));
   }
   return version;
-}
-
-/// Runs `work`, which records the source, within the thread limit and on the report's clock.
-auto recording(const Context& context, const auto& work) {
-  const ThreadLimit limit(context.options.threads);
-  const PhaseTimes::Span span(*context.ledger.times(), PhaseTimes::Phase::Trace);
-  return work();
 }
 
 }  // namespace
@@ -95,8 +87,11 @@ std::optional<Outcome> Engine::try_plan(const Entry& stored, Call& call, const S
   if (!stored.plan()) {
     if (!context_.options.compile_on_call) return fall_back(call, *version, Fallback::for_lack_of_warm_up());
     touch(stored);
+    if (!options().strict && !context_.budget.compiles_when_it_recurs(stored))
+      return fall_back(call, *version, Fallback::for_new_sizes());
     completed = planner_.complete(stored, call, *version, &stored);
     if (const Fallback* fallback = completed->fallback()) return fall_back(call, *version, *fallback);
+    if (!completed->plan_serves(call.inputs())) return std::nullopt;
   }
   const Entry& entry = completed ? *completed : stored;
   PlanResult result = planner_.run(entry, call);
@@ -153,39 +148,6 @@ std::optional<Fallback> Engine::reason_not_to_trace(Call& call, const Candidates
   return source_->reason_not_to_trace(call, candidates, version);
 }
 
-Outcome Engine::trace_and_serve(Call& reached, const Store::Version& version) {
-  const auto follow_too = [&](c10::function_ref<void()> run) {
-    return run_followed(reached, {.is_recorded = true}, run, true);
-  };
-  if (reached.is_unguarded()) reached.follow_recorded_run = follow_too;
-  const auto stop_following = c10::make_scope_exit([&] { reached.follow_recorded_run = nullptr; });
-  RecordedCall recorded = recording(context_, [&] { return source_->record(reached, version); });
-  Outcome outcome;
-  if (auto fresh = entry_from(recorded, reached, version)) {
-    context_.budget.borrow(*fresh);
-    const EntryPtr entry = planner_.complete(std::move(*fresh), reached, version);
-    if (entry->falls_back_for(Fallback::Kind::Unguarded)) {
-      if (reached.is_unguarded()) count_followed(reached, recorded.followed, *entry->fallback());
-    } else if (const Fallback* fallback = entry->fallback()) {
-      outcome = count_fallback(reached, *fallback);
-    } else if (entry->is_pure() && !entry->plan_serves(reached.inputs())) {
-      if (auto on_copies = try_plans_on_copies(reached, *context_.store.current())) return std::move(*on_copies);
-    } else if (entry->is_pure()) {
-      // The plan's outputs, not the recorded ones, so that the first call agrees with later ones to the bit.
-      PlanResult result = planner_.run(*entry, reached);
-      if (result.status == PlanResult::Status::Done) {
-        context_.ledger.count_compiled_call();
-        return {entry->trace.guarded, std::move(result.outputs), entry->guards.host};
-      }
-    }
-  }
-  if (const BoundTrace& trace = recorded.entry.trace; !recorded.lost_history.empty()) {
-    attach_lazy_backward(trace.guarded, reached.inputs(), trace.captures, recorded.lost_history, recorded.outputs);
-  }
-  outcome.outputs = std::move(recorded.outputs);
-  return outcome;
-}
-
 Outcome Engine::fall_back(Call& call, const Store::Version& version, const Fallback& fallback) {
   if (has_original_ && fallback.is_followed()) return follow_call(call, fallback, nullptr);
   return with_source(call, version, [&](Call& reached) {
@@ -196,36 +158,6 @@ Outcome Engine::fall_back(Call& call, const Store::Version& version, const Fallb
 
 Outcome Engine::with_source(Call& call, const Store::Version& version, Source::Serve serve) {
   return source_->reach(call, version, serve, [&](Call& adapted) { return this->call(adapted); });
-}
-
-/// Nothing where the next call should be recorded afresh.
-std::optional<Entry> Engine::entry_from(const RecordedCall& recorded, const Call& call, const Store::Version& version) {
-  Entry entry = recorded.replacement.value_or(recorded.entry);
-  if (entry.fallback() && entry.fallback()->kind == Fallback::Kind::PlainData) passes_plain_data_ = true;
-  // What was recorded refers to rows that are gone.
-  if (!entry.is_refused() && weights() != version.weights) return std::nullopt;
-  entry.usage->last_call = ++clock_;
-  if (recorded.may_settle && !context_.budget.had_second_chance(entry.trace.guarded->signature)) {
-    if (!entry.is_saved) return std::nullopt;
-    entry.service = Replayable::Unsettled;
-    return entry;
-  }
-  const Planned* planned = entry.planned();
-  if (planned == nullptr || (!call.is_unguarded() && recorded.effect.empty())) return entry;
-  if (!call.is_unguarded()) {
-    entry.service = Fallback{Fallback::Kind::Unguarded, recorded.effect};
-  } else if (!planned->lazy_backward.empty()) {
-    entry.service = Fallback::for_unguarded_gradients();
-  } else if (!entry.trace.has_symbols()) {
-    entry.service = Fallback::for_lack_of_guards();
-    follow::Footprint footprint = recorded.followed.footprint;
-    footprint.keep_only(entry.trace.captures);
-    entry.usage->habit = std::make_unique<Habit>(std::move(footprint));
-    drop_contradicted(entry);
-  } else {
-    return std::nullopt;
-  }
-  return entry;
 }
 
 void Engine::announce(Call& call, const Fallback& fallback) {
@@ -254,7 +186,6 @@ void Engine::touch(const Entry& entry) {
 void Engine::note_reuse(const Entry& entry) {
   touch(entry);
   if (entry.usage->reused.load(std::memory_order_relaxed) || entry.usage->reused.exchange(true)) return;
-  context_.budget.repay(entry);
   // A model that changes itself once after each reload must not add up to one that never settles.
   if (entry.planned()) context_.store.drop_unused_refusals(entry.trace.guarded->signature);
 }
@@ -279,15 +210,23 @@ void Engine::prepare(Call& call, bool with_plan, Example example) {
     return Outcome();
   };
   source_->reach(call, *context_.store.current(), pin_reached, prepare_again);
+  // The user asked for this work, so later calls do not have to repay it.
+  context_.account.forgive();
 }
 
 void Engine::pin(Call& reached, bool with_plan, Example example) {
   const auto follow_too = [&](c10::function_ref<void()> run) {
-    return run_followed(reached, {.is_recorded = true, .is_warm_up = with_plan, .may_compile = with_plan}, run, true);
+    return run_followed(
+        reached, {.is_recorded = true, .defers = false, .is_warm_up = with_plan, .may_compile = with_plan}, run, true);
   };
   if (reached.is_unguarded()) reached.follow_recorded_run = follow_too;
   const auto stop_following = c10::make_scope_exit([&] { reached.follow_recorded_run = nullptr; });
-  const DryRun run = recording(context_, [&] { return source_->dry_run(reached, example); });
+  const DryRun run = [&] {
+    const ThreadLimit limit(options().threads);
+    const PhaseTimes::Span span(*context_.ledger.times(), PhaseTimes::Phase::Trace);
+    return source_->dry_run(reached, example);
+  }();
+  if (run.recorded.is_new_trace) context_.ledger.count_trace();
   const Store::Version& version = *run.version;
   auto fresh = entry_from(run.recorded, reached, version);
   const bool will_be_followed = has_original_ && fresh && fresh->fallback() && fresh->fallback()->is_followed();
@@ -334,6 +273,13 @@ RecordedCall Engine::dry_run(Call& call) {
   return recorded;
 }
 
+Probe Engine::probe(Call& call) {
+  const record::Interception::Pause unfollowed;
+  const follow::Occasion occasion{
+      .planner = &segment_planner_, .is_recorded = true, .may_compile = false, .is_probe = true};
+  return probe_call(call, *weights(), occasion);
+}
+
 std::string Engine::difference(Call& call, Declaration declaration) {
   const RecordedCall original = dry_run(call);
   const auto rows = weights();
@@ -376,7 +322,7 @@ std::vector<std::shared_ptr<const ir::GuardedTrace>> Engine::traces() const {
   const Store::VersionPtr version = context_.store.current();
   std::vector<std::shared_ptr<const ir::GuardedTrace>> traces;
   for (const EntryPtr& entry : version->entries) {
-    if (entry->is_saved) traces.push_back(entry->trace.guarded);
+    if (entry->is_saved) traces.push_back(entry->trace_to_save().guarded);
   }
   return traces;
 }

@@ -9,6 +9,7 @@
 
 #include "runtime/engine/declared.h"
 #include "runtime/engine/planner.h"
+#include "runtime/engine/probe.h"
 #include "runtime/engine/source.h"
 #include "runtime/follow/pace.h"
 #include "runtime/follow/segment_planner.h"
@@ -46,9 +47,11 @@ class Engine {
   /// an original it throws `InputMismatch` where no trace fits.
   void warm_up(Call& call, Example example);
 
-  /// These three serve a host that declares ranges of sizes. Each runs the original and takes the run back, and throws
+  /// These four serve a host that declares ranges of sizes. Each runs the original and takes the run back, and throws
   /// `NotTraceable` where no trace can stand for it. This one stores nothing.
   [[nodiscard]] RecordedCall dry_run(Call& call);
+  /// The same without the original's arithmetic, for a host without guards. It also throws what the model does.
+  [[nodiscard]] Probe probe(Call& call);
   /// How the original differs from the declaration on this call, as a clause, or nothing.
   [[nodiscard]] std::string difference(Call& call, Declaration declaration);
   /// Stores the declaration for calls like `example`, on which the original must agree with it.
@@ -106,6 +109,10 @@ class Engine {
   std::optional<Outcome> try_plans_on_copies(Call& call, const Store::Version& version);
   std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates, const Store::Version& version);
   Outcome trace_and_serve(Call& reached, const Store::Version& version);
+  RecordedCall record_real_call(Call& reached, const Store::Version& version, const Relatives& relatives);
+  EntryPtr confirm_or_fit(Entry& fresh, Call& reached, const Store::Version& version, const Relatives& relatives);
+  EntryPtr keep(Entry fresh, Call& reached, const Store::Version& version, bool sizes_vary, bool ran_plans);
+  std::optional<Outcome> serve_again(const Entry& entry, Call& reached);
   Outcome fall_back(Call& call, const Store::Version& version, const Fallback& fallback);
   Outcome follow_call(Call& call, const Fallback& fallback, Habit* habit);
   follow::FollowedRun run_followed(Call& call, follow::Occasion occasion, c10::function_ref<void()> run,
@@ -126,8 +133,8 @@ class Engine {
   bool has_original_;
   Context context_;
   std::unique_ptr<Source> source_;
-  Planner planner_{context_.options, context_.store, context_.ledger};
-  follow::SegmentPlanner segment_planner_{context_.options, planner_.memory(),
+  Planner planner_{context_.options, context_.store, context_.ledger, context_.account};
+  follow::SegmentPlanner segment_planner_{context_.options, planner_.memory(), context_.account,
                                           [this](const OpCounts& ops) { context_.ledger.count_plan(ops); }};
   follow::Pace pace_;
   /// A trace of an unguarded original has contradicted an earlier one, so the others may be out of date too.

@@ -6,7 +6,6 @@
 #include "runtime/engine/engine.h"
 #include "runtime/follow/follower.h"
 #include "runtime/plan/thread_limit.h"
-#include "runtime/sizes/ranges.h"
 #include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
@@ -29,8 +28,9 @@ Outcome Engine::follow_call(Call& call, const Fallback& fallback, Habit* habit) 
     call.run_original();
     return {.untraceable = is_untraceable};
   }
-  const follow::FollowedRun run =
-      run_followed(call, {.clock_reads = fallback.clock_reads}, [&] { call.run_original(); }, habit != nullptr);
+  const follow::FollowedRun run = run_followed(
+      call, {.sizes_vary = fallback.sizes_vary, .clock_reads = fallback.clock_reads}, [&] { call.run_original(); },
+      habit != nullptr);
   pace_.note(run);
   if (habit != nullptr) habit->note(run.footprint, call.inputs());
   count_followed(call, run, fallback);
@@ -55,13 +55,6 @@ follow::FollowedRun Engine::run_followed(Call& call, follow::Occasion occasion, 
   occasion.planner = &segment_planner_;
   occasion.threads = threads_for(options());
   occasion.check_for_interrupt = check_for_interrupt;
-  const Store::VersionPtr version = context_.store.current();
-  c10::SmallVector<std::int64_t, 4> symbols;
-  if (const BoundTrace* declared = call.is_unguarded() ? source_->declared_for(call, *version) : nullptr) {
-    occasion.declared = &declared->guarded->trace;
-    symbols = RangeFit(*occasion.declared, call.inputs()).symbols;
-    occasion.symbols = symbols;
-  }
   const std::span<const at::Tensor> inputs = occasion.is_recorded ? call.traced_inputs() : call.inputs();
   follow::FollowedRun followed = follow::Follower(occasion, inputs, takes_footprint).run(run);
   context_.ledger.note_aten_ops(followed.left_to_aten);

@@ -23,6 +23,15 @@ const Fallback* Entry::fallback() const {
   return pause != nullptr ? &pause->fallback : std::get_if<Fallback>(&service);
 }
 
+BoundTrace Entry::trace_to_save() const {
+  if (!usage->confirmed) return trace;
+  const auto guarded = std::make_shared<ir::GuardedTrace>(*trace.guarded);
+  guarded->trace.confirmed = usage->confirmed->list();
+  BoundTrace saved = trace;
+  saved.guarded = guarded;
+  return saved;
+}
+
 Entry Entry::hollow() const {
   const ir::Trace& whole = trace.guarded->trace;
   Entry entry{BoundTrace(std::make_shared<ir::GuardedTrace>(
@@ -45,8 +54,9 @@ bool Entry::matches(Call& call) const {
   if (trace.has_symbols()) {
     if (!guards.confirmed_inputs.empty() && !repeats_as(inputs, guards.confirmed_inputs)) return false;
     const RangeFit fit(guarded.trace, inputs);
-    return fit.kind == RangeFit::Kind::Within && fits_but_for_shapes(guarded.signature, call) &&
-           (!plan() || plan()->serves(inputs, fit.symbols)) && needs_gradients_as(*this, inputs);
+    return fit.kind == RangeFit::Kind::Within && (!usage->confirmed || usage->confirmed->has(fit.symbols)) &&
+           fits_but_for_shapes(guarded.signature, call) && (!plan() || plan()->serves(inputs, fit.symbols)) &&
+           needs_gradients_as(*this, inputs);
   }
   return fits_but_for_strides(guarded, call) && has_strides(inputs, guarded.signature.inputs) &&
          repeats_as(inputs, guarded.trace.inputs) && needs_gradients_as(*this, inputs);

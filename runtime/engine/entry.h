@@ -9,6 +9,8 @@
 #include "runtime/engine/habit.h"
 #include "runtime/plan/plan.h"
 #include "runtime/record/findings.h"
+#include "runtime/sizes/confirmed_sizes.h"
+#include "runtime/support/account.h"
 
 namespace kiln::runtime {
 
@@ -37,6 +39,8 @@ struct Planned {
   std::vector<std::int64_t> symbols;
   /// With symbols: it neither writes to an input nor returns a view of one, so copies can stand for them.
   bool takes_copies = false;
+  /// The `integers_of` the recordings that it came from, to which formulas can be fitted.
+  std::vector<ir::Shape> runs;
 };
 
 /// So many calls go to the source, whatever the model's state, before one is traced again.
@@ -70,6 +74,9 @@ struct Entry {
     std::atomic<std::int64_t> fallbacks = 0;
     /// Set before the entry is shared, where its trace is saved and nothing guards the original.
     std::unique_ptr<Habit> habit;
+    /// Set before the entry is shared, where its trace's formulas were fitted.
+    std::unique_ptr<ConfirmedSizes> confirmed;
+    Account::Loan loan = 0;
   };
 
   /// Without `is_saved`, it may hold no more than the signature and the inputs.
@@ -96,10 +103,13 @@ struct Entry {
   }
   [[nodiscard]] bool is_replayable() const { return std::holds_alternative<Replayable>(service); }
   [[nodiscard]] bool is(Replayable origin) const { return is_replayable() && std::get<Replayable>(service) == origin; }
+  [[nodiscard]] bool is_fitted() const { return usage->confirmed != nullptr && planned(); }
   [[nodiscard]] bool is_retired() const { return guards.host && guards.host->is_retired(); }
   /// Whether it is planned, and an extra run of its plan would change nothing.
   [[nodiscard]] bool is_pure() const { return planned() && !planned()->is_random && guards.access.empty(); }
 
+  /// With the sizes that are confirmed so far, if it is fitted.
+  [[nodiscard]] BoundTrace trace_to_save() const;
   /// A copy that matches the same calls and holds no tensor, trace or plan.
   [[nodiscard]] Entry hollow() const;
   /// For inputs within the trace's ranges: whether the plan, if there is one, holds for their sizes and strides.

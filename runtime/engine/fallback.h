@@ -25,6 +25,8 @@ struct Fallback {
   std::string reason;
   /// As in `HostFindings`.
   std::vector<std::int64_t> clock_reads;
+  /// Calls like it have come at other sizes.
+  bool sizes_vary = false;
 
   static Fallback untraceable(std::string reason) { return {Kind::Untraceable, std::move(reason)}; }
   static Fallback for_gradients() { return {Kind::Gradients, "gradients are needed"}; }
@@ -34,6 +36,7 @@ struct Fallback {
   static Fallback for_changing_signatures() {
     return {.reason = "its arguments' shapes or scalars keep changing; one that comes again is compiled"};
   }
+  static Fallback for_new_sizes() { return {Kind::Unguarded, "its inputs come in new sizes", {}, true}; }
   static Fallback for_lack_of_guards() {
     return {Kind::Unguarded, "no guard can watch C++ code, and assume_pure is off"};
   }

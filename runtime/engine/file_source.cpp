@@ -162,7 +162,7 @@ class FileSource final : public Source {
                                               const Store::Version& version) override {
     if (!context_->options.compile_on_call) return Fallback::for_lack_of_warm_up();
     // A file has only so many signatures, but a range may need a plan for each of its sizes.
-    if (context_->options.strict || !DeclaredFor(call, version).source || context_->budget.admits(call)) return {};
+    if (context_->options.strict || !DeclaredFor(call, version).source || context_->budget.admits(call, {})) return {};
     return Fallback::for_changing_signatures();
   }
 

@@ -6,7 +6,6 @@
 #include "runtime/engine/declared.h"
 #include "runtime/engine/like_refusals.h"
 #include "runtime/engine/random_reads.h"
-#include "runtime/engine/shape_advice.h"
 #include "runtime/engine/source.h"
 #include "runtime/sizes/ranges.h"
 
@@ -56,7 +55,7 @@ class OriginalSource final : public Source {
   std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates,
                                               const Store::Version& version) override {
     if (const DeclaredFor declared(call, version); declared.source == nullptr) {
-      if (declared.outdated != nullptr) advice_.note_outdated_ranges(context_->name, call);
+      if (declared.outdated != nullptr) warn_of_outdated_ranges(call);
       if (declared.out_of_range != nullptr) {
         return Fallback{.reason = describe_misfit(*declared.out_of_range->trace.guarded, call.inputs())};
       }
@@ -64,9 +63,11 @@ class OriginalSource final : public Source {
       return Fallback::for_lack_of_guards();
     }
     if (!context_->options.compile_on_call) return Fallback::for_lack_of_warm_up();
-    auto excess = over_budget(call, candidates, version);
-    advice_.note_new_shape(context_->name, call, version, excess.has_value());
-    return excess;
+    return over_budget(call, candidates, version);
+  }
+
+  Relatives relatives_of(Call& call, const Store::Version& version) override {
+    return DeclaredFor(call, version).source == nullptr ? Relatives(call, version) : Relatives();
   }
 
   const BoundTrace* declared_for(Call& call, const Store::Version& version) override {
@@ -91,11 +92,18 @@ class OriginalSource final : public Source {
     return RangeCheck(call, *declared, *version.weights);
   }
 
+  void warn_of_outdated_ranges(Call& call) {
+    if (has_told_of_change_.exchange(true)) return;
+    call.warn(context_->name +
+              " has changed since its dynamic sizes were declared, so kiln must trace or confirm each shape anew. Call "
+              "kiln.reset, or compile it with dynamic_shapes again (in C++, declare the sizes again).");
+  }
+
   /// Decides what is stored for the run.
-  void conclude(RecordedCall& recorded, const std::optional<RangeCheck>& check) {
+  static void conclude(RecordedCall& recorded, const std::optional<RangeCheck>& check) {
     if (check && recorded.effect.empty()) recorded.replacement = check->confirmed_by(recorded);
     if (recorded.replacement) return;
-    context_->ledger.count_trace();
+    recorded.is_new_trace = true;
     if (recorded.met_no_tensor) {
       recorded.entry.service = Fallback::for_plain_data();
       recorded.may_settle = false;
@@ -110,12 +118,13 @@ class OriginalSource final : public Source {
       return refusal;
     if (auto pause = TraceBudget::pause_after(candidates.outdated, candidates.past_pause)) {
       auto replaced = candidates.outdated;
-      for (const Entry* entry : replaced) context_->budget.repay(*entry);
       replaced.push_back(candidates.past_pause);
       context_->store.replace(replaced, std::make_shared<const Entry>(*pause));
       return *pause->fallback();
     }
-    if (context_->options.strict || context_->budget.admits(call)) return std::nullopt;
+    const Relatives relatives = relatives_of(call, version);
+    if (context_->options.strict || context_->budget.admits(call, relatives)) return std::nullopt;
+    if (relatives.any()) return Fallback::for_new_sizes();
     const auto differs_in_scalars_alone = [&](const EntryPtr& entry) {
       return !call.inputs().empty() && !entry->trace.has_symbols() &&
              takes_shapes_of(*entry->trace.guarded, call.inputs());
@@ -125,7 +134,7 @@ class OriginalSource final : public Source {
   }
 
   Context* context_;
-  ShapeAdvice advice_;
+  std::atomic<bool> has_told_of_change_ = false;
 };
 
 }  // namespace

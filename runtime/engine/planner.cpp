@@ -17,8 +17,9 @@ const Entry* twin_stored_since(const Entry& entry, const Call& call, const Store
                                const Store::Version& now) {
   const auto twin = std::ranges::find_if(now.entries, [&](const EntryPtr& other) {
     // New weights give every entry a copy, which keeps its `usage`.
-    return std::ranges::find(seen.entries, other->usage, &Entry::usage) == seen.entries.end() &&
-           other->is_twin_of(entry) && (other->plan() || !entry.planned()) && other->plan_serves(call.inputs());
+    const bool is_new = std::ranges::find(seen.entries, other->usage, &Entry::usage) == seen.entries.end();
+    return (is_new ? !entry.is_fitted() : other->usage == entry.usage && other->plan()) && other->is_twin_of(entry) &&
+           (other->plan() || !entry.planned()) && other->plan_serves(call.inputs());
   });
   return twin == now.entries.end() ? nullptr : twin->get();
 }
@@ -47,6 +48,7 @@ bool Planner::build(Entry& entry) {
   codegen::host_target();
   try {
     const c10::AutoGradMode no_grad(false);
+    const Account::Expense expense(*account_, &entry.usage->loan, std::ssize(planned.recording->nodes));
     planned.plan = std::make_shared<const Plan>(*planned.recording, settings);
     ledger_->count_plan(planned.plan->op_counts());
     if (!entry.is_pinned || entry.trace.has_symbols()) planned.recording.reset();
@@ -87,6 +89,7 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
       const int threads = support::in_forked_child() ? 1 : options_.threads;
       c10::SmallVector<std::int64_t, 4> symbols;
       if (entry.trace.has_symbols()) symbols = RangeFit(entry.trace.guarded->trace, call.inputs()).symbols;
+      const Account::Saving saving(*account_, entry.usage->loan, std::ssize(entry.trace.guarded->trace.nodes));
       result =
           entry.plan()->run(call.inputs(), entry.trace.captures, threads, symbols, [&] { call.check_for_interrupt(); });
     } catch (const Interrupted&) {

@@ -15,7 +15,8 @@ namespace kiln::runtime {
 /// Builds and runs the plans of one wrapper.
 class Planner {
  public:
-  Planner(const Options& options, Store& store, Ledger& ledger) : options_(options), store_(&store), ledger_(&ledger) {}
+  Planner(const Options& options, Store& store, Ledger& ledger, Account& account)
+      : options_(options), store_(&store), ledger_(&ledger), account_(&account) {}
 
   /// Builds the plan that `entry` lacks, if any, and stores the entry, in place of `replaced` if that is given. `seen`
   /// is the version that the entry was made under: where another thread has stored its twin since, that plan is shared
@@ -34,6 +35,7 @@ class Planner {
   Options options_;
   Store* store_;
   Ledger* ledger_;
+  Account* account_;
   std::shared_ptr<PlanMemory> memory_ = make_plan_memory(ledger_->times());
   /// Threads that make their first call together build one plan between them.
   std::mutex building_;

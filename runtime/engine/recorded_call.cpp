@@ -8,6 +8,7 @@
 #include "runtime/engine/random_reads.h"
 #include "runtime/record/recorder.h"
 #include "runtime/record/undo_log.h"
+#include "runtime/sizes/formulas.h"
 #include "runtime/sizes/specs.h"
 
 namespace kiln::runtime {
@@ -100,7 +101,9 @@ void adopt(Entry& entry, ir::GuardedTrace& guarded, record::Findings found) {
     if (entry.guards.grad_enabled) entry.guards.requires_grad.push_back(found.captures[i].requires_grad());
   }
   if (!found.refusal.empty()) entry.service = Fallback::untraceable(std::move(found.refusal));
-  if (entry.planned()) entry.planned()->recording = std::make_shared<const ir::Recording>(std::move(found.recording));
+  if (!entry.planned()) return;
+  entry.planned()->runs = {integers_of(found.recording)};
+  entry.planned()->recording = std::make_shared<const ir::Recording>(std::move(found.recording));
 }
 
 }  // namespace

@@ -33,6 +33,8 @@ struct RecordedCall {
   /// For each output, whether it gave up its history, and so needs a lazy backward whatever becomes of the entry.
   std::vector<bool> lost_history;
   bool is_random = false;
+  /// It ran the original, and not just to check a declared trace.
+  bool is_new_trace = false;
   /// The run neither took a tensor nor called an op.
   bool met_no_tensor = false;
   /// Where the run was followed as well.

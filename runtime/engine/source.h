@@ -9,6 +9,7 @@
 #include "runtime/engine/candidates.h"
 #include "runtime/engine/dry_run.h"
 #include "runtime/engine/ledger.h"
+#include "runtime/engine/relatives.h"
 
 namespace kiln::runtime {
 
@@ -19,7 +20,8 @@ struct Context {
   std::string name;
   Store store;
   Ledger ledger;
-  TraceBudget budget{static_cast<std::size_t>(options.max_plans)};
+  Account account;
+  TraceBudget budget{account};
 };
 
 /// What a wrapper records, and runs where no plan serves a call: its original, or else the traces of its file.
@@ -42,6 +44,8 @@ class Source {
   /// For a call that no entry serves.
   virtual std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates,
                                                       const Store::Version& version) = 0;
+  /// None where the source has all its traces already.
+  virtual Relatives relatives_of(Call& /*call*/, const Store::Version& /*version*/) { return {}; }
   /// The trace with symbols whose plans may serve copies of this call's inputs in the original's place, if any.
   virtual const BoundTrace* declared_for(Call& /*call*/, const Store::Version& /*version*/) { return nullptr; }
   /// Adds the reason to the report, and throws where `Options::strict` forbids it. Returns the warning that is due.

@@ -204,8 +204,10 @@ std::vector<BoundTrace> Store::Version::traces_to_save() const {
   for (const EntryPtr& entry : entries) {
     // Only weights that it cannot run on make a trace stale that nothing could replace.
     const bool is_stale = is_irreplaceable(entry) ? !entry->trace.captures_keep_their_shapes() : !entry->is_current();
-    const auto says_the_same = [&](const BoundTrace& other) { return entry->trace.says_the_same_as(other); };
-    if (entry->is_saved && !is_stale && std::ranges::none_of(traces, says_the_same)) traces.push_back(entry->trace);
+    if (!entry->is_saved || is_stale) continue;
+    BoundTrace trace = entry->trace_to_save();
+    const auto says_the_same = [&](const BoundTrace& other) { return trace.says_the_same_as(other); };
+    if (std::ranges::none_of(traces, says_the_same)) traces.push_back(std::move(trace));
   }
   return traces;
 }

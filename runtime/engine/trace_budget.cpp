@@ -2,62 +2,68 @@
 
 #include <algorithm>
 
+#include "runtime/engine/relatives.h"
 #include "runtime/sizes/describe.h"
-#include "runtime/support/fork_safety.h"
 
 namespace kiln::runtime {
 namespace {
 
-/// In nodes: it allows 32 unused plans of a small model, or 4 of a large one.
-constexpr std::int64_t kCredit = 1024;
+using enum Account::Stake;
+
+/// The first kinds of call are compiled whatever that costs.
+constexpr std::int64_t kPromisedPlans = 4;
+/// A program that makes each of a few kinds of call once and then saves must find them all in its file.
+constexpr std::int64_t kPromisedTraces = 32;
 constexpr std::int64_t kMostExcessMisses = 8;
 
-std::int64_t cost_of(const Entry& entry) {
-  if (entry.needs_gradients()) return 0;
-  return std::clamp<std::int64_t>(std::ssize(entry.trace.guarded->trace.nodes), kCredit / 32, kCredit / 4);
+std::size_t hash_of(const ir::Signature& signature) { return std::hash<std::string>()(describe(signature)); }
+
+std::size_t hash_of_sizes(const Call& call) {
+  std::size_t hash = 0;
+  for (const at::Tensor& input : call.inputs()) {
+    for (const std::int64_t size : input.sizes()) hash = (hash + size) * 0x9e3779b97f4a7c15;
+  }
+  return hash;
 }
 
 }  // namespace
 
-void TraceBudget::borrow(const Entry& entry) {
-  ++entries_made_;
-  debt_ = std::min(debt_ + cost_of(entry), kCredit);
-}
-
-void TraceBudget::repay(const Entry& entry) { debt_ = std::max<std::int64_t>(debt_ - cost_of(entry), 0); }
-
 void TraceBudget::forgive() {
-  debt_ = 0;
-  entries_made_ = 0;
+  account_->forgive();
+  traces_ = 0;
 }
 
-std::uint64_t TraceBudget::excess_entries() const {
-  constexpr std::uint64_t kRefills = 4;
-  constexpr std::uint64_t kLeastMemory = 64;
-  const std::uint64_t most = kRefills * std::max<std::uint64_t>(memory_, kLeastMemory);
-  return std::max<std::uint64_t>(entries_made_, most) - most;
+bool TraceBudget::admits(Call& call, const Relatives& relatives) {
+  if (traces_ < kPromisedPlans || (traces_ < kPromisedTraces && account_->allows(AllSizes))) return true;
+  // Confirming a size compiles nothing. It costs about what so many calls lose by being followed.
+  constexpr std::uint32_t kCallsWorthConfirming = 4;
+  if (relatives.has_fitted()) return turned_away_.has_come(hash_of_sizes(call), kCallsWorthConfirming);
+  if (!relatives.any() && account_->allows(Guess)) return true;
+  const std::size_t hash = relatives.any() ? hash_of_sizes(call) : hash_of(signature_of(call));
+  return turned_away_.has_come(hash, 2) && account_->allows(Recurring);
 }
 
-bool TraceBudget::admits(Call& call) {
-  const std::uint64_t excess = excess_entries();
-  if (debt_ < kCredit && excess == 0) return true;
-  // The wait doubles with every few entries, so that a wrapper which keeps evicting plans comes to cost what eager
-  // does.
-  const auto doublings = static_cast<int>(std::min<std::uint64_t>(excess / 4, 6));
-  return recall_or_note(turned_away_, signature_of(call)) && (excess == 0 || is_time_to_retry(doublings));
+bool TraceBudget::compiles_at_first_sight(const Entry& fresh, bool sizes_vary) const {
+  if (!sizes_vary && traces_ <= kPromisedPlans) return true;
+  return account_->allows(Guess, std::ssize(fresh.trace.guarded->trace.nodes));
+}
+
+bool TraceBudget::compiles_when_it_recurs(const Entry& stored) const {
+  return stored.is_pinned || account_->allows(stored.is_fitted() ? AllSizes : Recurring);
 }
 
 bool TraceBudget::had_second_chance(const ir::Signature& signature) {
-  return recall_or_note(second_chances_, signature);
+  return second_chances_.has_come(hash_of(signature), 2);
 }
 
-bool TraceBudget::recall_or_note(std::deque<std::size_t>& recent, const ir::Signature& signature) {
-  const std::size_t hash = std::hash<std::string>()(describe(signature));
-  const auto lock = support::brief_lock(this);
-  if (std::erase(recent, hash) != 0) return true;
-  recent.push_back(hash);
-  if (recent.size() > memory_) recent.pop_front();
-  return false;
+bool TraceBudget::Memory::has_come(std::size_t hash, std::uint32_t times) {
+  constexpr std::uint32_t kCountBits = 0xff;
+  std::atomic<std::uint32_t>& place = places_.at((hash >> 48) % places_.size());
+  const std::uint32_t mark = static_cast<std::uint32_t>(hash >> 16) & ~kCountBits;
+  const std::uint32_t seen = place;
+  const std::uint32_t count = 1 + ((seen & ~kCountBits) == mark ? seen & kCountBits : 0);
+  place = count >= times ? 0 : mark | count;
+  return count >= times;
 }
 
 bool TraceBudget::has_repaid_its_trace(const Entry& entry) {
@@ -85,9 +91,9 @@ std::optional<Entry> TraceBudget::pause_after(std::span<const Entry* const> outd
   return entry;
 }
 
-bool TraceBudget::is_time_to_retry(int doublings) {
+bool TraceBudget::is_time_to_retry() {
   constexpr std::uint64_t kPeriod = 64;
-  return ++retries_asked_ % (kPeriod << doublings) == 0;
+  return ++retries_asked_ % kPeriod == 0;
 }
 
 // An update that two threads lose between them does no harm.

@@ -1,15 +1,17 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <optional>
 #include <span>
 
 #include "runtime/engine/entry.h"
 
 namespace kiln::runtime {
+
+class Relatives;
 
 /// Keeps a wrapper from tracing and compiling for calls that never come again. Many threads may use it at once.
 class TraceBudget {
@@ -18,16 +20,17 @@ class TraceBudget {
   static constexpr std::size_t kMostSides = 6;
   static constexpr std::int64_t kMostTrainingTraces = 8;
 
-  /// `memory` is how many plans the wrapper keeps, and so how many signatures are remembered.
-  explicit TraceBudget(std::size_t memory) : memory_(memory) {}
+  explicit TraceBudget(Account& account) : account_(&account) {}
 
-  /// Each new entry is a debt, in proportion to its size, until it is used again. A training step's costs nothing.
-  void borrow(const Entry& entry);
-  void repay(const Entry& entry);
+  void note_trace() { ++traces_; }
   void forgive();
 
-  /// Whether a call that has no entry is worth tracing. In debt, only one whose signature came before is.
-  bool admits(Call& call);
+  /// Whether a call that has no entry is worth tracing.
+  bool admits(Call& call, const Relatives& relatives);
+  /// These say whether a planned entry is worth its plan yet.
+  [[nodiscard]] bool compiles_at_first_sight(const Entry& fresh, bool sizes_vary) const;
+  [[nodiscard]] bool compiles_when_it_recurs(const Entry& stored) const;
+
   /// Whether a run with this signature was given a second chance already. If not, it is noted.
   bool had_second_chance(const ir::Signature& signature);
 
@@ -38,7 +41,7 @@ class TraceBudget {
   static std::optional<Entry> pause_after(std::span<const Entry* const> outdated, const Entry* past_pause);
 
   /// True once in a while, so that what was given up on is tried again.
-  bool is_time_to_retry(int doublings = 0);
+  bool is_time_to_retry();
 
   /// Follows whether the calls that miss every side of their value guards outnumber those that find one.
   void note_guards_held();
@@ -46,17 +49,23 @@ class TraceBudget {
   [[nodiscard]] bool guards_keep_missing() const;
 
  private:
-  /// How many entries were made after the store had been refilled several times over.
-  [[nodiscard]] std::uint64_t excess_entries() const;
-  bool recall_or_note(std::deque<std::size_t>& recent, const ir::Signature& signature);
+  /// Counts recent calls by their hashes. One that takes another's place makes that one new again.
+  class Memory {
+   public:
+    /// Whether it has now come so many times. It is then forgotten.
+    bool has_come(std::size_t hash, std::uint32_t times);
 
-  std::size_t memory_;
-  std::atomic<std::int64_t> debt_ = 0;
-  std::atomic<std::uint64_t> entries_made_ = 0;
+   private:
+    /// Each has a part of the hash above the count.
+    std::array<std::atomic<std::uint32_t>, 4096> places_{};
+  };
+
+  Account* account_;
+  std::atomic<std::int64_t> traces_ = 0;
   std::atomic<std::uint64_t> retries_asked_ = 0;
   std::atomic<std::int64_t> excess_misses_ = 0;
-  std::deque<std::size_t> turned_away_;
-  std::deque<std::size_t> second_chances_;
+  Memory turned_away_;
+  Memory second_chances_;
 };
 
 }  // namespace kiln::runtime

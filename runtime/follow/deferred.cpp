@@ -5,27 +5,21 @@
 #include "runtime/follow/segment.h"
 
 namespace kiln::follow {
-namespace {
 
-caffe2::TypeMeta meta_of(const ir::ObservedValue& value) {
-  return c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(value.dtype));
-}
-
-}  // namespace
-
-Deferred::Deferred(c10::Storage storage, const ir::ObservedValue& value, std::shared_ptr<Segment> segment, Place place)
-    : TensorImpl(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), meta_of(value)),
-      place(place),
-      segment_(std::move(segment)) {
-  set_sizes_and_strides(value.layout.sizes, value.layout.strides, value.layout.offset);
-}
-
-Deferred::Deferred(const at::Tensor& base, const ir::ObservedValue& value, std::shared_ptr<Segment> segment,
+Deferred::Deferred(c10::Storage storage, ir::DType dtype, const ir::Layout& layout, std::shared_ptr<Segment> segment,
                    Place place)
-    : TensorImpl(VIEW, c10::Storage(storage_of(base)), base.key_set(), meta_of(value)),
+    : TensorImpl(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                 c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(dtype))),
       place(place),
       segment_(std::move(segment)) {
-  set_sizes_and_strides(value.layout.sizes, value.layout.strides, value.layout.offset);
+  set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
+}
+
+Deferred::Deferred(const at::Tensor& base, const ir::Layout& layout, std::shared_ptr<Segment> segment, Place place)
+    : TensorImpl(VIEW, c10::Storage(storage_of(base)), base.key_set(), base.dtype()),
+      place(place),
+      segment_(std::move(segment)) {
+  set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
 }
 
 void Deferred::demand() const {

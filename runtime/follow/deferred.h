@@ -25,8 +25,9 @@ class Deferred final : public c10::TensorImpl {
   };
 
   /// A view takes its dispatch keys from `base`, and the caller gives it the base's version counter.
-  Deferred(c10::Storage storage, const ir::ObservedValue& value, std::shared_ptr<Segment> segment, Place place);
-  Deferred(const at::Tensor& base, const ir::ObservedValue& value, std::shared_ptr<Segment> segment, Place place);
+  Deferred(c10::Storage storage, ir::DType dtype, const ir::Layout& layout, std::shared_ptr<Segment> segment,
+           Place place);
+  Deferred(const at::Tensor& base, const ir::Layout& layout, std::shared_ptr<Segment> segment, Place place);
 
   /// Null for any other tensor.
   static Deferred* of(const at::TensorBase& tensor) {

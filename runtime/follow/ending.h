@@ -8,12 +8,14 @@
 #include "runtime/follow/operands.h"
 #include "runtime/plan/build_failure.h"
 #include "runtime/plan/plan.h"
+#include "runtime/sizes/formulas.h"
+#include "runtime/support/account.h"
 #include "runtime/support/published.h"
 
 namespace kiln::follow {
 
-/// A plan for a segment, with what it takes to stay the same. At first that is every scalar and every tensor that is
-/// older than the call. Whatever is then seen to change becomes an input.
+/// A plan for a segment, with what it takes to stay the same. At first that is every size, every scalar and every
+/// tensor that is older than the call. Whatever is then seen to change becomes a symbol or an input.
 struct Variant {
   /// An operand that the plan may pack or fold.
   struct Weight {
@@ -29,9 +31,10 @@ struct Variant {
   };
 
   struct Usage {
-    /// It stops counting at `kRunsThatRepay`.
+    /// It stops counting at `kRunsThatSettle`.
     std::atomic<int> runs = 0;
     std::atomic<std::uint64_t> last_run = 0;
+    runtime::Account::Loan loan = 0;
   };
 
   /// Positions are among the operands' tensors or numbers.
@@ -45,12 +48,18 @@ struct Variant {
   /// One of the two is set. Without a plan, the segment runs op by op.
   std::shared_ptr<const runtime::Plan> plan;
   std::optional<runtime::BuildFailure> failure;
-  std::vector<std::int64_t> symbols;
+  /// Those that the plan was built for. With `formulas`, it serves others too.
+  Extents extents;
+  std::shared_ptr<const runtime::Formulas> formulas;
   std::shared_ptr<Usage> usage = std::make_shared<Usage>();
 
-  static constexpr int kRunsThatRepay = 4;
+  static constexpr int kRunsThatSettle = 4;
 
   [[nodiscard]] bool serves(const Operands& operands) const;
+  [[nodiscard]] bool serves_sizes_of(const Operands& operands) const;
+  /// What the plan is run with.
+  [[nodiscard]] c10::SmallVector<at::Tensor, 8> inputs_among(const Operands& operands) const;
+  [[nodiscard]] ir::Shape symbols_in(const Operands& operands) const;
 };
 
 /// What a wrapper knows of the segments that end with one op. Many threads may use it at once.
@@ -70,20 +79,33 @@ class Ending {
     /// Otherwise it has the plan of `replaced`, whose weights have made way for others.
     bool needs_plan = true;
   };
+  /// How a segment that ended here without a plan stands to the earlier ones.
+  struct Sighting {
+    std::int64_t count = 0;
+    bool repeats_sizes = false;
+    bool has_other_sizes = false;
+  };
 
   [[nodiscard]] std::shared_ptr<const Knowledge> knowledge() const { return knowledge_.load(); }
   void want(std::int32_t cell);
-  [[nodiscard]] Proposal propose(const Operands& operands) const;
+  Sighting note_sighting(const Operands& operands);
+  /// It follows `note_sighting`. `last` is the op that the segments end with.
+  [[nodiscard]] Proposal propose(const Operands& operands, const KnownOp& last) const;
   /// Either may be null.
   void replace(const Variant* old, const std::shared_ptr<const Variant>& variant);
 
-  /// How often a segment has ended here without a plan.
-  std::atomic<std::int64_t> sightings = 0;
-
  private:
+  struct Run {
+    ir::Shape integers;
+    std::vector<Operands::Number> numbers;
+  };
+
   void update(c10::function_ref<void(Knowledge&)> change);
 
   runtime::Published<Knowledge> knowledge_{std::make_shared<const Knowledge>()};
+  /// These are guarded by `support::brief_lock` on this object. The runs have different sizes, and had no plan.
+  std::int64_t sightings_ = 0;
+  std::vector<Run> runs_;
 };
 
 }  // namespace kiln::follow

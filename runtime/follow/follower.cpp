@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "runtime/follow/deferred.h"
+#include "runtime/follow/foresight.h"
 #include "runtime/follow/lesson.h"
 #include "runtime/follow/segment_planner.h"
 #include "runtime/plan/profile.h"
@@ -26,6 +27,7 @@ constexpr std::int64_t kMostOpsInASegment = 2048;
 constexpr std::int64_t kMostFreshBytes = 64 << 20;
 /// An op that has come with so many different arguments at one place will come with yet others.
 constexpr std::size_t kMostBranches = 8;
+constexpr std::size_t kMostBeginnings = 128;
 /// A long call whose ops keep changing would otherwise pay for learning them all.
 constexpr std::int64_t kMostOpsLearned = 4096;
 constexpr std::size_t kMostMade = 64;
@@ -33,6 +35,16 @@ constexpr std::size_t kMostMade = 64;
 void replace_arguments(std::vector<c10::IValue>& stack, std::size_t count, std::span<c10::IValue> results) {
   torch::jit::drop(stack, count);
   for (c10::IValue& result : results) stack.push_back(std::move(result));
+}
+
+bool are_made_alike(const KnownOp::Result& a, const KnownOp::Result& b) {
+  return a.kind == b.kind && a.argument == b.argument && a.bytes == b.bytes &&
+         a.layout.sizes.size() == b.layout.sizes.size();
+}
+
+void want_all(Segment& segment, c10::ArrayRef<c10::IValue> results) {
+  for (const c10::IValue& result : results)
+    for_each_tensor(result, [&](const at::Tensor& tensor) { segment.want(Deferred::of(tensor)->place.cell); });
 }
 
 c10::Storage storage_without_data(std::int64_t bytes) {
@@ -54,12 +66,19 @@ FollowedRun Follower::run(c10::function_ref<void()> model) {
       const record::Interception interception(static_cast<OpObserver&>(*this));
       model();
     }
+    if (occasion_->is_probe) {
+      // The plan that a real call builds will then be one for all sizes.
+      if (segment_ && segment_->last != nullptr) tree_->ending_at(*segment_->last).note_sighting(segment_->operands);
+      return {};
+    }
     if (segment_) {
       const Segment::Lock lock = segment_->lock();
       if (segment_->is_open() && last_added_after_ == ops_seen_ && segment_->last != nullptr &&
           segment_->last->was_last_after != ops_seen_) {
         segment_->last->was_last_after = ops_seen_;
       }
+      std::optional<runtime::Account::ModelsOwn> own_time;
+      if (occasion_->is_recorded) own_time.emplace();
       segment_->close({.wants_all = true, .ends_call = true});
     }
   } catch (const runtime::Interrupted&) {
@@ -158,18 +177,33 @@ bool Follower::add_to_segment(const c10::OperatorHandle& op, const OpFacts& fact
 
     Segment::Lock lock = open_segment();
     if (!lock) continue;
-    const OpKey key(op, facts, arguments, *segment_, progress_.values);
+    OpKey key(op, facts, arguments, *segment_, progress_.values);
     is_training_ = key.needs_gradients;
     if (!key.is_complete) return false;
-    const KnownOp* known = tree_->find(segment_->last, key.words, key.hash);
+    std::vector<ir::Layout> layouts;
+    const KnownOp* known = recall(op, key, arguments, layouts);
     if (known != nullptr && known->runs_at_once) return false;
-    if (known != nullptr && !segment_->has_caught_up) return defer(*known, key, facts, stack, std::move(lock));
+    if (known != nullptr && !segment_->has_caught_up) return defer(*known, key, layouts, facts, stack, std::move(lock));
     if (known == nullptr) {
-      const bool has_many_branches =
-          segment_->last != nullptr && OpTree::count_alike(*segment_->last, key.words) >= kMostBranches;
+      const bool has_many_branches = tree_->count_alike(segment_->last, key.words) >=
+                                     (segment_->last != nullptr ? kMostBranches : kMostBeginnings);
       if (has_many_branches || ++ops_learned_ > kMostOpsLearned) return false;
     }
     return learn(op, key, facts, stack, run, std::move(lock));
+  }
+}
+
+const KnownOp* Follower::recall(const c10::OperatorHandle& op, OpKey& key, c10::ArrayRef<c10::IValue> arguments,
+                                std::vector<ir::Layout>& layouts) const {
+  for (bool has_form = false;; has_form = true) {
+    const KnownOp* known = tree_->find(segment_->last, key.words, key.hash);
+    if (known == nullptr || known->runs_at_once || std::ranges::equal(known->given, key.given)) return known;
+    std::optional<Foreseen> foreseen = foresee(*known, op, key, arguments);
+    if (foreseen && foreseen->has_learned_form) {
+      layouts = std::move(foreseen->layouts);
+      return known;
+    }
+    foreseen && !has_form ? key.refine(foreseen->form) : key.refine(key.given);
   }
 }
 
@@ -177,8 +211,7 @@ bool Follower::add_to_segment(const c10::OperatorHandle& op, const OpFacts& fact
 Segment::Lock Follower::open_segment() {
   if (!segment_) {
     segment_ = std::make_shared<Segment>(tree_, *occasion_);
-    // A recorder looks at the elements of what it is given.
-    segment_->has_caught_up = occasion_->is_recorded;
+    segment_->has_caught_up = !occasion_->defers;
     segment_->enlist();
   }
   if (Segment::Lock lock = segment_->lock(); segment_->is_open()) return lock;
@@ -186,26 +219,32 @@ Segment::Lock Follower::open_segment() {
   return {};
 }
 
-bool Follower::defer(const KnownOp& known, const OpKey& key, const OpFacts& facts, Stack& stack, Segment::Lock lock) {
+bool Follower::defer(const KnownOp& known, const OpKey& key, Layouts layouts, const OpFacts& facts, Stack& stack,
+                     Segment::Lock lock) {
   Segment& segment = *segment_;
   const std::size_t tensor_count = segment.operands.tensors.size();
   const std::size_t number_count = segment.operands.numbers.size();
   const std::size_t cell_count = segment.cells.size();
+  Extents& extents = segment.operands.extents;
+  const std::size_t integer_count = extents.integers.size();
+  const std::size_t stride_count = extents.strides.size();
   const bool must_close = append(known, key);
-  Results results = results_of(known, key, {});
+  Results results = results_of(known, key, layouts, {});
   if (known.moves_version) key.tensors.front()->unsafeGetTensorImpl()->bump_version();
   // The last op computes the segment itself, so that a lock which the model holds is still held.
-  if (must_close || known.was_last_after == ops_seen_) {
+  if (must_close || (known.was_last_after == ops_seen_ && !occasion_->is_probe)) {
     try {
-      if (known.may_raise) segment.want(static_cast<std::int32_t>(segment.cells.size() - 1));
+      if (known.may_raise) want_all(segment, results);
       segment.close(
           {.wants_all = must_close && !known.may_raise, .arguments = torch::jit::last(stack, facts.argument_count)});
     } catch (const c10::Error&) {
       if (!known.may_raise) throw;
-      // Eager's own op is left to raise the error.
+      // Eager's own op is left to raise the error, and to write what it writes before that.
       segment.last = known.parent;
       segment.operands.tensors.resize(tensor_count);
       segment.operands.numbers.resize(number_count);
+      extents.integers.resize(integer_count);
+      extents.strides.resize(stride_count);
       segment.cells.erase(segment.cells.begin() + static_cast<std::ptrdiff_t>(cell_count), segment.cells.end());
       segment.abandon();
       return false;
@@ -224,7 +263,7 @@ bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFa
   // The key points into the arguments, which the op takes off the stack.
   const Stack arguments(stack.end() - static_cast<std::ptrdiff_t>(facts.argument_count), stack.end());
   const OpKey kept(op, facts, arguments, segment, progress_.values);
-  Lesson lesson(op, arguments, key, segment, progress_.values, progress_.storages);
+  Lesson lesson(op, facts, arguments, key, segment, progress_.values, progress_.storages);
   tally_.gain -= kLearningAnOp;
   if (!lesson.may_defer()) {
     tree_->add(std::move(lesson).finish());
@@ -236,10 +275,12 @@ bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFa
   run();
 
   const auto computed = torch::jit::last(stack, facts.return_count);
-  lesson.observe(computed);
-  const KnownOp& known = *tree_->add(std::move(lesson).finish());
+  lesson.observe(computed, facts, kept, arguments);
+  std::unique_ptr<KnownOp> learned = std::move(lesson).finish();
+  const std::vector<KnownOp::Result> seen = learned->runs_at_once ? std::vector<KnownOp::Result>() : learned->results;
+  const KnownOp& known = *tree_->add(std::move(learned));
   lock = segment.lock();
-  if (known.runs_at_once || !segment.is_open()) {
+  if (known.runs_at_once || !segment.is_open() || !std::ranges::equal(seen, known.results, are_made_alike)) {
     // The results may lie in a cell, or have changed one, without the segment's knowing.
     const bool uses_segment =
         std::ranges::any_of(kept.tensors, [&](const at::Tensor* one) { return is_pending(*one); });
@@ -254,9 +295,11 @@ bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFa
     if (!is_pending(*tensor)) arm(*tensor);
   }
   segment.checksum_operands(first_new);
-  Results results = results_of(known, kept, computed);
+  std::vector<ir::Layout> layouts(seen.size());
+  std::ranges::transform(seen, layouts.begin(), &KnownOp::Result::layout);
+  Results results = results_of(known, kept, layouts, computed);
   if (must_close) {
-    if (known.may_raise) segment.want(static_cast<std::int32_t>(segment.cells.size() - 1));
+    if (known.may_raise) want_all(segment, results);
     segment.close({.wants_all = !known.may_raise});
   }
   lock.unlock();
@@ -267,6 +310,7 @@ bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFa
 bool Follower::append(const KnownOp& known, const OpKey& key) {
   Segment& segment = *segment_;
   segment.reads_exposed_memory |= known.ends_segment;
+  Extents& extents = segment.operands.extents;
   for (const OpKey::NewOperand& operand : key.new_operands) {
     if (operand.tensor == nullptr) {
       segment.operands.numbers.push_back(operand.number);
@@ -280,9 +324,11 @@ bool Follower::append(const KnownOp& known, const OpKey& key) {
     segment.reads_exposed_memory |= is_at_risk && !is_copied;
     if (is_new) progress_.fresh_bytes += static_cast<std::int64_t>(tensor.nbytes());
     if (!is_copied) arm(tensor);
-    segment.operands.tensors.push_back(
-        {tensor, storage_of(tensor), tensor.storage_offset(), operand.number.value, &known, is_new});
+    segment.operands.tensors.push_back({tensor, storage_of(tensor), tensor.storage_offset(), operand.number.value,
+                                        &known, &known.values[&operand - key.new_operands.data()], is_new});
+    extents.add(tensor.sizes(), tensor.strides(), 0);
   }
+  extents.integers.insert(extents.integers.end(), key.integers.begin(), key.integers.end());
   segment.last = &known;
   last_added_after_ = ops_seen_;
   progress_.values += static_cast<ir::ValueId>(known.values.size());
@@ -304,13 +350,13 @@ void Follower::arm(const at::Tensor& operand) {
   armed_.push_back(storage_of(operand).getWeakStorageImpl());
 }
 
-Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, c10::ArrayRef<c10::IValue> computed) {
+Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, Layouts layouts,
+                                       c10::ArrayRef<c10::IValue> computed) {
   using enum KnownOp::Result::Kind;
   c10::SmallVector<const at::Tensor*, 4> eagers;
   for (const c10::IValue& result : computed)
     for_each_tensor(result, [&](const at::Tensor& one) { eagers.push_back(&one); });
   const ir::ValueId first_value = progress_.values - static_cast<ir::ValueId>(known.values.size());
-  const ir::StorageId first_storage = progress_.storages - static_cast<ir::StorageId>(known.storages.size());
 
   std::size_t next = 0;
   const auto make = [&](const ir::Argument& result) -> at::Tensor {
@@ -318,14 +364,17 @@ Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, c
     if (ref == nullptr) return {};
     const std::size_t index = next++;
     const KnownOp::Result& how = known.results[index];
-    const ir::ObservedValue& value = known.values[ref->id - first_value];
+    const KnownValue& value = known.values[ref->id - first_value];
+    const ir::Layout& layout = layouts.empty() ? how.layout : layouts[index];
+    segment_->operands.extents.add(layout.sizes, layout.strides, layout.offset);
     c10::intrusive_ptr<Deferred> made;
     if (how.kind == New) {
-      c10::Storage storage = eagers.empty() ? storage_without_data(known.storages[value.storage - first_storage].bytes)
-                                            : storage_of(*eagers[index]);
+      const std::int64_t bytes =
+          how.bytes != 0 ? how.bytes : ir::element_count(layout.sizes) * ir::size_of(value.dtype);
+      c10::Storage storage = eagers.empty() ? storage_without_data(bytes) : storage_of(*eagers[index]);
       const Deferred::Place place{ref->id, static_cast<std::int32_t>(segment_->cells.size())};
       segment_->cells.push_back({storage.getWeakStorageImpl(), ref->id, &value});
-      made = c10::make_intrusive<Deferred>(std::move(storage), value, segment_, place);
+      made = c10::make_intrusive<Deferred>(std::move(storage), value.dtype, layout, segment_, place);
       made->made_after = ops_seen_;
       return at::Tensor(std::move(made));
     }
@@ -335,7 +384,7 @@ Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, c
       place.value = ref->id;
       return base;
     }
-    made = c10::make_intrusive<Deferred>(base, value, segment_, Deferred::Place{ref->id, place.cell});
+    made = c10::make_intrusive<Deferred>(base, layout, segment_, Deferred::Place{ref->id, place.cell});
     made->made_after = ops_seen_;
     if (how.kind == Alias && !base.is_inference())
       made->set_version_counter(base.unsafeGetTensorImpl()->version_counter());

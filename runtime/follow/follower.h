@@ -21,14 +21,24 @@ class Follower final : record::OpObserver {
   /// `occasion` and `inputs` outlive the follower.
   Follower(const Occasion& occasion, std::span<const at::Tensor> inputs, bool takes_footprint);
 
-  /// Call it once. Afterwards every tensor has its elements, also where `model` throws, unless that is an interrupt.
+  /// A probe that was not finished leaves its results to be computed if they are ever needed.
+  ~Follower() override { finish(/*may_compute=*/false); }
+  Follower(const Follower&) = delete;
+  Follower& operator=(const Follower&) = delete;
+
+  /// Call it once. Afterwards every tensor has its elements, also where `model` throws, unless that is an interrupt or
+  /// the call is a probe.
   FollowedRun run(c10::function_ref<void()> model);
+  /// Follows `run` for a probe, and computes the results that are still there.
+  void finish_probe() { finish(/*may_compute=*/true); }
 
   /// Computes all that this thread's call has deferred, if it is followed, and lets go of the operands.
   static void let_go_of_operands();
 
  private:
   using Stack = std::vector<c10::IValue>;
+  /// Of an op's results. They are empty where they are the learned ones.
+  using Layouts = std::span<const ir::Layout>;
   /// A tensor that an op made at once.
   struct Made {
     const c10::TensorImpl* tensor = nullptr;
@@ -44,9 +54,14 @@ class Follower final : record::OpObserver {
   };
 
   void on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run) override;
+  /// What the tree knows of the op, for which it may refine the key. It fills `layouts` where they are not the learned
+  /// ones.
+  const KnownOp* recall(const c10::OperatorHandle& op, OpKey& key, c10::ArrayRef<c10::IValue> arguments,
+                        std::vector<ir::Layout>& layouts) const;
   /// False where the op has yet to run.
   bool add_to_segment(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack, c10::function_ref<void()> run);
-  bool defer(const KnownOp& known, const OpKey& key, const OpFacts& facts, Stack& stack, Segment::Lock lock);
+  bool defer(const KnownOp& known, const OpKey& key, Layouts layouts, const OpFacts& facts, Stack& stack,
+             Segment::Lock lock);
   bool learn(const c10::OperatorHandle& op, const OpKey& key, const OpFacts& facts, Stack& stack,
              c10::function_ref<void()> run, Segment::Lock lock);
   void run_at_once(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack, c10::function_ref<void()> run);
@@ -55,7 +70,7 @@ class Follower final : record::OpObserver {
   bool append(const KnownOp& known, const OpKey& key);
   using Results = c10::SmallVector<c10::IValue, 2>;
   /// With `computed`, the op has run and the results take the storages of those.
-  Results results_of(const KnownOp& known, const OpKey& key, c10::ArrayRef<c10::IValue> computed);
+  Results results_of(const KnownOp& known, const OpKey& key, Layouts layouts, c10::ArrayRef<c10::IValue> computed);
   void arm(const at::Tensor& operand);
 
   [[nodiscard]] Segment::Lock open_segment();

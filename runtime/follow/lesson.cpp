@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "runtime/follow/deferred.h"
+#include "runtime/follow/foresight.h"
 #include "runtime/record/arguments.h"
 #include "runtime/record/eligibility.h"
 #include "runtime/record/op_traits.h"
@@ -20,11 +21,6 @@ constexpr std::int64_t kEagerOp = 1200;
 constexpr double kEagerElement = 0.15;
 /// A product over packed weights gains more than a fused pointwise op does.
 constexpr std::int64_t kGainFromPacking = 3;
-
-ir::ObservedValue value_like(const at::Tensor& tensor, ir::StorageId storage, std::int64_t offset) {
-  return {
-      static_cast<ir::DType>(tensor.scalar_type()), {tensor.sizes().vec(), tensor.strides().vec(), offset}, storage};
-}
 
 std::int64_t version_now(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
@@ -41,17 +37,22 @@ bool is_plain(const record::OpTraits& traits, bool self_is_result) {
 
 }  // namespace
 
-Lesson::Lesson(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, const OpKey& key,
-               const Segment& segment, ir::ValueId value_count, ir::StorageId storage_count)
-    : op_(op), first_value_(value_count), first_storage_(storage_count) {
+Lesson::Lesson(const c10::OperatorHandle& op, const OpFacts& facts, c10::ArrayRef<c10::IValue> arguments,
+               const OpKey& key, const Segment& segment, ir::ValueId value_count, ir::StorageId storage_count)
+    : op_(op),
+      first_value_(value_count),
+      first_storage_(storage_count),
+      next_integer_(segment.operands.extents.integers.size()),
+      next_stride_(segment.operands.extents.strides.size()) {
   known_->parent = segment.last;
   if (segment.last != nullptr) known_->depth = segment.last->depth + 1;
   known_->key.assign(key.words.begin(), key.words.end());
   known_->hash = key.hash;
+  known_->given.assign(key.given.begin(), key.given.end());
   for (const at::Tensor* tensor : key.tensors) {
     const Deferred* deferred = Deferred::of(*tensor);
     const bool is_result = deferred != nullptr && &deferred->segment() == &segment;
-    arguments_.emplace_back(*tensor, is_result ? segment.cells[deferred->place.cell].observed->storage : -1);
+    arguments_.emplace_back(*tensor, is_result ? segment.cells[deferred->place.cell].known->storage : -1);
   }
   const record::OpTraits traits = record::traits_of(op, arguments);
   known_->runs_at_once = !is_plain(traits, !arguments_.empty() && arguments[0].isTensor() && arguments_[0].second >= 0);
@@ -72,6 +73,10 @@ Lesson::Lesson(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argumen
     return;
   }
   for (const OpKey::NewOperand& operand : key.new_operands) add_operand(operand);
+  known_->first_integer = next_integer_;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if ((facts.size_arguments & bit_of(i)) != 0) open_integers(known_->node.arguments[i].value);
+  }
   if (traits.writes.empty()) return;
   known_->observed.writes = {key.values.front()};
   version_before_ = version_now(arguments_.front().first);
@@ -82,6 +87,23 @@ ir::StorageId Lesson::add_storage(ir::ValueId anchor, std::int64_t bytes) {
   return first_storage_ + static_cast<ir::StorageId>(known_->storages.size() - 1);
 }
 
+void Lesson::open_integers(ir::Argument& argument) {
+  if (auto* items = std::get_if<ir::Argument::List>(&argument.value)) {
+    for (ir::Argument& item : *items) open_integers(item);
+  } else if (std::holds_alternative<std::int64_t>(argument.value)) {
+    argument.value = ir::Expression{ir::Expression::Kind::Symbol, static_cast<std::int64_t>(next_integer_++)};
+  }
+}
+
+void Lesson::add_value(const at::Tensor& tensor, ir::StorageId storage) {
+  const std::size_t rank = tensor.sizes().size();
+  known_->values.push_back({.dtype = static_cast<ir::DType>(tensor.scalar_type()),
+                            .storage = storage,
+                            .rank = rank,
+                            .first_size = std::exchange(next_integer_, next_integer_ + rank),
+                            .first_stride = std::exchange(next_stride_, next_stride_ + rank + 1)});
+}
+
 void Lesson::add_operand(const OpKey::NewOperand& operand) {
   const ir::ValueId value = operand.number.value;
   if (operand.tensor == nullptr) {
@@ -89,8 +111,7 @@ void Lesson::add_operand(const OpKey::NewOperand& operand) {
     known_->values.push_back({.dtype = dtype, .storage = add_storage(value, ir::size_of(dtype)), .is_number = true});
     known_->node.arguments[operand.argument].value = {ir::ValueRef{value}};
   } else {
-    ir::ObservedValue& observed = known_->values.emplace_back(value_like(*operand.tensor, 0, 0));
-    observed.storage = add_storage(value, observed.layout.end() * operand.tensor->element_size());
+    add_value(*operand.tensor, add_storage(value, 0));
   }
 }
 
@@ -103,7 +124,8 @@ ir::ValueId Lesson::add_result(const at::Tensor& result) {
                                   [&](const auto& one) { return allocation_of(one.first) == allocation_of(result); });
   }
 
-  KnownOp::Result how{.argument = static_cast<std::size_t>(source - arguments_.begin())};
+  KnownOp::Result how{.argument = static_cast<std::size_t>(source - arguments_.begin()),
+                      .layout = {result.sizes().vec(), result.strides().vec(), result.storage_offset()}};
   ir::StorageId storage = 0;
   if (source == arguments_.end()) {
     if (result.requires_grad() || result.is_inference() != c10::InferenceMode::is_enabled() ||
@@ -111,7 +133,9 @@ ir::ValueId Lesson::add_result(const at::Tensor& result) {
       throw Untraceable("");
     }
     new_allocations_.push_back(allocation_of(result));
-    storage = add_storage(-1, static_cast<std::int64_t>(storage_of(result).nbytes()));
+    if (storage_of(result).nbytes() != result.nbytes())
+      how.bytes = static_cast<std::int64_t>(storage_of(result).nbytes());
+    storage = add_storage(-1, how.bytes);
   } else {
     // A view of an operand needs nothing computed, and is itself an operand from here on.
     const at::Tensor& base = source->first;
@@ -122,11 +146,12 @@ ir::ValueId Lesson::add_result(const at::Tensor& result) {
     if (how.kind == View) how.creation = torch::autograd::impl::get_view_autograd_meta(result)->get_creation_meta();
   }
   known_->results.push_back(how);
-  known_->values.push_back(value_like(result, storage, result.storage_offset()));
+  add_value(result, storage);
   return first_value_ + static_cast<ir::ValueId>(known_->values.size() - 1);
 }
 
-void Lesson::observe(c10::ArrayRef<c10::IValue> results) {
+void Lesson::observe(c10::ArrayRef<c10::IValue> results, const OpFacts& facts, const OpKey& key,
+                     c10::ArrayRef<c10::IValue> arguments) {
   const c10::FunctionSchema& schema = op_.schema();
   try {
     for (std::size_t i = 0; i < results.size(); ++i) {
@@ -140,14 +165,12 @@ void Lesson::observe(c10::ArrayRef<c10::IValue> results) {
   known_->runs_at_once |= known_->results.empty();
   if (known_->runs_at_once) return;
 
-  const ir::ObservedValue& last = known_->values.back();
-  known_->may_raise = may_reject_values(known_->node, last.dtype);
-  // Eager may have written a part before it raises.
-  known_->runs_at_once = known_->may_raise && writes;
+  choose_foresight(*known_, op_, facts, key, arguments);
+  known_->may_raise = may_reject_values(known_->node, known_->values.back().dtype);
   known_->moves_version = writes && version_now(arguments_.front().first) != version_before_;
   if (!writes && new_allocations_.empty()) return;
   const bool has_weights = std::ranges::any_of(arguments_, [](const auto& one) { return is_parameter(one.first); });
-  const auto elements = static_cast<double>(ir::element_count(last.layout.sizes));
+  const auto elements = static_cast<double>(ir::element_count(known_->results.back().layout.sizes));
   known_->saving =
       (kEagerOp + static_cast<std::int64_t>(kEagerElement * elements)) * (has_weights ? kGainFromPacking : 1);
 }

@@ -17,11 +17,13 @@ using Names = std::initializer_list<std::string_view>;
 
 bool is_one_of(std::string_view name, Names names) { return std::ranges::find(names, name) != names.end(); }
 
-bool is_of_tensors(const c10::Argument& formal) {
-  const c10::Type* type = formal.type().get();
+c10::TypeKind element_kind_of(const c10::Argument& formal) {
+  const c10::Type* type = formal.real_type().get();
   while (!type->containedTypes().empty()) type = type->containedType(0).get();
-  return type->kind() == c10::TypeKind::TensorType;
+  return type->kind();
 }
+
+bool is_of_tensors(const c10::Argument& formal) { return element_kind_of(formal) == c10::TypeKind::TensorType; }
 
 OpFacts::Scalars scalars_of(std::string_view name, std::string_view overload) {
   if (is_one_of(name, {"add", "sub", "subtract", "rsub", "mul", "multiply", "lt", "le", "gt", "ge", "eq", "ne"}) ||
@@ -59,6 +61,7 @@ OpFacts work_out(const c10::FunctionSchema& schema) {
     const c10::Argument& formal = schema.arguments()[i];
     if (may_write_any || record::is_written(formal)) facts.writes |= bit_of(i);
     if (record::takes_scalar(formal)) facts.scalar_arguments |= bit_of(i);
+    if (element_kind_of(formal) == c10::TypeKind::SymIntType) facts.size_arguments |= bit_of(i);
   }
   facts.kind = kind_of(schema, facts);
   return facts;

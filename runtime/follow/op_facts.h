@@ -34,6 +34,8 @@ struct OpFacts {
   std::uint64_t writes = 0;
   /// A bit for each argument of type `Scalar`.
   std::uint64_t scalar_arguments = 0;
+  /// A bit for each argument whose integers may be sizes or positions, and not the numbers of dimensions.
+  std::uint64_t size_arguments = 0;
 };
 
 /// The last bit stands for all later arguments too.

@@ -14,6 +14,29 @@
 #include "runtime/record/eligibility.h"
 
 namespace kiln::follow {
+namespace {
+
+/// A digest of what ATen's choice of a path or a memory order can depend on: which sizes are 0 or 1, the order of the
+/// strides, and which dimensions lie end to end.
+std::int64_t kind_of_layout(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  std::uint64_t kind = sizes.size();
+  const auto add_digit = [&](std::int64_t value) { kind = kind * 3 + std::min<std::int64_t>(value, 2); };
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    add_digit(sizes[d]);
+    add_digit(strides[d]);
+    for (std::size_t other = 0; other < d; ++other) {
+      add_digit(strides[other] == strides[d] ? 0 : strides[other] < strides[d] ? 1 : 2);
+      add_digit(strides[other] == strides[d] * sizes[d] ? 0 : strides[d] == strides[other] * sizes[other] ? 1 : 2);
+    }
+  }
+  return static_cast<std::int64_t>(kind);
+}
+
+bool is_whole_parameter(const at::Tensor& tensor) {
+  return is_parameter(tensor) && (!tensor.is_view() || tensor.numel() == tensor._base().numel());
+}
+
+}  // namespace
 
 OpKey::OpKey(const c10::OperatorHandle& op, const OpFacts& facts, c10::ArrayRef<c10::IValue> arguments,
              const Segment& segment, ir::ValueId value_count)
@@ -27,11 +50,21 @@ OpKey::OpKey(const c10::OperatorHandle& op, const OpFacts& facts, c10::ArrayRef<
   for (const std::int64_t word : words) hash = hash_with(hash, word);
 }
 
+void OpKey::refine(c10::IntArrayRef more) {
+  words.append(more.begin(), more.end());
+  words.push_back(std::ssize(more));
+  hash = 0;
+  for (const std::int64_t word : words) hash = hash_with(hash, word);
+}
+
 void OpKey::add_argument(const c10::IValue& argument) {
   if (argument.isTensor()) {
     add_tensor(argument.toTensor());
   } else if (argument.isNone()) {
     add(Tag::None);
+  } else if (argument.isInt() && (facts_->size_arguments & bit_of(argument_)) != 0) {
+    add(Tag::AnySize);
+    given.push_back(integers.emplace_back(argument.toInt()));
   } else if (argument.isInt() || argument.isDouble() || argument.isBool()) {
     add_scalar(argument.toScalar(), (facts_->scalar_arguments & bit_of(argument_)) != 0);
   } else if (argument.isList()) {
@@ -58,11 +91,15 @@ void OpKey::add_tensor(const at::Tensor& tensor) {
   }
   if (argument_ == 0) self_dtype_ = tensor.scalar_type();
   tensors.push_back(&tensor);
-  const auto add_known = [&](ir::ValueId value) { add(Tag::Value, values.emplace_back(value)); };
+  const auto add_known = [&](ir::ValueId value) {
+    add(Tag::Value, values.emplace_back(value));
+    add_layout(tensor);
+  };
   if (const Deferred* deferred = Deferred::of(tensor); deferred != nullptr && &deferred->segment() == segment_) {
     // Autograd's own record of a view would have to say that it needs gradients.
     const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(deferred->autograd_meta());
     is_complete = meta == nullptr || (!meta->requires_grad() && (!meta->fw_grad_ || meta->fw_grad_->empty()));
+    given.push_back(tensor.storage_offset());
     return add_known(deferred->place.value);
   }
 
@@ -76,11 +113,22 @@ void OpKey::add_tensor(const at::Tensor& tensor) {
     if (known.tensor != nullptr && known.tensor->is_same(tensor)) return add_known(known.number.value);
   }
   new_operands.push_back({&tensor, {values.emplace_back(value_count_++)}, argument_});
-  add(Tag::Operand, tensor.dim());
-  words.append(
-      {static_cast<std::int64_t>(tensor.scalar_type()), static_cast<std::int64_t>(tensor.key_set().raw_repr())});
-  words.append(tensor.sizes().begin(), tensor.sizes().end());
-  words.append(tensor.strides().begin(), tensor.strides().end());
+  add(Tag::Operand, static_cast<std::int64_t>(tensor.scalar_type()));
+  words.push_back(static_cast<std::int64_t>(tensor.key_set().raw_repr()));
+  const std::size_t first_given = given.size();
+  add_layout(tensor);
+  // Layers of different widths share no plan, so their sizes must not look like one that varies.
+  if (is_whole_parameter(tensor)) words.append(given.begin() + first_given, given.end());
+}
+
+void OpKey::add_layout(const at::Tensor& tensor) {
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  words.push_back(kind_of_layout(sizes, strides));
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    given.push_back(sizes[d]);
+    given.push_back(strides[d]);
+  }
 }
 
 /// Whether the op does the same with every scalar like this one, and raises an error for none or for all.

@@ -25,7 +25,8 @@ constexpr std::uint64_t hash_with(std::uint64_t hash, std::uint64_t word) {
   return ((hash << 5 | hash >> 59) ^ word) * 0x517cc1b727220a95;
 }
 
-/// One call of an op as the next in a segment, spelled so that equal words give results of equal layouts.
+/// One call of an op as the next in a segment. Calls with equal words differ only in their sizes: they take the same
+/// path through ATen, and lay their results out in the same order.
 class OpKey {
  public:
   /// An operand that the segment does not have yet. It has a tensor or else a number.
@@ -39,6 +40,9 @@ class OpKey {
   OpKey(const c10::OperatorHandle& op, const OpFacts& facts, c10::ArrayRef<c10::IValue> arguments,
         const Segment& segment, ir::ValueId value_count);
 
+  /// Tells the call from others that have its words so far.
+  void refine(c10::IntArrayRef more);
+
   /// False where no segment can hold the call, and the rest means nothing.
   bool is_complete = true;
   /// That is because autograd must see the op.
@@ -46,6 +50,10 @@ class OpKey {
   /// The first is the operator's.
   c10::SmallVector<std::int64_t, 48> words;
   std::uint64_t hash = 0;
+  /// What the words leave out: each tensor's sizes and strides, and the `integers`.
+  c10::SmallVector<std::int64_t, 32> given;
+  /// The arguments that may be sizes.
+  c10::SmallVector<std::int64_t, 8> integers;
   /// The tensor arguments in order, and the value that each is.
   c10::SmallVector<const at::Tensor*, 8> tensors;
   c10::SmallVector<ir::ValueId, 8> values;
@@ -53,11 +61,15 @@ class OpKey {
   c10::SmallVector<NewOperand, 6> new_operands;
 
  private:
-  enum class Tag : std::int8_t { None, Flag, Integer, Real, Text, List, Value, Operand, AnyInteger, AnyReal };
+  enum class Tag : std::int8_t { None, Flag, Integer, Real, Text, List, Value, Operand, AnyInteger, AnyReal, AnySize };
 
-  void add(Tag tag, std::int64_t word = 0) { words.append({static_cast<std::int64_t>(tag), word}); }
+  void add(Tag tag, std::int64_t word = 0) {
+    words.push_back(static_cast<std::int64_t>(tag));
+    words.push_back(word);
+  }
   void add_argument(const c10::IValue& argument);
   void add_tensor(const at::Tensor& tensor);
+  void add_layout(const at::Tensor& tensor);
   void add_scalar(const c10::Scalar& scalar, bool may_vary);
   [[nodiscard]] bool takes_any(const c10::Scalar& scalar) const;
 

@@ -10,14 +10,15 @@
 #include <span>
 #include <vector>
 
-#include "compiler/ir/recording.h"
+#include "compiler/decompose/size_rules.h"
+#include "runtime/follow/extents.h"
 
 namespace kiln::follow {
 
 class Ending;
 
 /// An op that has run at one place in a segment, with what it gave. The ops from a first one down to this are that
-/// segment so far, and number their values and storages together.
+/// segment so far, at any sizes, and number their values and storages together.
 struct KnownOp {
   /// How to make one tensor of the result without running the op.
   struct Result {
@@ -31,24 +32,41 @@ struct KnownOp {
     /// Among the op's tensor arguments.
     std::size_t argument = 0;
     torch::autograd::CreationMeta creation = torch::autograd::CreationMeta::DEFAULT;
+    /// As it was learned.
+    ir::Layout layout;
+    /// Of a new one's storage, where it does not just fill it.
+    std::int64_t bytes = 0;
+  };
+  /// How the results' layouts are known at other sizes than the learned ones.
+  enum class Foresight : std::uint8_t {
+    None,
+    ByRule,
+    /// The op only makes views, so it is run on tensors without elements.
+    ByStandIns,
   };
 
   const KnownOp* parent = nullptr;
   /// How many ops the segment has with this one.
   std::int64_t depth = 1;
-  /// All that the results' layouts depend on, as `OpKey` spells it.
+  /// As in `OpKey`, when it was learned.
   std::vector<std::int64_t> key;
+  std::vector<std::int64_t> given;
   std::uint64_t hash = 0;
   /// Such a call cannot be deferred, and the rest is empty.
   bool runs_at_once = false;
 
-  /// Each scalar that may vary is a value here.
+  /// Each scalar that may vary is a value here, and each of the key's `integers` is its position among the extents.
   ir::TraceNode node;
   ir::ObservedNode observed;
   /// Those that it adds: first for the operands that it is the first to use, and then for its results.
-  std::vector<ir::ObservedValue> values;
+  std::vector<KnownValue> values;
   std::vector<ir::ObservedStorage> storages;
   std::vector<Result> results;
+  std::size_t first_integer = 0;
+  Foresight foresight = Foresight::None;
+  const decompose::SizeRule* rule = nullptr;
+  /// It gives a view where the strides allow one, and otherwise a copy.
+  bool reshapes = false;
   bool moves_version = false;
   bool may_raise = false;
   /// About what deferring it gains, in nanoseconds.
@@ -77,7 +95,7 @@ class OpTree {
   /// `parent` is null at the start of a segment.
   [[nodiscard]] const KnownOp* find(const KnownOp* parent, std::span<const std::int64_t> key, std::uint64_t hash) const;
   /// How many calls of the key's operator have followed `parent`, each with other arguments.
-  [[nodiscard]] static std::size_t count_alike(const KnownOp& parent, std::span<const std::int64_t> key);
+  [[nodiscard]] std::size_t count_alike(const KnownOp* parent, std::span<const std::int64_t> key) const;
   /// Gives the one that is there, where another thread was first.
   const KnownOp* add(std::unique_ptr<KnownOp> op) const;
   [[nodiscard]] Ending& ending_at(const KnownOp& op) const;
@@ -85,7 +103,7 @@ class OpTree {
   [[nodiscard]] std::int64_t op_count() const { return op_count_; }
 
  private:
-  [[nodiscard]] std::atomic<const KnownOp*>& list_for(const KnownOp* parent, std::uint64_t hash) const;
+  [[nodiscard]] std::atomic<const KnownOp*>& list_for(const KnownOp* parent, std::span<const std::int64_t> key) const;
 
   mutable std::array<std::atomic<const KnownOp*>, 64> first_ops_{};
   mutable std::atomic<std::int64_t> op_count_ = 0;
@@ -95,6 +113,8 @@ class OpTree {
 };
 
 /// The segment that ends with `last`. It has no inputs, captures or outputs yet.
-ir::Recording recording_up_to(const KnownOp& last);
+ir::Recording recording_up_to(const KnownOp& last, const Extents& run);
+/// The same as an open trace, whose positions are those of the extents' integers.
+ir::Trace open_trace_up_to(const KnownOp& last);
 
 }  // namespace kiln::follow

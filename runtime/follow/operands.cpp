@@ -2,27 +2,17 @@
 
 #include <ATen/core/Tensor.h>
 #include <kiln/error.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
 
-#include "runtime/follow/op_tree.h"
 #include "runtime/plan/tensors.h"
 #include "runtime/record/tripwire.h"
 #include "runtime/support/memory.h"
 
 namespace kiln::follow {
-namespace {
-
-const ir::ObservedValue& observed(const Operands::Tensor& operand) {
-  // An op's new operands come first among both its values and its storages.
-  const auto& storages = operand.first_user->storages;
-  const auto place = std::ranges::find(storages, operand.value, &ir::ObservedStorage::anchor);
-  return operand.first_user->values[place - storages.begin()];
-}
-
-}  // namespace
 
 bool is_parameter(const at::TensorBase& tensor) {
   const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
@@ -70,14 +60,14 @@ void Operands::require_their_memory() const {
 at::Tensor Operands::as_used(std::size_t position) const {
   const Tensor& operand = tensors[position];
   if (allocation_of(operand.tensor) == operand.storage.unsafeGetStorageImpl()) return operand.tensor;
-  return runtime::tensor_in(operand.storage, observed(operand), operand.offset);
+  return runtime::tensor_in(operand.storage, operand.known->observed_in(extents), operand.offset);
 }
 
 at::Tensor Operands::borrowed(std::size_t position) const {
   const Tensor& operand = tensors[position];
   const auto bytes = static_cast<std::int64_t>(operand.storage.nbytes());
   return runtime::tensor_in(runtime::borrow_storage(const_cast<void*>(operand.storage.data()), bytes),
-                            observed(operand), operand.offset);
+                            operand.known->observed_in(extents), operand.offset);
 }
 
 at::Tensor Operands::number_as_tensor(std::size_t position) const {

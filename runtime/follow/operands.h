@@ -6,7 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "compiler/ir/recording.h"
+#include "runtime/follow/extents.h"
+#include "runtime/support/memory.h"
 
 namespace kiln::follow {
 
@@ -14,11 +15,8 @@ struct KnownOp;
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-/// These ask a tensor about its memory without making a deferred one compute its elements.
-inline const c10::Storage& storage_of(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage();
-}
-inline c10::StorageImpl* allocation_of(const at::Tensor& tensor) { return storage_of(tensor).unsafeGetStorageImpl(); }
+using support::allocation_of;
+using support::storage_of;
 
 /// Whether it is a parameter, frozen or not, or a view of one. Little else carries autograd's records at inference.
 bool is_parameter(const at::TensorBase& tensor);
@@ -43,6 +41,7 @@ struct Operands {
     std::int64_t offset = 0;
     ir::ValueId value = 0;
     const KnownOp* first_user = nullptr;
+    const KnownValue* known = nullptr;
     /// The call was given it or has made it, so the next call will have another.
     bool is_fresh = false;
     std::size_t storage_bytes = storage ? storage.nbytes() : 0;
@@ -56,6 +55,8 @@ struct Operands {
 
   std::vector<Tensor> tensors;
   std::vector<Number> numbers;
+  /// With those of the segment's results too.
+  Extents extents;
 
   /// Throws where the storage of one has been shrunk, which gives no sign beforehand.
   void require_their_memory() const;

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <utility>
 
+#include "compiler/ir/internal_error.h"
 #include "runtime/follow/segment_planner.h"
 #include "runtime/plan/holders.h"
 #include "runtime/plan/interpreter.h"
@@ -61,11 +62,13 @@ std::uint64_t checksum_of(const Operands& operands, std::size_t position) {
   return support::checksum(support::bytes_of(operands.borrowed(position)));
 }
 
-bool lies_as(const at::Tensor& tensor, const ir::Layout& layout) {
-  for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
-    if (layout.sizes[d] != 1 && tensor.strides()[d] != layout.strides[d]) return false;
+bool lies_as(const at::Tensor& tensor, const KnownValue& value, const Extents& extents) {
+  const c10::IntArrayRef sizes = value.sizes_in(extents);
+  if (tensor.sizes() != sizes) throw ir::InternalError("a deferred op's result has other sizes than were foreseen");
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] != 1 && tensor.strides()[d] != value.strides_in(extents)[d]) return false;
   }
-  return tensor.storage_offset() == layout.offset;
+  return tensor.storage_offset() == value.offset_in(extents);
 }
 
 }  // namespace
@@ -81,6 +84,8 @@ Segment::Segment(std::shared_ptr<const OpTree> tree, const Occasion& occasion)
   constexpr std::size_t kEnoughForASmallModel = 8;
   operands.tensors.reserve(kEnoughForASmallModel);
   cells.reserve(kEnoughForASmallModel);
+  operands.extents.integers.reserve(8 * kEnoughForASmallModel);
+  operands.extents.strides.reserve(8 * kEnoughForASmallModel);
 }
 
 Segment::~Segment() {
@@ -166,7 +171,7 @@ void Segment::close(const Cause& cause) {
       if (!ran_plan && !has_caught_up) replay();
     });
   } else if (known->variants.empty()) {
-    ++ending.sightings;
+    ending.note_sighting(operands);
     lacked_plan = true;
   }
   for (const std::int32_t cell : known->wanted) cells[cell].is_done |= has_caught_up || !is_alive(cell);
@@ -227,10 +232,8 @@ bool Segment::operands_kept_their_values() {
 }
 
 bool Segment::run_plan(const Variant& variant, const Cause& cause) {
-  c10::SmallVector<at::Tensor, 8> inputs;
+  const c10::SmallVector<at::Tensor, 8> inputs = variant.inputs_among(operands);
   c10::SmallVector<at::Tensor, 16> weights;
-  for (const std::size_t position : variant.inputs) inputs.push_back(operands.as_used(position));
-  for (const std::size_t position : variant.parameters) inputs.push_back(operands.number_as_tensor(position));
   for (const Variant::Weight& weight : variant.weights) weights.push_back(operands.as_used(weight.position));
 
   const auto count_references = [&](const void* object) {
@@ -246,20 +249,22 @@ bool Segment::run_plan(const Variant& variant, const Cause& cause) {
     return count;
   };
   const runtime::ThreadsReferences own(count_references);
-  const runtime::PlanResult result = variant.plan->run(inputs, weights, occasion_->threads, variant.symbols,
-                                                       is_of_this_thread() ? occasion_->check_for_interrupt : nullptr);
+  const runtime::Account::Saving saving(occasion_->planner->account(), variant.usage->loan, last->depth);
+  const runtime::PlanResult result =
+      variant.plan->run(inputs, weights, occasion_->threads, variant.symbols_in(operands),
+                        is_of_this_thread() ? occasion_->check_for_interrupt : nullptr);
   if (result.status != runtime::PlanResult::Status::Done) return false;
   for (std::size_t i = 0; i < variant.outputs.size(); ++i) {
     fill(variant.outputs[i], result.outputs[i]);
     cells[variant.outputs[i]].is_done = true;
   }
-  occasion_->planner->note_run(variant, *last);
+  occasion_->planner->note_run(variant);
   return true;
 }
 
 void Segment::replay() {
   operands.require_their_memory();
-  ir::Trace trace = recording_up_to(*last).trace;
+  ir::Trace trace = recording_up_to(*last, operands.extents).trace;
   std::vector<at::Tensor> inputs;
   for (std::size_t i = 0; i < operands.tensors.size(); ++i) {
     trace.inputs.push_back(operands.tensors[i].value);
@@ -281,11 +286,11 @@ void Segment::fill(std::int32_t cell, const at::Tensor& result) {
   const auto storage = cells[cell].storage.lock();
   if (!storage) return;
   c10::Storage filled = result.storage();
-  const ir::ObservedValue& observed = *cells[cell].observed;
+  const KnownValue& known = *cells[cell].known;
   // An op may choose another layout than it did, as where oneDNN was switched off since.
-  if (!lies_as(result, observed.layout) || filled.nbytes() < storage->nbytes() || !filled.resizable()) {
+  if (!lies_as(result, known, operands.extents) || filled.nbytes() < storage->nbytes() || !filled.resizable()) {
     filled = runtime::allocate_storage(static_cast<std::int64_t>(storage->nbytes()));
-    runtime::tensor_in(filled, observed).copy_(result);
+    runtime::tensor_in(filled, known.observed_in(operands.extents)).copy_(result);
   }
   // Neither way trips a recorder's wire on the storage.
   if (storage->data() == nullptr) {

@@ -24,13 +24,15 @@ struct Occasion {
   int threads = 0;
   /// Tells it from the other calls of the process.
   std::uint64_t call = number_a_call();
-  /// A call that is recorded has been found worth compiling, and so has a warm-up.
   bool is_recorded = false;
+  /// Otherwise its ops run as they come, and it is compiled at any cost, as the first call of its kind or a warm-up is.
+  bool defers = true;
   bool is_warm_up = false;
   bool may_compile = true;
-  /// The trace with symbols within whose ranges the call lies, if any, and the symbols' values.
-  const ir::Trace* declared = nullptr;
-  std::span<const std::int64_t> symbols;
+  /// Calls like it have come at other sizes, so a plan for its own alone would likely be wasted.
+  bool sizes_vary = false;
+  /// Its results will be dropped, so they are computed only if they are still there when the follower ends.
+  bool is_probe = false;
   /// A segment ends after each of these counts of ops, so that a clock which is read there includes their time.
   std::span<const std::int64_t> clock_reads;
   /// Asked between the steps of a plan. It throws to end the call.
@@ -47,7 +49,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
     WeakStorage storage;
     /// The tensor that it was made for.
     ir::ValueId value = 0;
-    const ir::ObservedValue* observed = nullptr;
+    const KnownValue* known = nullptr;
     /// It has its elements, and whether it is wanted is known.
     bool is_done = false;
   };

@@ -4,19 +4,20 @@
 #include <utility>
 
 #include "compiler/codegen/target.h"
-#include "runtime/follow/declared_sizes.h"
 #include "runtime/support/fork_safety.h"
 
 namespace kiln::follow {
 namespace {
 
 constexpr std::int64_t kMostKnownOps = 1 << 16;
-
-std::int64_t cost_of(const KnownOp& last) { return std::clamp<std::int64_t>(last.depth / 16, 1, 8); }
+/// It takes so many calls to find out which results are wanted and what changes. Their plans are built at any cost.
+constexpr int kFirstCalls = 4;
+/// The next call may show that a plan must take other inputs, and a long one is costly to build twice.
+constexpr std::int64_t kLongestAtFirstSight = 80;
 
 ir::Recording recording_for(const Variant& variant, const Segment& segment) {
   const Operands& operands = segment.operands;
-  ir::Recording recording = recording_up_to(*segment.last);
+  ir::Recording recording = recording_up_to(*segment.last, operands.extents);
   ir::Trace& trace = recording.trace;
   for (const std::size_t position : variant.inputs) trace.inputs.push_back(operands.tensors[position].value);
   for (const std::size_t position : variant.parameters) trace.inputs.push_back(operands.numbers[position].value);
@@ -37,8 +38,8 @@ ir::Recording recording_for(const Variant& variant, const Segment& segment) {
 }  // namespace
 
 SegmentPlanner::SegmentPlanner(const Options& options, std::shared_ptr<runtime::PlanMemory> memory,
-                               std::function<void(const runtime::OpCounts&)> count_plan)
-    : options_(options), memory_(std::move(memory)), count_plan_(std::move(count_plan)) {}
+                               runtime::Account& account, std::function<void(const runtime::OpCounts&)> count_plan)
+    : options_(options), memory_(std::move(memory)), account_(&account), count_plan_(std::move(count_plan)) {}
 
 std::shared_ptr<const OpTree> SegmentPlanner::tree() {
   for (;;) {
@@ -50,20 +51,17 @@ std::shared_ptr<const OpTree> SegmentPlanner::tree() {
 
 void SegmentPlanner::reset() {
   tree_.replace(tree_.load(), nullptr);
-  debt_ = 0;
-  const auto no_fork = support::delay_fork();
-  const std::lock_guard lock(building_);
-  ranged_.clear();
+  calls_ = 0;
 }
 
 void SegmentPlanner::note_segments_of_call(std::int64_t count) {
   if (count > most_segments_) most_segments_ = count;
+  if (calls_ < kFirstCalls) ++calls_;
 }
 
-void SegmentPlanner::note_run(const Variant& variant, const KnownOp& last) {
+void SegmentPlanner::note_run(const Variant& variant) {
   Variant::Usage& usage = *variant.usage;
-  if (usage.runs < Variant::kRunsThatRepay && usage.runs.fetch_add(1) + 1 == Variant::kRunsThatRepay)
-    debt_ -= cost_of(last);
+  if (usage.runs < Variant::kRunsThatSettle) ++usage.runs;
   if (usage.last_run != clock_) usage.last_run = ++clock_;
 }
 
@@ -76,93 +74,66 @@ void SegmentPlanner::keep(Ending& ending, const std::shared_ptr<const Variant>& 
     const auto kept = one.variant.lock();
     return kept ? kept->usage->last_run.load() : 0;
   });
-  const auto dropped = oldest->variant.lock();
-  oldest->ending->replace(dropped.get(), nullptr);
-  std::erase_if(ranged_, [&](const RangedPlan& one) { return one.variant == dropped; });
+  oldest->ending->replace(oldest->variant.lock().get(), nullptr);
   kept_.erase(oldest);
 }
 
-/// Plans that did not repay their cost make the next ones wait ever longer.
-bool SegmentPlanner::is_due(std::int64_t sightings, const KnownOp& last, const Occasion& occasion,
-                            const Segment::Cause& cause) const {
-  constexpr std::int64_t kCreditAtFirstSight = 4;
-  constexpr std::int64_t kCreditAtSecondSight = 24;
-  constexpr std::int64_t kDebtPerDoubling = 8;
+bool SegmentPlanner::is_due(const Ending& ending, const Ending::Sighting& sighting, const Segment& segment,
+                            const Occasion& occasion, const Segment::Cause& cause) const {
+  using enum runtime::Account::Stake;
   if (!occasion.may_compile || (!options_.compile_on_call && !occasion.is_warm_up)) return false;
-  const std::int64_t debt = options_.strict || occasion.is_recorded ? 0 : debt_ + cost_of(last);
-  // Only at the end of a call is it known at first sight which results are wanted.
-  if (cause.ends_call && debt <= kCreditAtFirstSight) return true;
-  return sightings >= 2 << std::clamp<std::int64_t>((debt - kCreditAtSecondSight) / kDebtPerDoubling, 0, 16);
+  const std::int64_t ops = segment.last->depth;
+  if (sighting.count == 1) {
+    // Only at the end of a call is it known at first sight which results are wanted.
+    if (!cause.ends_call || occasion.sizes_vary) return false;
+    if (options_.strict || !occasion.defers) return true;
+    return (occasion.is_recorded || ops <= kLongestAtFirstSight) && account_->allows(Guess, ops);
+  }
+  if (options_.strict || occasion.is_warm_up || calls_ < kFirstCalls) return true;
+  // A plan for all sizes that turned out to serve only some is no better a stake than one for these alone.
+  const bool has_failed_them = std::ranges::any_of(ending.knowledge()->variants, [&](const auto& variant) {
+    return variant->formulas && variant->formulas->explain(segment.operands.extents.integers) &&
+           !variant->serves_sizes_of(segment.operands);
+  });
+  if (sighting.has_other_sizes && !has_failed_them) return account_->allows(AllSizes, ops);
+  return account_->allows(sighting.repeats_sizes ? Recurring : Guess, ops);
 }
 
 std::shared_ptr<const Variant> SegmentPlanner::variant_for(const Segment& segment,
                                                            const std::shared_ptr<const OpTree>& tree,
                                                            const Occasion& occasion, const Segment::Cause& cause) {
   Ending& ending = tree->ending_at(*segment.last);
-  const bool may_build = is_due(++ending.sightings, *segment.last, occasion, cause);
-  if (!may_build && occasion.declared == nullptr && ending.knowledge()->variants.empty()) return nullptr;
+  const bool may_build = is_due(ending, ending.note_sighting(segment.operands), segment, occasion, cause);
+  const auto has_the_sizes = [&](const auto& variant) { return variant->serves_sizes_of(segment.operands); };
+  if (!may_build && std::ranges::none_of(ending.knowledge()->variants, has_the_sizes)) return nullptr;
 
   const auto no_fork = support::delay_fork();
   const std::lock_guard lock(building_);
   if (auto built_meanwhile = ending.knowledge()->variant_for(segment.operands)) return built_meanwhile;
-  if (std::exchange(planned_tree_, tree).lock() != tree) {
-    ranged_.clear();
-    kept_.clear();
-  }
-  Ending::Proposal proposal = ending.propose(segment.operands);
+  if (std::exchange(planned_tree_, tree).lock() != tree) kept_.clear();
+  Ending::Proposal proposal = ending.propose(segment.operands, *segment.last);
+  if (proposal.needs_plan && !may_build) return nullptr;
   const auto variant = std::make_shared<Variant>(std::move(proposal.variant));
-  if (proposal.needs_plan) {
-    if (!may_build && occasion.declared == nullptr) return nullptr;
-    const ir::Recording recording = recording_for(*variant, segment);
-    variant->symbols.assign(occasion.symbols.begin(), occasion.symbols.end());
-    variant->plan = ranged_plan_for(*variant, segment, recording);
-    if (!variant->plan && !may_build) return nullptr;
-    if (variant->plan) {
-      variant->usage->runs = Variant::kRunsThatRepay;
-    } else if (occasion.declared == nullptr) {
-      build(*variant, recording, nullptr);
-    } else {
-      ir::Trace symbolic = with_declared_sizes(recording, *occasion.declared, occasion.symbols);
-      build(*variant, recording, &symbolic);
-      if (variant->plan) ranged_.push_back({std::move(symbolic), recording.values, variant});
-    }
-  }
+  if (proposal.needs_plan) build(*variant, segment);
   if (variant->failure && variant->failure->may_pass) return variant;
   ending.replace(proposal.replaced.get(), variant);
   proposal.replaced.reset();
-  if (variant->usage->runs == 0) {
-    debt_ += cost_of(*segment.last);
-    keep(ending, variant);
-  }
+  keep(ending, variant);
   return variant;
 }
 
-std::shared_ptr<const runtime::Plan> SegmentPlanner::ranged_plan_for(const Variant& variant, const Segment& segment,
-                                                                     const ir::Recording& recording) const {
-  if (variant.symbols.empty()) return nullptr;
-  std::vector<at::Tensor> inputs;
-  inputs.reserve(variant.inputs.size() + variant.parameters.size());
-  for (const std::size_t position : variant.inputs) inputs.push_back(segment.operands.borrowed(position));
-  for (const std::size_t position : variant.parameters) inputs.push_back(segment.operands.number_as_tensor(position));
-  const auto is_same_weight = [](const Variant::Weight& earlier, const Variant::Weight& now) {
-    return earlier.storage.expired() || earlier.storage._unsafe_get_target() == now.storage._unsafe_get_target();
-  };
-  for (const RangedPlan& ranged : ranged_) {
-    if (ranged.symbolic.symbols.size() == variant.symbols.size() &&
-        std::ranges::equal(ranged.variant->weights, variant.weights, is_same_weight) &&
-        is_instance_of(recording, ranged.symbolic, ranged.values, variant.symbols) &&
-        ranged.variant->plan->serves(inputs, variant.symbols)) {
-      return ranged.variant->plan;
-    }
-  }
-  return nullptr;
-}
-
-void SegmentPlanner::build(Variant& variant, const ir::Recording& recording, const ir::Trace* symbolic) {
+void SegmentPlanner::build(Variant& variant, const Segment& segment) {
+  const runtime::Account::Expense expense(*account_, &variant.usage->loan, segment.last->depth);
+  const ir::Recording recording = recording_for(variant, segment);
   runtime::PlanSettings settings{options_.frozen_weights, memory_, options_.winograd};
   settings.threads = options_.threads;
-  settings.symbolic = symbolic;
-  settings.symbols = variant.symbols;
+  ir::Trace symbolic;
+  if (variant.formulas) {
+    symbolic = variant.formulas->trace();
+    symbolic.inputs = recording.trace.inputs;
+    settings.symbolic = &symbolic;
+    settings.symbols = variant.symbols_in(segment.operands);
+  }
   // A bad KILN_CPU is the user's to mend, so its error goes to the caller.
   codegen::host_target();
   try {

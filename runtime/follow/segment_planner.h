@@ -14,7 +14,7 @@ namespace kiln::follow {
 /// Keeps the segments that one wrapper has met, and builds plans for those that come again. Many threads may use it.
 class SegmentPlanner {
  public:
-  SegmentPlanner(const Options& options, std::shared_ptr<runtime::PlanMemory> memory,
+  SegmentPlanner(const Options& options, std::shared_ptr<runtime::PlanMemory> memory, runtime::Account& account,
                  std::function<void(const runtime::OpCounts&)> count_plan);
 
   /// The tree for a call that begins now. One that has grown too large makes way for an empty one.
@@ -26,42 +26,34 @@ class SegmentPlanner {
   /// For a segment that closes and that no variant serves. Null where a plan is not yet worth its cost.
   std::shared_ptr<const Variant> variant_for(const Segment& segment, const std::shared_ptr<const OpTree>& tree,
                                              const Occasion& occasion, const Segment::Cause& cause);
-  /// Takes each run of a plan, with the last op of its segment.
-  void note_run(const Variant& variant, const KnownOp& last);
+  void note_run(const Variant& variant);
+  [[nodiscard]] runtime::Account& account() const { return *account_; }
 
  private:
-  /// A plan that may serve a segment at other sizes of a declared range too.
-  struct RangedPlan {
-    ir::Trace symbolic;
-    std::vector<ir::ObservedValue> values;
-    std::shared_ptr<const Variant> variant;
-  };
   /// A variant that counts against `Options::max_plans`.
   struct Kept {
     Ending* ending = nullptr;
     std::weak_ptr<const Variant> variant;
   };
 
-  [[nodiscard]] bool is_due(std::int64_t sightings, const KnownOp& last, const Occasion& occasion,
-                            const Segment::Cause& cause) const;
-  [[nodiscard]] std::shared_ptr<const runtime::Plan> ranged_plan_for(const Variant& variant, const Segment& segment,
-                                                                     const ir::Recording& recording) const;
-  void build(Variant& variant, const ir::Recording& recording, const ir::Trace* symbolic);
+  [[nodiscard]] bool is_due(const Ending& ending, const Ending::Sighting& sighting, const Segment& segment,
+                            const Occasion& occasion, const Segment::Cause& cause) const;
+  void build(Variant& variant, const Segment& segment);
   void keep(Ending& ending, const std::shared_ptr<const Variant>& variant);
 
   Options options_;
   std::shared_ptr<runtime::PlanMemory> memory_;
+  runtime::Account* account_;
   std::function<void(const runtime::OpCounts&)> count_plan_;
   runtime::Published<OpTree> tree_;
   std::atomic<std::int64_t> most_segments_ = 1;
-  /// What the plans have cost that have not been repaid, with that of a small segment as 1.
-  std::atomic<std::int64_t> debt_ = 0;
+  /// It stops counting at the end of the first calls.
+  std::atomic<int> calls_ = 0;
   /// Orders the variants by their last run.
   std::atomic<std::uint64_t> clock_ = 0;
   /// Threads that meet a segment together build one plan between them.
   std::mutex building_;
-  /// Under `building_`. They belong to `planned_tree_`.
-  std::vector<RangedPlan> ranged_;
+  /// Under `building_`. The variants belong to `planned_tree_`.
   std::vector<Kept> kept_;
   std::weak_ptr<const OpTree> planned_tree_;
 };

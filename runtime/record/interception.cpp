@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "runtime/record/draw_log.h"
+#include "runtime/support/account.h"
 
 namespace kiln::record {
 namespace {
@@ -52,10 +53,12 @@ void intercept_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
   // LibTorch copies the key to the threads that it starts, but not the observers.
   if ((recorder == nullptr && follower == nullptr) || is_inside_op) return run();
   const InsideOp inside;
-  if (recorder != nullptr) ++thread_ops_recorded;
-  if (follower == nullptr) return recorder->on_op(op, *stack, run);
-  const auto follow = [&] { thread_observers.follower->on_op(op, *stack, run); };
-  recorder != nullptr ? recorder->on_op(op, *stack, follow) : follow();
+  if (recorder == nullptr) return follower->on_op(op, *stack, run);
+  ++thread_ops_recorded;
+  recorder->on_op(op, *stack, [&] {
+    const runtime::Account::ModelsOwn own_time;
+    thread_observers.follower != nullptr ? thread_observers.follower->on_op(op, *stack, run) : run();
+  });
 }
 
 std::unique_ptr<at::ObserverContext> intercept_hidden_item(const at::RecordFunction& call) {

@@ -39,8 +39,7 @@ bool shares_storage(const at::Tensor& tensor, std::span<const at::Tensor> others
 
 void UndoLog::before_op(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
   given_.clear();
-  for_each_dense_tensor(arguments,
-                        [&](const at::Tensor& one) { given_.push_back(one.storage().unsafeGetStorageImpl()); });
+  for_each_dense_tensor(arguments, [&](const at::Tensor& one) { given_.push_back(support::allocation_of(one)); });
   for (const OpTraits::Write& write : traits.writes) {
     for_each_dense_tensor(arguments[write.argument], [&](const at::Tensor& tensor) { keep(tensor, true); });
   }
@@ -58,15 +57,15 @@ void UndoLog::before_op(const OpTraits& traits, c10::ArrayRef<c10::IValue> argum
 
 void UndoLog::after_op(const OpTraits& traits, c10::ArrayRef<c10::IValue> results) {
   for_each_dense_tensor(results, [&](const at::Tensor& result) {
-    const c10::StorageImpl* storage = result.storage().unsafeGetStorageImpl();
+    const c10::StorageImpl* storage = support::allocation_of(result);
     const bool is_new = traits.role == OpTraits::Role::Literal ? !support::is_foreign(*storage)
                                                                : std::ranges::find(given_, storage) == given_.end();
-    if (is_new) allocated_.try_emplace(storage, result.storage().getWeakStorageImpl());
+    if (is_new) allocated_.try_emplace(storage, support::storage_of(result).getWeakStorageImpl());
   });
 }
 
 bool UndoLog::has_allocated(const at::Tensor& tensor) const {
-  return allocated_.contains(tensor.storage().unsafeGetStorageImpl());
+  return allocated_.contains(support::allocation_of(tensor));
 }
 
 void UndoLog::keep(const at::Tensor& tensor, bool with_values) {

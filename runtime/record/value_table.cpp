@@ -10,7 +10,7 @@
 namespace kiln::record {
 namespace {
 
-c10::StorageImpl* allocation_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+using support::allocation_of;
 
 std::int64_t byte_offset_of(const at::Tensor& tensor) { return tensor.storage_offset() * tensor.element_size(); }
 
@@ -67,7 +67,7 @@ bool ValueTable::is_computed(const at::Tensor& tensor) const { return computed_.
 
 bool ValueTable::describes(ir::ValueId value, const at::Tensor& tensor) const {
   const ir::ObservedValue& known = values_[value];
-  if (!tensor.has_storage() || regions_[known.storage].allocation != allocation_of(tensor)) return false;
+  if (regions_[known.storage].allocation != allocation_of(tensor)) return false;
   const auto now = observe(tensor, known.storage);
   return now && now->dtype == known.dtype && now->layout == known.layout && now->conjugated == known.conjugated &&
          now->negated == known.negated;

@@ -7,6 +7,14 @@
 
 namespace kiln::support {
 
+/// These ask a tensor about its memory without making a deferred one compute its elements.
+inline const c10::Storage& storage_of(const at::TensorBase& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+inline c10::StorageImpl* allocation_of(const at::TensorBase& tensor) {
+  return storage_of(tensor).unsafeGetStorageImpl();
+}
+
 /// The bytes from a tensor's first element to its last. Asking trips no `Tripwire`.
 std::span<const std::byte> bytes_of(const at::TensorBase& tensor);
 

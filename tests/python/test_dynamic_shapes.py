@@ -371,11 +371,11 @@ def test_a_file_that_needs_a_plan_for_each_size_stops_compiling_sizes_that_do_no
     def scaled(x):
         return x * x.shape[0] ** -0.5
 
-    bare = kiln.load(saved(with_dynamic_batch(scaled, torch.randn(3, 4))))
+    bare = kiln.load(saved(kiln.compile(scaled, example_inputs=torch.randn(3, 4), dynamic_shapes=({0: Dim.AUTO},))))
     with one_warning(kiln.FallbackWarning, "keep changing"):
-        for (x,) in rows(*range(2, 50)):
+        for (x,) in rows(*range(2, 2000)):
             assert_close(bare(x), scaled(x))
-    assert kiln.explain(bare).compilations == 32
+    assert 1 < kiln.explain(bare).compilations < 1000
 
 
 def test_a_strided_argument_that_is_written_to_is_not_copied():

@@ -1,7 +1,6 @@
 """What a server needs when it meets new sizes."""
 
 import concurrent.futures
-import warnings
 
 import pytest
 import torch
@@ -10,21 +9,21 @@ from torch.testing import assert_close
 
 import kiln
 import models
-from support import compiled_calls, one_warning, saved
+from support import compiled_calls, ignoring, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-def test_undeclared_shapes_stay_right_stop_compiling_and_point_to_dynamic_shapes_once():
-    model = models.mlp().eval()
-    fast = kiln.compile(model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for count in range(1, 101):
-            x = torch.randn(count, 4)
-            assert_close(fast(x), model(x))
-    assert sum("dynamic_shapes" in str(warning.message) for warning in caught) == 1
-    assert kiln.explain(fast).compilations == kiln.explain(fast).traces <= 32
+def test_shapes_that_can_share_no_plan_stay_right_and_stop_being_compiled():
+    def weighted(x):
+        return sum(row.sin() * place for place, row in enumerate(x))
+
+    fast = kiln.compile(weighted)
+    with ignoring(kiln.FallbackWarning):
+        for count in range(1, 151):
+            x = torch.randn(count, 4, dtype=torch.float64)
+            assert_close(fast(x), weighted(x))
+    assert 1 < kiln.explain(fast).compilations < 100
 
 
 def test_without_compile_on_call_only_a_warm_up_compiles():
@@ -67,7 +66,7 @@ def test_other_threads_run_their_plans_while_one_compiles():
             x = torch.cat([x.softmax(1), x[:, :1]], 1) * width
         return x.exp()
 
-    fast, small = kiln.compile(grow), torch.randn(1, 4)
+    fast, small = kiln.compile(grow, strict=True), torch.randn(1, 4)
     fast(small)
     calls_meanwhile = 0
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

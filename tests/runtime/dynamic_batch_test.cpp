@@ -28,9 +28,13 @@ TEST_F(DeclaredBatch, TwoPlansServeTheRangeWithTheOriginalAndWithout) {
   fast->declare_dynamic_batch({torch::randn({1, 6})}, {.max = 40});
   std::stringstream bytes;
   kiln::save(fast, bytes);
-  for (const Compiled& model : {fast, without_original(fast), kiln::load(bytes, Mlp())}) {
-    expect_serves(model, net, {5, 2, 40, 1, 23}, 2);
-  }
+  for (const Compiled& model : {fast, without_original(fast)}) expect_serves(model, net, {5, 2, 40, 1, 23}, 2);
+  // A new original has not been followed at two sizes yet, so its first plan is for one alone.
+  expect_serves(kiln::load(bytes, Mlp()), net, {5, 2, 40, 1, 23}, 3);
+  bytes.seekg(0);
+  Compiled warmed = kiln::load(bytes, Mlp());
+  warmed->warm_up();
+  expect_serves(warmed, net, {5, 2, 40, 1, 23}, 2);
   const Signature signature = fast->signatures().at(0);
   EXPECT_EQ(signature.ranges, (std::vector<Signature::Range>{{"batch", 1, 40}}));
   EXPECT_EQ(signature.inputs[0].dynamic_sizes, (std::map<std::int64_t, std::string>{{0, "batch"}}));
@@ -68,18 +72,36 @@ TEST_F(DeclaredBatch, ASizeOutsideTheRangeRunsTheOriginalOrIsNamed) {
 TEST_F(DeclaredBatch, AModelThatDependsOnTheSizeOtherwiseIsRefusedWithTheReason) {
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.size(0) > 50 ? x.sin() : x.cos(); }),
                        "at batch size 64, it calls aten::sin in place of aten::cos"));
-  EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.size(0) == 1 ? x * 2 : x.cos(); }),
-                       "at batch size 1, its output 0 differs"));
   EXPECT_TRUE(
       mentions(refusal_of([](const Tensor& x) { return x * (1.0 / static_cast<double>(x.size(0))); }), "aten::mul"));
-  EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.slice(0, 0, x.size(0) / 2); }), "aten::slice"));
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return torch::stack(x.unbind()); }), "aten::unbind"));
-  EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.matmul(x.t()).flatten(); }), "not a linear function"));
   const Tensors gains{torch::randn({6}), torch::randn({6})};
   EXPECT_TRUE(mentions(refusal_of([&](const Tensor& x) { return x * gains[x.size(0) % 2]; }), "constants"));
   EXPECT_TRUE(mentions(refusal_of([](const Tensor& x) { return x.view({3, 6}); }), "at batch size 2, it fails"));
   EXPECT_TRUE(
       mentions(message_of<Error>([] { compile(Mlp())->declare_dynamic_batch({torch::randn({65, 6})}); }), "1 to 64"));
+}
+
+TEST_F(DeclaredBatch, SpecialCasesProductsAndQuotientsGiveEagersResultAtEverySize) {
+  const std::vector<Unary> functions{
+      [](const Tensor& x) { return x.size(0) == 1 ? x * 2 : x.cos(); },
+      [](const Tensor& x) { return x.size(0) % 12 == 0 ? x.sin() : x.cos(); },
+      [](const Tensor& x) { return x.slice(0, 0, x.size(0) / 2) * 2; },
+      [](const Tensor& x) { return x.matmul(x.t()).flatten(); },
+  };
+  for (const Unary& function : functions) {
+    for (Compiled fast : {compile(function), compile_pure(function)}) {
+      fast->declare_dynamic_batch({torch::ones({3, 6})});
+      for (Compiled model : {fast, without_original(fast)}) {
+        for (const std::int64_t size : {24, 1, 13, 12, 64, 60}) {
+          const Tensor x = torch::randn({size, 6});
+          EXPECT_TRUE(agree(model(x), function(x))) << size;
+        }
+        EXPECT_GE(explain(model).compiled_calls, 5) << explain(model);
+        EXPECT_EQ(explain(model).fallback_calls, 0) << explain(model);
+      }
+    }
+  }
 }
 
 TEST_F(DeclaredBatch, ALoadedTraceDoesNotStandForAnotherOriginal) {
@@ -126,10 +148,9 @@ TEST_F(TorchScript, ALoadedModuleRunsCompiledWithLiveWeightsAndSaves) {
   fast->declare_dynamic_batch({torch::randn({2, 6})});
   script.attr("weight").toTensor().mul_(2);
   EXPECT_EQ(fast->named_parameters().keys(), std::vector<std::string>{"weight"});
-  for (const Compiled& model :
-       {fast, without_original(fast), Compiled(std::dynamic_pointer_cast<CompiledImpl>(fast->clone()))}) {
-    expect_serves(model, eager, {4, 9, 30}, 1);
-  }
+  const Compiled clone(std::dynamic_pointer_cast<CompiledImpl>(fast->clone()));
+  for (const Compiled& model : {fast, without_original(fast)}) expect_serves(model, eager, {4, 9, 30}, 1);
+  expect_serves(clone, eager, {4, 9, 30}, 2);
   script.train();
   EXPECT_TRUE(agree(fast(torch::randn({4, 6})), torch::ones({4, 3})));
   EXPECT_THROW(fast->run(Tensors(3, torch::ones({1}))), InputMismatch);

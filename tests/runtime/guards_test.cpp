@@ -202,10 +202,10 @@ TEST_F(Guards, ResetPicksUpAChangeThatKilnCannotSee) {
 
 TEST_F(Guards, TheLeastRecentlyUsedPlanMakesRoom) {
   Compiled fast = compile(Unary([](const Tensor& x) { return x + 1; }), {.max_plans = 2});
-  for (const int size : {1, 2, 1, 3, 1}) fast(torch::randn({size}));
+  for (const int rank : {1, 2, 1, 3, 1}) fast(torch::randn(std::vector<std::int64_t>(rank, 2)));
   EXPECT_EQ(explain(fast).compilations, 3);
   EXPECT_EQ(fast->signatures().size(), 2);
-  fast(torch::randn({2}));
+  fast(torch::randn({2, 2}));
   EXPECT_EQ(explain(fast).compilations, 4);
 }
 
@@ -221,13 +221,11 @@ TEST_F(Guards, AWarmedSignatureOutlastsItsPlan) {
   EXPECT_TRUE(ran_compiled(fast, 3));
 }
 
-TEST_F(Guards, ShapesThatNeverRepeatStopBeingCompiledButOneThatDoesIs) {
+TEST_F(Guards, ShapesThatNeverRepeatShareAPlan) {
   Compiled fast = compile(Unary([](const Tensor& x) { return x + 1; }));
   for (int size = 1; size <= 60; ++size) EXPECT_TRUE(agree(fast(torch::zeros({size})), torch::ones({size})));
-  EXPECT_EQ(explain(fast).compilations, 32);
-  EXPECT_TRUE(fell_back_because(fast, "keep changing"));
-  fast(torch::zeros({60}));
-  EXPECT_EQ(explain(fast).compiled_calls, 33);
+  EXPECT_EQ(explain(fast).compilations, 3);
+  EXPECT_TRUE(ran_compiled(fast, 60));
 }
 
 }  // namespace

@@ -4,10 +4,10 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from threading import get_ident
 from types import CodeType, FrameType, FunctionType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 NO_ARGUMENT = sys.monitoring.MISSING
 
@@ -92,21 +92,34 @@ _CALLBACKS = {
 }
 
 
+def take_tool(callbacks: Mapping[int, Any]) -> int | None:
+    """Starts to send each event to its callback, under the id that it returns. None where other tools have every id."""
+    with _lock:
+        tool = next((tool for tool in _TOOL_IDS if sys.monitoring.get_tool(tool) is None), None)
+        if tool is not None:
+            sys.monitoring.use_tool_id(tool, "kiln")
+            for event, callback in callbacks.items():
+                sys.monitoring.register_callback(tool, event, callback)
+            sys.monitoring.set_events(tool, sum(callbacks))
+            # Events that an earlier tool with this id disabled would stay so.
+            sys.monitoring.restart_events()
+        return tool
+
+
+def free_tool(tool: int) -> None:
+    sys.monitoring.set_events(tool, 0)
+    sys.monitoring.free_tool_id(tool)
+
+
 def listen(listener: Listener) -> None:
     """Starts to deliver this thread's events, unless other tools have taken every id."""
     global _tool, _collecting
     with _lock:
         if _tool is None:
-            _tool = next((tool for tool in _TOOL_IDS if sys.monitoring.get_tool(tool) is None), None)
+            _tool = take_tool(_CALLBACKS)
             if _tool is None:
                 return
-            sys.monitoring.use_tool_id(_tool, "kiln")
-            for event, callback in _CALLBACKS.items():
-                sys.monitoring.register_callback(_tool, event, callback)  # type: ignore[arg-type]
             sys.monitoring.register_callback(_tool, _EVENTS.INSTRUCTION, _on_instruction)
-            sys.monitoring.set_events(_tool, sum(_CALLBACKS))
-            # Events that an earlier tool with this id disabled would stay so.
-            sys.monitoring.restart_events()
             # The finalisers that a collection runs would look like the model's own doing.
             _collecting = gc.isenabled()
             gc.disable()
@@ -140,8 +153,7 @@ def stop() -> None:
 def _release_if_idle() -> None:
     global _tool
     if _tool is not None and not _listeners:
-        sys.monitoring.set_events(_tool, 0)
-        sys.monitoring.free_tool_id(_tool)
+        free_tool(_tool)
         _tool = None
         if _collecting:
             gc.enable()
