@@ -124,6 +124,18 @@ ir::Tree Flattener::describe_example(py::handle value) {
   return tree;
 }
 
+py::object Flattener::outputs_of(py::handle function, std::string parameters, const py::tuple& args,
+                                 const py::dict& kwargs) {
+  Flattener arguments;
+  Flattener results(&arguments);
+  arguments.takes_subclasses_ = results.takes_subclasses_ = true;
+  arguments.describe_call(Parameters(std::move(parameters)), args, kwargs);
+  const py::list before = arguments.contents();
+  results.describe_result(function(*args, **kwargs), before);
+  if (!results.unlisted.empty()) return py::none();
+  return wrap_all(results.tensors);
+}
+
 void Flattener::refuse_unlisted_example() const {
   if (unlisted.empty()) return;
   throw NotTraceable("kiln: example_inputs cannot be recorded: it is given " + unlisted +

@@ -35,6 +35,10 @@ class Flattener {
 
   /// A value of an example call or of its result, in which a tensor may be of any class.
   ir::Tree describe_example(py::handle value);
+  /// Calls `function`, and gives the tensors that a trace of the call has as its outputs, or None where no Tree can
+  /// hold its result. A tensor may be of any class.
+  static py::object outputs_of(py::handle function, std::string parameters, const py::tuple& args,
+                               const py::dict& kwargs);
   /// Throws `NotTraceable` if anything is `unlisted`.
   void refuse_unlisted_example() const;
   /// The Tree lives as long as this object and `parameters` do.

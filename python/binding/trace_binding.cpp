@@ -11,6 +11,7 @@
 #include "python/binding/dispatcher.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/examples.h"
+#include "runtime/sizes/ranges.h"
 
 namespace kiln::python {
 namespace {
@@ -58,6 +59,28 @@ std::vector<ir::Shape> input_sizes(const StoredTrace& stored, const ir::Shape& s
   return sizes;
 }
 
+/// The inputs' shapes in each call that the trace was recorded from or confirmed by.
+std::vector<std::vector<ir::Shape>> seen_shapes(const StoredTrace& stored) {
+  const ir::Trace& trace = stored.guarded->trace;
+  if (trace.symbols.empty()) return {runtime::example_shapes(stored.guarded->signature)};
+  std::vector<std::vector<ir::Shape>> calls;
+  calls.reserve(trace.confirmed.size());
+  for (const ir::Shape& symbols : trace.confirmed) calls.push_back(input_sizes(stored, symbols));
+  return calls;
+}
+
+/// Whether `ranges` does all that `other` does, for the sizes that both take.
+bool can_stand_for(const StoredTrace& ranges, const StoredTrace& other) {
+  const ir::Signature& own = ranges.guarded->signature;
+  const ir::Signature& wanted = other.guarded->signature;
+  const auto has_layout = [](const ir::InputSpec& example, const ir::InputSpec& input) {
+    return runtime::lie_alike(runtime::resized_spec(example, input.sizes), input);
+  };
+  return runtime::is_same_kind(own, wanted) && std::ranges::equal(own.inputs, wanted.inputs, has_layout) &&
+         own.distinct_inputs == wanted.distinct_inputs && wanted.overlaps.empty() &&
+         (ranges.guarded->differentiable || !other.guarded->differentiable);
+}
+
 StoredTrace in_modes(const StoredTrace& stored, std::vector<bool> modes) {
   auto guarded = std::make_shared<ir::GuardedTrace>(*stored.guarded);
   guarded->signature.training = std::move(modes);
@@ -77,6 +100,7 @@ bool has_same_ops(const StoredTrace& first, const StoredTrace& second) {
 bool serves_same_calls(const StoredTrace& first, const StoredTrace& second) {
   return ir::identical(first.guarded->signature, second.guarded->signature) &&
          first.guarded->trace.symbols == second.guarded->trace.symbols &&
+         first.guarded->trace.confirmed == second.guarded->trace.confirmed &&
          !ir::part_at_value_guard(first.guarded->trace, second.guarded->trace);
 }
 
@@ -102,6 +126,21 @@ void bind_traces(py::module_& module) {
   py::class_<StoredTrace>(module, "StoredTrace")
       .def_property_readonly("modes", [](const StoredTrace& stored) { return stored.guarded->signature.training; })
       .def_property_readonly("symbols", [](const StoredTrace& stored) { return stored.guarded->trace.symbols; })
+      .def_property_readonly(
+          "input_names",
+          [](const StoredTrace& stored) { return runtime::leaf_names(stored.guarded->signature.arguments); })
+      .def_property_readonly("is_proven",
+                             [](const StoredTrace& stored) { return runtime::is_proven(stored.guarded->trace); })
+      .def("seen_shapes", &seen_shapes)
+      .def("takes_shapes",
+           [](const StoredTrace& stored, const std::vector<ir::Shape>& shapes) {
+             return runtime::takes_shapes(*stored.guarded, shapes);
+           })
+      .def("is_same_kind",
+           [](const StoredTrace& first, const StoredTrace& second) {
+             return runtime::is_same_kind(first.guarded->signature, second.guarded->signature);
+           })
+      .def("can_stand_for", &can_stand_for)
       .def("input_sizes", &input_sizes)
       .def("in_modes", &in_modes)
       .def("made_up_calls", &made_up_calls)
@@ -111,6 +150,9 @@ void bind_traces(py::module_& module) {
   module.def("traces_of", [](const serialize::State& state) { return stored_traces(state.traces); });
   module.def("traces_of", [](Dispatcher& dispatcher) { return stored_traces(dispatcher.engine().traces()); });
   module.def("adopt_trace", &adopt_trace);
+  module.def("drop_trace",
+             [](serialize::State& state, const StoredTrace& stored) { std::erase(state.traces, stored.guarded); });
+  module.def("outputs_of", &Flattener::outputs_of);
 }
 
 }  // namespace kiln::python

@@ -128,9 +128,11 @@ def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shap
 
 def _declare(host: Host, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> None:
     from ._sizes.declaring import Declaration
+    from ._sizes.example import Example, open_dims
 
     with torch.inference_mode(False):
-        _record(host, Declaration(host, args, kwargs, dynamic_shapes))
+        example = Example(args, kwargs)
+        _record(host, Declaration(host, example, open_dims(host.forward, example, dynamic_shapes)))
 
 
 @torch.no_grad()

@@ -51,8 +51,11 @@ bool is_for_inference(const TracePtr& guarded) {
   return guarded->signature.training.empty() || !guarded->signature.training.front();
 }
 
-/// Whether `other` serves the same signature and goes another way than `guarded` at one of its value guards.
+/// Whether `other` serves the same call and goes another way than `guarded` at one of its value guards, or has none.
 bool is_other_side(const ir::GuardedTrace& guarded, const ir::GuardedTrace& other) {
+  if (is_proven(other.trace) && std::ranges::none_of(other.trace.nodes, ir::is_value_guard)) {
+    return is_same_kind(guarded.signature, other.signature) && takes_shapes(other, example_shapes(guarded.signature));
+  }
   return ir::identical(guarded.signature, other.signature) && ir::part_at_value_guard(guarded.trace, other.trace);
 }
 

@@ -89,7 +89,8 @@ DeclaredFor::DeclaredFor(Call& call, const Store::Version& version) {
 }
 
 RangeCheck::RangeCheck(Call& call, const Entry& source, const Weights& weights) : source_(&source) {
-  const std::vector<ir::InputSpec> specs = wanted_specs(*source.trace.guarded, call.inputs());
+  const std::vector<ir::InputSpec> specs = dense_specs(*source.trace.guarded, call.inputs());
+  has_other_order_ = specs != wanted_specs(*source.trace.guarded, call.inputs());
   ran_on_copies_ = !has_strides(call.inputs(), specs);
   const std::vector<at::Tensor> inputs = restrided(call.inputs(), specs);
   ReplayCall replay(call, inputs, source.trace);
@@ -122,6 +123,9 @@ std::string RangeCheck::difference_from(const RecordedCall& original) const {
     if (!has_shape(actual, spec_of(expected)) || !agree_but_for_rounding(actual, expected)) {
       return c10::str("its output ", i, " differs from its trace's");
     }
+    // A recording lacks a `contiguous` that did nothing to its example.
+    if (has_other_order_ && !lie_alike(spec_of(actual.clone()), spec_of(expected.clone())))
+      return c10::str("its output ", i, " has other strides than its trace's");
   }
   return has_the_effects_of(replay_, original) ? "" : "its writes or random draws differ from its trace's";
 }

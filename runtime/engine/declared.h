@@ -47,6 +47,8 @@ class RangeCheck {
  private:
   const Entry* source_;
   bool ran_on_copies_ = false;
+  /// An input's dimensions lie in memory in another order than the example's.
+  bool has_other_order_ = false;
   RecordedCall replay_;
   std::string error_;
 };

@@ -116,11 +116,11 @@ std::optional<Outcome> Engine::try_plan(const Entry& stored, Call& call, const S
                  std::move(result.outputs), entry.guards.host};
 }
 
-/// Plans for a declared range want the strides of its example.
+/// Plans for a declared range want dense inputs.
 std::optional<Outcome> Engine::try_plans_on_copies(Call& call, const Store::Version& version) {
   const BoundTrace* declared = source_->declared_for(call, version);
   if (declared == nullptr) return std::nullopt;
-  const std::vector<at::Tensor> copies = restrided(call.inputs(), wanted_specs(*declared->guarded, call.inputs()));
+  const std::vector<at::Tensor> copies = restrided(call.inputs(), dense_specs(*declared->guarded, call.inputs()));
   ReplayCall on_copies(call, copies, *declared);
   const Candidates candidates(on_copies, version);
   for (const Entry* entry : candidates.planned) {

@@ -1,7 +1,11 @@
 #include "runtime/sizes/ranges.h"
 
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 
+#include "compiler/ir/identical.h"
 #include "compiler/ir/open_sizes.h"
 #include "compiler/ir/placement.h"
 #include "runtime/sizes/describe.h"
@@ -66,6 +70,28 @@ bool takes_shapes_of(const ir::GuardedTrace& guarded, std::span<const at::Tensor
   return has_dtypes(inputs, guarded.signature.inputs) && RangeFit(guarded.trace, inputs).kind == RangeFit::Kind::Within;
 }
 
+bool takes_shapes(const ir::GuardedTrace& guarded, std::span<const ir::Shape> shapes) {
+  if (guarded.trace.symbols.empty()) return std::ranges::equal(shapes, example_shapes(guarded.signature));
+  const at::Tensor element = at::empty({});
+  std::vector<at::Tensor> inputs;
+  for (const ir::Shape& shape : shapes) inputs.push_back(element.expand(shape));
+  return RangeFit(guarded.trace, inputs).kind == RangeFit::Kind::Within;
+}
+
+std::vector<ir::Shape> example_shapes(const ir::Signature& signature) {
+  std::vector<ir::Shape> shapes(signature.inputs.size());
+  std::ranges::transform(signature.inputs, shapes.begin(), &ir::InputSpec::sizes);
+  return shapes;
+}
+
+bool is_same_kind(const ir::Signature& a, const ir::Signature& b) {
+  const auto is_same_type = [](const ir::InputSpec& x, const ir::InputSpec& y) {
+    return x.dtype == y.dtype && x.sizes.size() == y.sizes.size();
+  };
+  return a.training == b.training && a.default_dtype == b.default_dtype &&
+         std::ranges::equal(a.inputs, b.inputs, is_same_type) && ir::identical(a.arguments, b.arguments);
+}
+
 ir::InputSpec resized_spec(const ir::InputSpec& example, ir::Shape sizes) {
   const auto layout = ir::Placement::of({example.sizes, example.strides});
   ir::InputSpec spec{example.dtype, std::move(sizes), {}};
@@ -85,6 +111,26 @@ std::vector<ir::InputSpec> wanted_specs(const ir::GuardedTrace& guarded, std::sp
   if (guarded.trace.symbols.empty()) return specs;
   for (std::size_t i = 0; i < specs.size(); ++i) specs[i] = resized_spec(specs[i], inputs[i].sizes().vec());
   return specs;
+}
+
+std::vector<ir::InputSpec> dense_specs(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs) {
+  std::vector<ir::InputSpec> specs = wanted_specs(guarded, inputs);
+  const auto has_an_order = [&](ir::ValueId output) { return guarded.trace.sizes[output].size() > 1; };
+  if (guarded.trace.symbols.empty() || std::ranges::none_of(guarded.trace.outputs, has_an_order)) return specs;
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    const ir::InputSpec own = spec_of(inputs[i]);
+    // A dimension that is broadcast has no place in the order.
+    if (std::ranges::count(own.strides, 0) > 0) continue;
+    if (ir::InputSpec dense = resized_spec(own, own.sizes); !lie_alike(dense, specs[i])) specs[i] = std::move(dense);
+  }
+  return specs;
+}
+
+bool lie_alike(const ir::InputSpec& a, const ir::InputSpec& b) {
+  for (std::size_t d = 0; d < a.sizes.size(); ++d) {
+    if (a.sizes[d] != 1 && a.strides[d] != b.strides[d]) return ir::element_count(a.sizes) == 0;
+  }
+  return true;
 }
 
 std::string describe_misfit(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs) {

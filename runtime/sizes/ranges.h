@@ -37,11 +37,23 @@ struct RangeFit {
 
 /// Whether the tensors have the dtypes of the trace's inputs, and its sizes or sizes within its ranges.
 bool takes_shapes_of(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs);
+/// The same for shapes alone.
+bool takes_shapes(const ir::GuardedTrace& guarded, std::span<const ir::Shape> shapes);
+std::vector<ir::Shape> example_shapes(const ir::Signature& signature);
+
+/// Whether it has ranges that hold as a whole, and not only at the sizes that were confirmed.
+inline bool is_proven(const ir::Trace& trace) { return !trace.symbols.empty() && trace.confirmed.empty(); }
+/// Whether the two are for calls that differ at most in their tensors' sizes and strides.
+bool is_same_kind(const ir::Signature& a, const ir::Signature& b);
 
 /// What the trace wants inputs of these sizes to be like. One with symbols holds for dense tensors whose dimensions lie
 /// in memory in the order of its example's.
 std::vector<ir::InputSpec> wanted_specs(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs);
 ir::InputSpec resized_spec(const ir::InputSpec& example, ir::Shape sizes);
+/// Likewise, but with each input's own order of dimensions where an output could inherit it.
+std::vector<ir::InputSpec> dense_specs(const ir::GuardedTrace& guarded, std::span<const at::Tensor> inputs);
+/// For two of the same sizes: whether their strides are the same wherever they matter.
+bool lie_alike(const ir::InputSpec& a, const ir::InputSpec& b);
 
 /// A clause that says why a trace with symbols does not take these sizes, or nothing where no one size is at fault. It
 /// quotes only sizes that were not confirmed, so otherwise it is the same for all that have the same fault.

@@ -19,8 +19,8 @@ from support import compiled_calls, one_warning, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
-BATCH = Dim("batch", max=64)
-LENGTH = Dim("length", max=40)
+BATCH = Dim("batch", min=1, max=64)
+LENGTH = Dim("length", min=1, max=40)
 SHIFT = torch.ones(4)
 
 
@@ -442,7 +442,7 @@ def test_gradients_are_eagers(loaded):
         (lambda x: x if x.sum() > 0 else -x, "torch.export refuses it"),
         (lambda x: x / len(x), r"write x.shape\[0\]"),
         (lambda x: (x, x.shape[0]), "returns a number"),
-        (lambda x: x + 1 if torch.compiler.is_exporting() else x - 1, "output 0 differs"),
+        (lambda x: x - 1 if type(x) is torch.Tensor else x + 1, "output 0 differs"),
     ],
 )
 def test_what_no_one_trace_can_do_is_refused_with_the_reason(function, words):

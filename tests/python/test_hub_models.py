@@ -88,6 +88,36 @@ def test_sentence_transformers_encode_reaches_one_plan():
     assert_one_plan(fast)
 
 
+def test_minilm_saved_for_any_size_serves_sizes_that_it_never_saw():
+    from transformers import AutoModel, AutoTokenizer
+
+    model, tokenizer = AutoModel.from_pretrained(require(MINILM)), AutoTokenizer.from_pretrained(MINILM)
+    encode = functools.partial(tokenizer, padding=True, truncation=True, return_tensors="pt")
+    fast = kiln.compile(model)
+    for sentences in (FIRST, ["Clay."]):
+        fast(**encode(sentences))
+    bare = kiln.load(saved(fast, functools.partial(kiln.save, any_size=True)))
+    for batch in map(encode, (SECOND + FIRST, [FIRST[0] * 5] * 3, [FIRST[0] * 200])):
+        with compiled_calls(bare):
+            assert_agrees(bare(**batch), model(**batch))
+    with pytest.raises(kiln.InputMismatch, match="input_ids_1 from 1 to 512"):
+        bare(**dict.fromkeys(batch, torch.ones(1, 513, dtype=torch.int64)))
+
+
+def test_a_sentence_transformer_saved_for_any_size_serves_sizes_that_it_never_saw():
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(require(MINILM), device="cpu")
+    fast = kiln.compile(model)
+    for sentences in (FIRST, ["Clay."]):
+        fast.encode(sentences)
+    bare = kiln.load(saved(fast, functools.partial(kiln.save, any_size=True)))
+    for sentences in (SECOND + FIRST, [FIRST[0] * 5]):
+        with compiled_calls(bare):
+            features = bare(model.tokenize(sentences))
+        assert_agrees(features["sentence_embedding"], model.encode(sentences, convert_to_tensor=True))
+
+
 def test_a_cpp_program_embeds_token_ids_with_the_file_that_python_saved(tmp_path):
     from sentence_transformers import SentenceTransformer
 

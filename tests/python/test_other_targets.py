@@ -48,7 +48,7 @@ def test_an_exported_program_keeps_its_ranges_and_its_keys(change):
             with compiled_calls(wrapper):
                 assert_close(wrapper(images, **keywords), model(images, **keywords))
         assert kiln.explain(wrapper).compilations == 2
-        with pytest.raises(kiln.InputMismatch, match="from 1 to 16"):
+        with pytest.raises(kiln.InputMismatch, match="from 0 to 16"):
             wrapper(models.images(17), shift=torch.randn(17, 5), gain=torch.randn(5))
 
 

@@ -71,7 +71,7 @@ def test_ranges_are_saved_after_a_harmless_change(route):
 
 
 def test_a_change_that_shows_only_at_other_sizes_is_not_taken_for_harmless():
-    shapes = {"x": {0: Dim("batch", max=16)}}
+    shapes = {"x": {0: Dim("batch", min=1, max=16)}}
     fast = copy.deepcopy(kiln.compile(Configured().eval(), example_inputs=(torch.randn(2, 4),), dynamic_shapes=shapes))
     fast.config["limit"] = 8
     with one_warning(kiln.SaveWarning, "batch from 1 to 16", "other ranges"):

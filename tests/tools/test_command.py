@@ -172,7 +172,7 @@ def test_bench_reports_compiled_calls_and_their_steps(command):
 
 
 def test_a_file_with_ranges_is_shown_run_and_timed(command, tmp_path):
-    model, rows = Scorer().eval(), {0: torch.export.Dim("rows", max=9)}
+    model, rows = Scorer().eval(), {0: torch.export.Dim("rows", min=1, max=9)}
     example = (torch.randn(1, 3), torch.randn(1, 4))
     kiln.save(kiln.compile(model, example_inputs=example, dynamic_shapes=(rows, rows)), tmp_path / "ranges.pt")
     assert "mask: float32[rows, 4]) in eval mode, for rows from 1 to 9" in command("inspect", "ranges.pt")

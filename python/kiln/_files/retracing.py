@@ -5,13 +5,16 @@ the original's state. So the calls of such traces are recorded again, on made-up
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import _C
 from .._wrapper.host import Host
+
+if TYPE_CHECKING:
+    from .._sizes.example import Example, OpenDim
 
 type Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -42,12 +45,41 @@ def is_served(trace: _C.StoredTrace, traces: list[_C.StoredTrace]) -> bool:
     return any(trace.serves_same_calls(other) or trace.has_same_ops(other) for other in traces)
 
 
+def is_within_ranges(trace: _C.StoredTrace, traces: list[_C.StoredTrace]) -> bool:
+    """Whether proven ranges among `traces` serve every call that `trace`, which has none, was seen to."""
+    ranges = [other for other in traces if other.is_proven and other.can_stand_for(trace)]
+    return bool(ranges) and all(any(one.takes_shapes(shapes) for one in ranges) for shapes in trace.seen_shapes())
+
+
+def add_declaration(
+    host: Host, state: _C.State, example: "Example", dims: "Sequence[OpenDim]", *, all_sizes: bool = False
+) -> list[_C.StoredTrace]:
+    """Declares ranges apart from the wrapper. Returns their traces, of which `state` gets those that it lacks."""
+    from .._sizes.declaring import Declaration
+
+    recorder = QuietHost(host.original, state.name)
+    Declaration(recorder, example, dims, all_sizes=all_sizes)()
+    recorded = recorder.snapshot()
+    earlier = _C.traces_of(state)
+    for fresh in _C.traces_of(recorded):
+        if not any(map(fresh.has_same_ops, earlier)):
+            _C.adopt_trace(state, recorded, fresh)
+    return _C.traces_of(recorded)
+
+
 def add_stale_traces(host: Host, state: _C.State) -> list[str]:
     """Adds to `state` the ranges, and the traces that still hold. Returns what the user should be warned of."""
     lost: list[str] = []
     handled: list[_C.StoredTrace] = []
     for trace in stale_traces(host, state):
-        if any(map(trace.has_same_ops, handled)) or is_served(trace, _C.traces_of(state)):
+        saved = _C.traces_of(state)
+        if any(map(trace.has_same_ops, handled)) or is_served(trace, saved):
+            continue
+        if trace.is_proven:
+            # The first trace of a declaration brings back the others, such as that for one row.
+            if any(other.is_proven and other.is_same_kind(trace) for other in handled):
+                continue
+        elif is_within_ranges(trace, saved):
             continue
         handled.append(trace)
         # A trace of a training step is not worth changing the modes of a model for.
@@ -93,21 +125,20 @@ def _add_trace(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
 
 def _add_ranges(host: Host, state: _C.State, trace: _C.StoredTrace) -> str:
     """No run can show that a whole range still holds, so the model is exported again."""
-    from .._sizes.declaring import Declaration
+    from .._sizes.example import Example, open_dims
 
     cause = "no example fits it"
     for args, kwargs, dynamic_shapes in _declarations_of(host, trace):
-        recorder = QuietHost(host.original, state.name)
+        example = Example(args, kwargs)
         try:
-            Declaration(recorder, args, kwargs, dynamic_shapes)()
+            traces = add_declaration(host, state, example, open_dims(host.forward, example, dynamic_shapes))
         except Exception as error:  # The model, or export, can raise anything.
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             continue
-        recorded = recorder.snapshot()
-        for fresh in _C.traces_of(recorded):
-            if not is_served(fresh, _C.traces_of(state)):
-                _C.adopt_trace(state, recorded, fresh)
-        if any(_ranges_of(fresh) == _ranges_of(trace) for fresh in _C.traces_of(recorded)):
+        if not trace.is_proven:
+            is_kept = all(any(one.takes_shapes(shapes) for one in traces) for shapes in trace.seen_shapes())
+            return "" if is_kept else "export allows only some of its sizes, which are saved"
+        if any(_ranges_of(fresh) == _ranges_of(trace) for fresh in traces):
             return ""
         return "the model now allows other ranges, which are saved"
     return cause
@@ -132,19 +163,24 @@ def _calls_of(host: Host, trace: _C.StoredTrace) -> Iterator[Call]:
 
 def _declarations_of(host: Host, trace: _C.StoredTrace) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], Any]]:
     """What `kiln.compile` was given, or else what the trace says of it."""
-    if host.declared is not None:
+    if host.declared is not None and trace.is_proven:
         yield host.declared
         return
     # Export refuses a named range of which the model allows only a part, such as the even sizes.
-    for is_named in (True, False):
+    for is_named in (True, False) if trace.is_proven else (False,):
         for args, kwargs in trace.made_up_calls(host.parameters())[:1]:
-            shapes = torch.export.ShapesCollection()
-            for tensor, dims in zip(host.inputs_of(args, kwargs), _dims_of(trace, is_named), strict=True):
-                shapes[tensor] = dims
-            yield args, kwargs, shapes
+            yield args, kwargs, shapes_for(host, (args, kwargs), dims_of(trace, is_named))
 
 
-def _dims_of(trace: _C.StoredTrace, is_named: bool) -> list[dict[int, Any]]:
+def shapes_for(host: Host, call: Call, dims: list[dict[int, Any]]) -> torch.export.ShapesCollection:
+    """`dims` stands beside the inputs of the call's trace."""
+    shapes = torch.export.ShapesCollection()
+    for tensor, own in zip(host.inputs_of(*call), dims, strict=True):
+        shapes[tensor] = own
+    return shapes
+
+
+def dims_of(trace: _C.StoredTrace, is_named: bool) -> list[dict[int, Any]]:
     examples = [symbol.example for symbol in trace.symbols]
     sizes = trace.input_sizes(examples)
     dims: list[dict[int, Any]] = [{} for _ in sizes]

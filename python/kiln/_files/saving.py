@@ -12,20 +12,25 @@ from .._wrapper.bare import BareHost
 from .._wrapper.base import Wrapper, host_of
 from .hooks import drop_traces_that_hooks_change, has_hooks
 from .loading import _rebuild, path_or_file
+from .ranges import extend_declared_ranges, open_varied_sizes
 from .rebuilt_caches import add_traces_for_rebuilt_caches
 from .retracing import add_stale_traces
 
 
-def save(fast: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:
+def save(fast: Any, file: str | os.PathLike[str] | IO[bytes], *, any_size: bool = False) -> None:
     """Writes a wrapper to a path, atomically, or to a binary file object.
 
     `kiln.load` reads it in Python and in C++, and `torch.load(file)["state_dict"]` works without kiln.
+
+    Args:
+        any_size: The dimensions that varied between the wrapper's calls serve every size that the model allows. The
+            save proves that with `torch.export`, which takes seconds.
     """
     host_of(fast, "save")
     if isinstance(file, io.TextIOBase):
         raise TypeError("kiln.save writes bytes: open the file with mode 'wb'")
     destination = path_or_file(file, "save", "write")
-    state, _ = _saved_state(fast, for_file=True, share_owners=False)
+    state, _ = _saved_state(fast, for_file=True, share_owners=False, any_size=any_size)
     state.save(destination)
 
 
@@ -48,8 +53,12 @@ def state_of(wrapper: Wrapper) -> _C.State:
     return state
 
 
-def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tuple[_C.State, list[object]]:
+def _saved_state(
+    wrapper: Wrapper, *, for_file: bool, share_owners: bool, any_size: bool = False
+) -> tuple[_C.State, list[object]]:
     state = state_of(wrapper)
+    if any_size:
+        open_varied_sizes(wrapper._kiln, state)
     notes: list[str] = []
     lost: list[str] = []
     owners: list[object] = []
@@ -62,6 +71,8 @@ def _saved_state(wrapper: Wrapper, *, for_file: bool, share_owners: bool) -> tup
         if for_file or threading.current_thread() is threading.main_thread():
             add_traces_for_rebuilt_caches(wrapper._kiln, state)
             lost = add_stale_traces(wrapper._kiln, state)
+        if for_file:
+            lost += extend_declared_ranges(wrapper._kiln, state)
         pickled = pickle_original(wrapper, share_owners=share_owners)
         notes, owners, appendix = pickled.notes, pickled.owners, b""
         if for_file or not pickled.data:

@@ -14,6 +14,9 @@ from .. import _C, _records
 # A tensor's position among the example's, and one of its dimensions.
 type Place = tuple[int, int]
 
+# A trace has at most 64 symbols, and other dimensions need some.
+_MOST_ALIKE = 62
+
 
 class OpenDim(NamedTuple):
     place: Place
@@ -21,10 +24,16 @@ class OpenDim(NamedTuple):
     dim: Any
     # The argument's name: "mask", "batch.ids".
     path: str
+    # For a hint: the name of its symbol, which all dimensions with that name share.
+    name: str | None = None
 
     @property
     def root(self) -> Dim | None:
         return self.dim.root if isinstance(self.dim, _DerivedDim) else self.dim if isinstance(self.dim, Dim) else None
+
+    @property
+    def default_name(self) -> str:
+        return f"{'input' if self.path[:1].isdigit() else ''}{self.path}_{self.place[1]}"
 
     def size_at(self, root_value: int) -> int:
         return int(self.dim.fn(root_value)) if isinstance(self.dim, _DerivedDim) else root_value
@@ -38,6 +47,10 @@ class Example:
     @property
     def tensors(self) -> list[torch.Tensor]:
         return _C.tensors_in((self.args, self.kwargs))
+
+    @property
+    def shapes(self) -> list[list[int]]:
+        return [list(tensor.shape) for tensor in self.tensors]
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> "Example":
         return Example(*_C.with_tensors((self.args, self.kwargs), list(tensors)))
@@ -54,17 +67,14 @@ class Example:
             tensors.append(torch.empty_permuted(values.shape, tuple(order), dtype=values.dtype).copy_(values))
         return self.with_tensors(tensors)
 
-    def varied(self) -> "Example":
-        """Random numbers replace floats that are all zeros, on which too many different programs agree."""
-        generator = torch.Generator().manual_seed(0)
-        return self.with_tensors(
-            [
-                torch.empty_like(one).uniform_(generator=generator)
-                if one.is_floating_point() and not one.any()
-                else one
-                for one in self.tensors
-            ]
-        )
+    def with_zeros_for_integers(self) -> "Example | None":
+        """None where it has no integers."""
+        zeros = {id(one): torch.zeros_like(one) for one in self.tensors if one.dtype in (torch.int32, torch.int64)}
+        return self.with_tensors([zeros.get(id(one), one) for one in self.tensors]) if zeros else None
+
+
+def by_place(shapes: Sequence[Sequence[int]]) -> dict[Place, int]:
+    return {(position, dim): size for position, shape in enumerate(shapes) for dim, size in enumerate(shape)}
 
 
 def open_dims(forward: Callable[..., Any], example: Example, dynamic_shapes: Any) -> list[OpenDim]:
@@ -83,6 +93,17 @@ def open_dims(forward: Callable[..., Any], example: Example, dynamic_shapes: Any
         for tensor, path, shape in _declared_tensors(arguments, dynamic_shapes, "")
         for index, dim in _dims_of(tensor, shape, path)
     ]
+
+
+def within_symbol_limit(example: Example, dims: Sequence[OpenDim]) -> list[OpenDim]:
+    """Hints that are alike in more tensors than a trace can have symbols, as in a deep model's cache, share one."""
+    shapes = example.shapes
+    alike: dict[tuple[int, int], list[OpenDim]] = {}
+    for one in dims:
+        if one.root is None and one.name is None:
+            alike.setdefault((one.place[1], shapes[one.place[0]][one.place[1]]), []).append(one)
+    names = {one.place: group[0].default_name for group in alike.values() if len(group) >= _MOST_ALIKE for one in group}
+    return [one._replace(name=names.get(one.place, one.name)) for one in dims]
 
 
 def sizes_above_one(example: Example, dims: Sequence[OpenDim]) -> dict[Place, int]:

@@ -44,6 +44,36 @@ def as_sympy(number: Any) -> Any:
     )
 
 
+def allowing_zero(number: Any) -> Any:
+    """Its expression in symbols that may be 0. With export's own, SymPy would take `size != 0` for true."""
+    expression = as_sympy(number)
+    return expression.xreplace(
+        {one: sympy.Symbol(one.name, integer=True, nonnegative=True) for one in expression.free_symbols}
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(expression: Any) -> frozenset[str]:
+    return frozenset(symbol.name for symbol in expression.free_symbols)
+
+
+def value_of(expression: Any, values: Mapping[str, int]) -> Any:
+    """A plain number or truth value, given the symbols' values by name. None where it divides by zero."""
+    return _value_of(expression, tuple((name, values[name]) for name in names_in(expression)))
+
+
+@functools.lru_cache(maxsize=16384)
+def _value_of(expression: Any, values: tuple[tuple[str, int], ...]) -> Any:
+    named = dict(values)
+    try:
+        result = expression.xreplace({one: sympy.Integer(named[one.name]) for one in expression.free_symbols})
+    except (ZeroDivisionError, AssertionError):  # PyTorch's `Mod` asserts that its operands are not negative.
+        return None
+    if result is sympy.true or result is sympy.false:
+        return bool(result)
+    return int(result) if result.is_Integer else float(result) if result.is_Number else None
+
+
 def convert(expression: Any, symbols: Sequence[sympy.Symbol]) -> Any:
     """An `Expression` or a plain number. A symbol's number is its position in `symbols`."""
     if expression.is_Symbol:

@@ -1,7 +1,7 @@
 """Turns the graph of an exported program into a trace, with one node for each call that the recorder would see."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from .. import _C
-from .expressions import Unsupported, as_sympy, convert, read_guard
+from .expressions import Unsupported, allowing_zero, as_sympy, convert, names_in, read_guard, value_of
 from .recurrent import real_op
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -35,10 +35,42 @@ class SymbolicTrace:
     # For each of the call's tensors, in the program's order: its value, and its sizes in terms of the symbols.
     inputs: list[tuple[int, list[Any]]]
     symbols: dict[sympy.Symbol, Range]
+    # In symbols of the same names that may be 0.
     conditions: list[Any] = field(default_factory=list)
     captures: list[torch.Tensor] = field(default_factory=list)
     # The rest of what `_C.Trace` takes.
     body: dict[str, Any] = field(default_factory=dict)
+    # Those of the conditions that come of the model's own branches.
+    decisions: list[Any] = field(default_factory=list)
+    # A size that depends on the symbols came to 1 in the example, and export then holds it at 1.
+    shrinks_to_one: bool = False
+    # The model asked how a tensor lies in memory.
+    depends_on_strides: bool = False
+
+    def values_for(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """What inputs of these shapes make of each symbol, by its name in the expressions."""
+        values: dict[str, int] = {}
+        for (_, sizes), shape in zip(self.inputs, shapes, strict=True):
+            for size, actual in zip(sizes, shape, strict=True):
+                if len(names := names_in(size)) == 1 and not names <= values.keys() and size.is_polynomial():
+                    (name,) = names
+                    start = value_of(size, {name: 0})
+                    values[name] = (actual - start) // (value_of(size, {name: 1}) - start)
+        if len(values) < len(self.symbols):
+            raise Unsupported("no size of an input gives the value of one of its symbols")
+        return values
+
+    def shapes_at(self, values: Mapping[str, int]) -> list[list[int]]:
+        return [[value_of(size, values) for size in sizes] for _, sizes in self.inputs]
+
+    def allows(self, values: Mapping[str, int]) -> bool:
+        """Whether the conditions hold, as far as these values decide them."""
+        return all(value_of(one, values) for one in self.conditions if names_in(one) <= values.keys())
+
+    def fits(self, shapes: Sequence[Sequence[int]]) -> bool:
+        values = self.values_for(shapes)
+        is_in_range = all(one.lowest <= values[symbol.name] <= one.highest for symbol, one in self.symbols.items())
+        return is_in_range and self.shapes_at(values) == shapes and self.allows(values)
 
     def build(self, input_order: Sequence[int]) -> _C.Trace:
         """With the inputs at these positions of `inputs`."""
@@ -46,7 +78,7 @@ class SymbolicTrace:
         return _C.Trace(
             inputs=[self.inputs[position][0] for position in input_order],
             symbols=[_C.Symbol(one.name, one.lowest, one.highest, one.lowest) for one in self.symbols.values()],
-            conditions=[convert(condition, list(self.symbols)) for condition in conditions],
+            conditions=[convert(condition, list(map(allowing_zero, self.symbols))) for condition in conditions],
             **self.body,
         )
 
@@ -89,7 +121,7 @@ def import_program(program: ExportedProgram, module: GraphModule, weights: Seque
     args, kwargs = program.call_spec.in_spec.unflatten([node.meta.get("val") for node in placeholders])
     names = program.module_call_graph[0].signature.forward_arg_names or []
     trace.conditions += [
-        read_guard(code, dict(zip(names, args, strict=False)) | kwargs) for code in program._guards_code
+        allowing_zero(read_guard(code, dict(zip(names, args, strict=False)) | kwargs)) for code in program._guards_code
     ]
     return trace
 
@@ -101,7 +133,7 @@ def _ranges_of(program: ExportedProgram, inputs: Sequence[Node]) -> dict[sympy.S
             for symbol in as_sympy(size).free_symbols - ranges.keys():
                 bounds = program.range_constraints[symbol]
                 ranges[symbol] = Range(
-                    f"{node.name}_{dim}", int(max(bounds.lower, 1)), int(min(bounds.upper, _C.NO_LIMIT))
+                    f"{node.name}_{dim}", int(max(bounds.lower, 0)), int(min(bounds.upper, _C.NO_LIMIT))
                 )
     return ranges
 
@@ -157,7 +189,7 @@ class _Importer:
             raise Unsupported(f"it calls {getattr(target, '__name__', target)}, which is not an ATen op")
         schema = target._schema
         if schema.name == "aten::_assert_scalar":
-            self.trace.conditions.append(as_sympy(args[0]))
+            self.trace.conditions.append(allowing_zero(args[0]))
             return None
         if schema.name in _CHECKS or target.namespace == "profiler":
             return None
