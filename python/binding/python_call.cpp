@@ -69,8 +69,6 @@ void PythonCall::run_original() {
 
 void PythonCall::begin_trace(bool revocable) {
   if (dispatcher_->has_put_off_refresh()) throw OutdatedTable();
-  if (!revocable && dispatcher_->follow_replaced_constants()) throw OutdatedTable();
-  dispatcher_->retire_replaced_guards();
   contents_before_ = site_->flattened.contents();
   is_recording_ = true;
   watch_ = py::object();
@@ -82,6 +80,8 @@ void PythonCall::begin_trace(bool revocable) {
       std::ranges::any_of(precedents->guards, has_precedent))
     return;
 
+  if (!revocable && dispatcher_->follow_replaced_constants()) throw OutdatedTable();
+  dispatcher_->retire_replaced_guards();
   py::list floats;
   for (const auto [child, leaf] : site_->flattened.varied) {
     floats.append(py::dict(py::arg("name") = argument_name(*site_->tree, child), py::arg("position") = child,

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "runtime/engine/random_reads.h"
+#include "runtime/plan/holders.h"
 #include "runtime/record/recorder.h"
 #include "runtime/record/undo_log.h"
 #include "runtime/sizes/formulas.h"
@@ -125,7 +126,13 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
   call.begin_trace(undo != nullptr);
   record::Recorder recorder(call.traced_inputs(), {state, [&] { return call.location(); }, undo});
   const auto run = [&] { call.run_original(); };
-  recorder.run([&] { call.follow_recorded_run ? void(recorded.followed = call.follow_recorded_run(run)) : run(); });
+  recorder.run([&] {
+    if (!call.follow_recorded_run) return run();
+    // The plans of segments would otherwise take the weights for lent.
+    const auto count_references = [&](const void* object) { return recorder.references_to(object); };
+    const ThreadsReferences own(count_references);
+    recorded.followed = call.follow_recorded_run(run);
+  });
   HostFindings host = call.end_trace();
   record::Findings found = recorder.finish(host.outputs);
   recorded.outputs = std::move(host.outputs);

@@ -27,7 +27,6 @@ constexpr std::int64_t kMostOpsInASegment = 2048;
 constexpr std::int64_t kMostFreshBytes = 64 << 20;
 /// An op that has come with so many different arguments at one place will come with yet others.
 constexpr std::size_t kMostBranches = 8;
-constexpr std::size_t kMostBeginnings = 128;
 /// A long call whose ops keep changing would otherwise pay for learning them all.
 constexpr std::int64_t kMostOpsLearned = 4096;
 constexpr std::size_t kMostMade = 64;
@@ -181,29 +180,31 @@ bool Follower::add_to_segment(const c10::OperatorHandle& op, const OpFacts& fact
     is_training_ = key.needs_gradients;
     if (!key.is_complete) return false;
     std::vector<ir::Layout> layouts;
-    const KnownOp* known = recall(op, key, arguments, layouts);
-    if (known != nullptr && known->runs_at_once) return false;
+    const auto [known, may_defer] = recall(op, key, arguments, layouts);
+    if (!may_defer) return false;
     if (known != nullptr && !segment_->has_caught_up) return defer(*known, key, layouts, facts, stack, std::move(lock));
     if (known == nullptr) {
-      const bool has_many_branches = tree_->count_alike(segment_->last, key.words) >=
-                                     (segment_->last != nullptr ? kMostBranches : kMostBeginnings);
+      const bool has_many_branches =
+          segment_->last != nullptr && OpTree::count_alike(*segment_->last, key.words) >= kMostBranches;
       if (has_many_branches || ++ops_learned_ > kMostOpsLearned) return false;
     }
     return learn(op, key, facts, stack, run, std::move(lock));
   }
 }
 
-const KnownOp* Follower::recall(const c10::OperatorHandle& op, OpKey& key, c10::ArrayRef<c10::IValue> arguments,
-                                std::vector<ir::Layout>& layouts) const {
+Follower::Recalled Follower::recall(const c10::OperatorHandle& op, OpKey& key, c10::ArrayRef<c10::IValue> arguments,
+                                    std::vector<ir::Layout>& layouts) const {
   for (bool has_form = false;; has_form = true) {
     const KnownOp* known = tree_->find(segment_->last, key.words, key.hash);
-    if (known == nullptr || known->runs_at_once || std::ranges::equal(known->given, key.given)) return known;
+    if (known == nullptr) return {};
+    if (known->runs_at_once || std::ranges::equal(known->given, key.given)) return {known, !known->runs_at_once};
     std::optional<Foreseen> foreseen = foresee(*known, op, key, arguments);
     if (foreseen && foreseen->has_learned_form) {
       layouts = std::move(foreseen->layouts);
-      return known;
+      return {known};
     }
-    foreseen && !has_form ? key.refine(foreseen->form) : key.refine(key.given);
+    if (!foreseen || has_form) return {known, /*may_defer=*/false};
+    key.refine(foreseen->form);
   }
 }
 
@@ -334,7 +335,7 @@ bool Follower::append(const KnownOp& known, const OpKey& key) {
   progress_.values += static_cast<ir::ValueId>(known.values.size());
   progress_.storages += static_cast<ir::StorageId>(known.storages.size());
   progress_.saving += known.saving;
-  return segment.reads_exposed_memory || known.may_raise || known.depth >= kMostOpsInASegment ||
+  return segment.reads_exposed_memory || known.may_raise || known.forks || known.depth >= kMostOpsInASegment ||
          progress_.fresh_bytes > kMostFreshBytes;
 }
 

@@ -45,6 +45,11 @@ class Follower final : record::OpObserver {
     const c10::StorageImpl* allocation = nullptr;
     std::int64_t after = 0;
   };
+  struct Recalled {
+    const KnownOp* known = nullptr;
+    /// False where the op cannot be deferred at all, or where only running it can tell its results' sizes.
+    bool may_defer = true;
+  };
   /// How far the open segment has come.
   struct Progress {
     ir::ValueId values = 0;
@@ -56,8 +61,8 @@ class Follower final : record::OpObserver {
   void on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run) override;
   /// What the tree knows of the op, for which it may refine the key. It fills `layouts` where they are not the learned
   /// ones.
-  const KnownOp* recall(const c10::OperatorHandle& op, OpKey& key, c10::ArrayRef<c10::IValue> arguments,
-                        std::vector<ir::Layout>& layouts) const;
+  Recalled recall(const c10::OperatorHandle& op, OpKey& key, c10::ArrayRef<c10::IValue> arguments,
+                  std::vector<ir::Layout>& layouts) const;
   /// False where the op has yet to run.
   bool add_to_segment(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack, c10::function_ref<void()> run);
   bool defer(const KnownOp& known, const OpKey& key, Layouts layouts, const OpFacts& facts, Stack& stack,

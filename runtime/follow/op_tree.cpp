@@ -9,6 +9,9 @@
 namespace kiln::follow {
 namespace {
 
+/// Compiling a longer run of ops once for each way on from it would cost more than storing its results does.
+constexpr std::int64_t kLongestToRepeat = 32;
+
 std::vector<const KnownOp*> ops_up_to(const KnownOp& last) {
   std::vector<const KnownOp*> ops;
   for (const KnownOp* op = &last; op != nullptr; op = op->parent) ops.push_back(op);
@@ -22,29 +25,30 @@ OpTree::OpTree() = default;
 
 OpTree::~OpTree() = default;
 
-std::atomic<const KnownOp*>& OpTree::list_for(const KnownOp* parent, std::span<const std::int64_t> key) const {
-  // The first word is the address of the operator's schema, whose lowest bits are always the same.
-  return parent != nullptr ? parent->first_child : first_ops_[(key[0] >> 6) % first_ops_.size()];
+std::atomic<const KnownOp*>& OpTree::list_for(const KnownOp* parent, std::uint64_t hash) const {
+  return parent != nullptr ? parent->first_child : first_ops_[(hash >> 32) % first_ops_.size()];
 }
 
 const KnownOp* OpTree::find(const KnownOp* parent, std::span<const std::int64_t> key, std::uint64_t hash) const {
-  const KnownOp* op = list_for(parent, key).load(std::memory_order_acquire);
+  const KnownOp* op = list_for(parent, hash).load(std::memory_order_acquire);
   while (op != nullptr && (op->hash != hash || !std::ranges::equal(op->key, key))) op = op->sibling;
   return op;
 }
 
-std::size_t OpTree::count_alike(const KnownOp* parent, std::span<const std::int64_t> key) const {
+std::size_t OpTree::count_alike(const KnownOp& parent, std::span<const std::int64_t> key) {
   std::size_t count = 0;
-  for (const KnownOp* op = list_for(parent, key); op != nullptr; op = op->sibling)
-    count += op->key[0] == key[0] ? 1 : 0;
+  for (const KnownOp* op = parent.first_child; op != nullptr; op = op->sibling) count += op->key[0] == key[0] ? 1 : 0;
   return count;
 }
 
 const KnownOp* OpTree::add(std::unique_ptr<KnownOp> op) const {
   const auto lock = support::brief_lock(this);
   if (const KnownOp* known = find(op->parent, op->key, op->hash)) return known;
-  std::atomic<const KnownOp*>& list = list_for(op->parent, op->key);
+  std::atomic<const KnownOp*>& list = list_for(op->parent, op->hash);
   op->sibling = list;
+  for (const KnownOp* other = list; other != nullptr && op->depth > kLongestToRepeat; other = other->sibling) {
+    if (!op->runs_at_once && !other->runs_at_once) op->parent->forks = true;
+  }
   list = ops_.emplace_back(std::move(op)).get();
   ++op_count_;
   return list;

@@ -74,6 +74,8 @@ struct KnownOp {
 
   /// Something other than an op was seen to change an operand later in the segment.
   mutable std::atomic<bool> ends_segment = false;
+  /// A long segment has gone on from it in two ways, so it ends here and both share its plan.
+  mutable std::atomic<bool> forks = false;
   /// It has been a call's last op after this many others.
   mutable std::atomic<std::int64_t> was_last_after = -1;
 
@@ -95,7 +97,7 @@ class OpTree {
   /// `parent` is null at the start of a segment.
   [[nodiscard]] const KnownOp* find(const KnownOp* parent, std::span<const std::int64_t> key, std::uint64_t hash) const;
   /// How many calls of the key's operator have followed `parent`, each with other arguments.
-  [[nodiscard]] std::size_t count_alike(const KnownOp* parent, std::span<const std::int64_t> key) const;
+  [[nodiscard]] static std::size_t count_alike(const KnownOp& parent, std::span<const std::int64_t> key);
   /// Gives the one that is there, where another thread was first.
   const KnownOp* add(std::unique_ptr<KnownOp> op) const;
   [[nodiscard]] Ending& ending_at(const KnownOp& op) const;
@@ -103,7 +105,7 @@ class OpTree {
   [[nodiscard]] std::int64_t op_count() const { return op_count_; }
 
  private:
-  [[nodiscard]] std::atomic<const KnownOp*>& list_for(const KnownOp* parent, std::span<const std::int64_t> key) const;
+  [[nodiscard]] std::atomic<const KnownOp*>& list_for(const KnownOp* parent, std::uint64_t hash) const;
 
   mutable std::array<std::atomic<const KnownOp*>, 64> first_ops_{};
   mutable std::atomic<std::int64_t> op_count_ = 0;

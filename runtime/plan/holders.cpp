@@ -11,13 +11,13 @@
 namespace kiln::runtime {
 namespace {
 
-thread_local c10::function_ref<std::int64_t(const void*)> count_threads_references = nullptr;
+thread_local const ThreadsReferences* innermost_references = nullptr;
 
 /// The references to a tensor or a storage, without the one from its own Python object and without this thread's.
 template <typename Impl>
 std::int64_t references_to(const Impl& object) {
   const auto count = c10::raw::intrusive_ptr::use_count(const_cast<Impl*>(&object));
-  const std::int64_t threads = count_threads_references ? count_threads_references(&object) : 0;
+  const std::int64_t threads = ThreadsReferences::to(&object);
   return static_cast<std::int64_t>(count) - (object.pyobj_slot()->load_pyobj() != nullptr ? 1 : 0) - threads;
 }
 
@@ -71,9 +71,16 @@ OwnReferences::~OwnReferences() {
 }
 
 ThreadsReferences::ThreadsReferences(c10::function_ref<std::int64_t(const void*)> count)
-    : outer_(std::exchange(count_threads_references, count)) {}
+    : count_(count), outer_(std::exchange(innermost_references, this)) {}
 
-ThreadsReferences::~ThreadsReferences() { count_threads_references = outer_; }
+ThreadsReferences::~ThreadsReferences() { innermost_references = outer_; }
+
+std::int64_t ThreadsReferences::to(const void* object) {
+  std::int64_t count = 0;
+  for (const ThreadsReferences* one = innermost_references; one != nullptr; one = one->outer_)
+    count += one->count_(object);
+  return count;
+}
 
 Holders::Holders(std::span<const at::Tensor> captures, const Census& census) {
   // A DLPack view refers to the very tensor that it was taken from, so each one's references must be explained too.

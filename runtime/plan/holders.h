@@ -51,8 +51,12 @@ class ThreadsReferences {
   ThreadsReferences& operator=(const ThreadsReferences&) = delete;
   ~ThreadsReferences();
 
+  /// Of all that live on this thread.
+  static std::int64_t to(const void* object);
+
  private:
-  c10::function_ref<std::int64_t(const void*)> outer_;
+  c10::function_ref<std::int64_t(const void*)> count_;
+  const ThreadsReferences* outer_;
 };
 
 /// It takes tens of milliseconds. The host stands still during `use`.

@@ -80,6 +80,12 @@ class Recorder::Impl final : public Interception::Recording {
 
   [[nodiscard]] const TraceBuilder& builder() const { return builder_; }
 
+  [[nodiscard]] std::int64_t references_to(const void* tensor) const {
+    const auto is_it = [&](const at::Tensor& one) { return one.unsafeGetTensorImpl() == tensor; };
+    return std::ranges::count_if(settings_.state, is_it) + std::ranges::count_if(builder_.captures(), is_it) +
+           (running_ != nullptr ? std::ranges::count_if(running_->operands, is_it, &Operand::tensor) : 0);
+  }
+
   void on_op(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack, c10::function_ref<void()> run) override {
     if (findings_.refusal.empty() && padded_batches_.stand_in_for(op, stack, run)) return;
     const c10::FunctionSchema& schema = op.schema();
@@ -322,6 +328,8 @@ void Recorder::audit(Findings& findings, std::span<const at::Tensor> outputs, Au
     if (audit.escapes) impl_->builder().audit_escapes(outputs);
   });
 }
+
+std::int64_t Recorder::references_to(const void* tensor) const { return impl_->references_to(tensor); }
 
 bool Recorder::is_recording() { return Interception::is_recording(); }
 

@@ -45,6 +45,9 @@ class Recorder {
   /// Refuses `findings` where the tensors that outlive the run show that it did something unseen.
   void audit(Findings& findings, std::span<const at::Tensor> outputs, Audit audit) const;
 
+  /// How many references it has to a `TensorImpl`, with those in its `state`.
+  [[nodiscard]] std::int64_t references_to(const void* tensor) const;
+
   static bool is_recording();
 
  private:

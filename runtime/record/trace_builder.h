@@ -48,6 +48,8 @@ class TraceBuilder {
   }
   [[nodiscard]] ValueTable& values() { return values_; }
 
+  [[nodiscard]] std::span<const at::Tensor> captures() const { return findings_.captures; }
+
  private:
   ir::ValueId add_capture(const at::Tensor& tensor, std::int32_t row);
   ir::ValueId add_constant_copy(const at::Tensor& tensor);
