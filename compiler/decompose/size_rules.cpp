@@ -398,7 +398,7 @@ std::map<std::string_view, SizeRule> table() {
   add(like_first, {"clone", "contiguous", "to", "_to_copy", "type_as", "lift_fresh_copy", "zero"});
   add(like_first, {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"});
   add(like_first, {"zeros_like", "ones_like", "full_like"});
-  // These are computed inside their own call, where eager is left to reject their sizes.
+  // These may raise errors on their indices too, so whoever defers one checks its other sizes as well.
   add(like_first, {"index_add", "index_copy", "index_put", "scatter", "scatter_add", "scatter_reduce"});
   add(as_asked, {"zeros", "ones", "new_zeros", "new_ones", "new_full"});
   add(reduction, {"sum", "nansum", "mean", "nanmean", "prod", "amax", "amin", "aminmax", "max", "min", "argmax"});

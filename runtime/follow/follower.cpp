@@ -9,6 +9,7 @@
 
 #include "runtime/follow/deferred.h"
 #include "runtime/follow/foresight.h"
+#include "runtime/follow/index_checks.h"
 #include "runtime/follow/lesson.h"
 #include "runtime/follow/segment_planner.h"
 #include "runtime/plan/profile.h"
@@ -229,17 +230,18 @@ bool Follower::defer(const KnownOp& known, const OpKey& key, Layouts layouts, co
   Extents& extents = segment.operands.extents;
   const std::size_t integer_count = extents.integers.size();
   const std::size_t stride_count = extents.strides.size();
-  const bool must_close = append(known, key);
+  const auto arguments = torch::jit::last(stack, facts.argument_count);
+  const bool may_raise = known.may_raise && !is_sure_to_succeed(known, arguments, segment);
+  const bool must_close = append(known, key) || may_raise;
   Results results = results_of(known, key, layouts, {});
   if (known.moves_version) key.tensors.front()->unsafeGetTensorImpl()->bump_version();
   // The last op computes the segment itself, so that a lock which the model holds is still held.
   if (must_close || (known.was_last_after == ops_seen_ && !occasion_->is_probe)) {
     try {
-      if (known.may_raise) want_all(segment, results);
-      segment.close(
-          {.wants_all = must_close && !known.may_raise, .arguments = torch::jit::last(stack, facts.argument_count)});
+      if (may_raise) want_all(segment, results);
+      segment.close({.wants_all = must_close && !may_raise, .arguments = arguments});
     } catch (const c10::Error&) {
-      if (!known.may_raise) throw;
+      if (!may_raise) throw;
       // Eager's own op is left to raise the error, and to write what it writes before that.
       segment.last = known.parent;
       segment.operands.tensors.resize(tensor_count);
@@ -291,7 +293,8 @@ bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFa
     return true;
   }
   const std::size_t first_new = segment.operands.tensors.size();
-  const bool must_close = append(known, kept);
+  const bool may_raise = known.may_raise && !is_sure_to_succeed(known, arguments, segment);
+  const bool must_close = append(known, kept) || may_raise;
   for (const at::Tensor* tensor : kept.tensors) {
     if (!is_pending(*tensor)) arm(*tensor);
   }
@@ -300,8 +303,8 @@ bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFa
   std::ranges::transform(seen, layouts.begin(), &KnownOp::Result::layout);
   Results results = results_of(known, kept, layouts, computed);
   if (must_close) {
-    if (known.may_raise) want_all(segment, results);
-    segment.close({.wants_all = !known.may_raise});
+    if (may_raise) want_all(segment, results);
+    segment.close({.wants_all = !may_raise});
   }
   lock.unlock();
   replace_arguments(stack, facts.return_count, results);
@@ -335,7 +338,7 @@ bool Follower::append(const KnownOp& known, const OpKey& key) {
   progress_.values += static_cast<ir::ValueId>(known.values.size());
   progress_.storages += static_cast<ir::StorageId>(known.storages.size());
   progress_.saving += known.saving;
-  return segment.reads_exposed_memory || known.may_raise || known.forks || known.depth >= kMostOpsInASegment ||
+  return segment.reads_exposed_memory || known.forks || known.depth >= kMostOpsInASegment ||
          progress_.fresh_bytes > kMostFreshBytes;
 }
 

@@ -35,7 +35,11 @@ void Account::add_debt(std::int64_t nanoseconds) {
 
 bool Account::allows(Stake stake, std::int64_t ops) const {
   const std::int64_t debt = std::max<std::int64_t>(paid_off_at_ - now(), 0) / kTimeForEachDebt;
-  if (stake == Stake::Guess) return debt + ops * cost_of_an_op_ <= kCreditForGuesses;
+  if (stake == Stake::Guess) {
+    const std::int64_t cost = compiling_time_ / std::max<std::int64_t>(ops_compiled_, 1) * ops;
+    // No one guess may use up the credit.
+    return debt + 2 * cost <= kCreditForGuesses;
+  }
   // The first compilation of a large model must not stand in the way of the one that it needs next.
   const std::int64_t credit = std::max(kCreditForGuesses, largest_expense_.load());
   return debt <= credit * (stake == Stake::Recurring ? 2 : 4);
@@ -48,7 +52,8 @@ Account::Expense::~Expense() {
   const std::int64_t cost = thread_time() - thread_models_own_time - start_;
   account_->add_debt(cost);
   if (loan_ != nullptr) *loan_ += cost;
-  if (ops_ > 0) account_->cost_of_an_op_ = cost / ops_;
+  if (ops_ > 0) account_->compiling_time_ += cost;
+  account_->ops_compiled_ += ops_;
   if (cost > account_->largest_expense_) account_->largest_expense_ = cost;
 }
 

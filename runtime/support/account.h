@@ -83,8 +83,9 @@ class Account {
   /// When the debt will be gone if only time pays it, in nanoseconds.
   std::atomic<std::int64_t> paid_off_at_ = 0;
   std::atomic<std::int64_t> largest_expense_ = 0;
-  /// In the latest compilation.
-  std::atomic<std::int64_t> cost_of_an_op_ = 0;
+  /// Over all compilations.
+  std::atomic<std::int64_t> compiling_time_ = 0;
+  std::atomic<std::int64_t> ops_compiled_ = 0;
 };
 
 }  // namespace kiln::runtime

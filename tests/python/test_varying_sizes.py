@@ -147,6 +147,31 @@ def test_an_error_at_a_new_size_is_eagers_and_comes_from_its_op():
     assert kiln.explain(fast).followed_calls >= 3
 
 
+@pytest.mark.parametrize("fault", ["index", "source"])
+def test_a_wrong_edge_at_a_new_size_raises_inside_its_op(fault):
+    errors = []
+
+    def passing(nodes, edges, extra):
+        state = nodes.tanh()
+        try:
+            return torch.zeros_like(state).index_add_(0, edges[1], torch.cat([state[edges[0]], extra])) * 2
+        except (IndexError, RuntimeError) as error:
+            errors.append(type(error))
+            return state
+
+    fast = kiln.compile(passing)
+    for count in range(3, 60):
+        arguments = torch.randn(count, 4), torch.randint(count, (2, 3 * count)), torch.randn(2 * (count == 50), 4)
+        if fault == "index":
+            arguments = (*arguments[:2], torch.randn(0, 4))
+            arguments[1][1, 5] += count * (count == 50)
+        assert_close(fast(*arguments), passing(*arguments))
+    report = kiln.explain(fast)
+    assert errors == [errors[0]] * 2
+    assert report.followed_calls > 45
+    assert "aten::index_add_" in report.jit_ops
+
+
 def test_eight_threads_bring_new_sizes():
     fast = kiln.compile(block())
 
