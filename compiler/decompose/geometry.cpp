@@ -6,8 +6,6 @@
 
 #include "compiler/decompose/op_table.h"
 #include "compiler/decompose/view_rules.h"
-#include "compiler/ir/internal_error.h"
-#include "compiler/ir/open_sizes.h"
 
 namespace kiln::decompose {
 namespace {
@@ -312,24 +310,6 @@ Geometry observed_geometry(const ir::Recording& recording) {
 
 Geometry generalize(ir::Recording& recording, const ir::Trace& symbolic, const ir::Symbols& symbols) {
   return Generalizer(recording, symbolic, symbols).run();
-}
-
-ir::Recording specialize(ir::Recording general, const Geometry& geometry, ir::SizeValues& sizes,
-                         std::span<const std::int64_t> symbols) {
-  for (std::size_t id = 0; id < general.values.size(); ++id) {
-    ir::Layout& layout = general.values[id].layout;
-    std::ranges::transform(geometry.values[id].sizes, layout.sizes.begin(), std::ref(sizes));
-    std::ranges::transform(geometry.values[id].strides, layout.strides.begin(), std::ref(sizes));
-    layout.offset = sizes(geometry.values[id].offset);
-  }
-  for (std::size_t id = 0; id < general.storages.size(); ++id)
-    general.storages[id].bytes = sizes(geometry.storage_bytes[id]);
-  for (ir::TraceNode& node : general.trace.nodes) {
-    std::optional<ir::TraceNode> concrete = ir::specialize(std::move(node), symbols);
-    if (!concrete) throw ir::InternalError("an argument overflows at these sizes");
-    node = std::move(*concrete);
-  }
-  return general;
 }
 
 const Argument* given_argument(const ir::TraceNode& node, std::string_view name) {

@@ -36,8 +36,4 @@ Geometry observed_geometry(const ir::Recording& recording);
 /// storage. Throws `ir::NeedsFixedSymbols` where there is no telling what other sizes would give.
 Geometry generalize(ir::Recording& recording, const ir::Trace& symbolic, const ir::Symbols& symbols);
 
-/// The recording that a run with these values of the symbols would give.
-ir::Recording specialize(ir::Recording general, const Geometry& geometry, ir::SizeValues& sizes,
-                         std::span<const std::int64_t> symbols);
-
 }  // namespace kiln::decompose

@@ -116,12 +116,12 @@ struct Program {
 };
 
 /// Calls `visit(ComputeStep&)` for each, those in loops included.
-template <typename Visit>
-void for_each_compute_step(Program& program, const Visit& visit) {
-  for (Step& any : program.steps) {
+template <typename MaybeConstProgram, typename Visit>
+void for_each_compute_step(MaybeConstProgram& program, const Visit& visit) {
+  for (auto& any : program.steps) {
     if (auto* step = std::get_if<ComputeStep>(&any)) visit(*step);
     if (auto* loop = std::get_if<LoopStep>(&any)) {
-      for (ComputeStep& step : loop->body) visit(step);
+      for (auto& step : loop->body) visit(step);
     }
   }
 }

@@ -36,13 +36,13 @@ c10::Storage adopt(const at::Tensor& tensor, const ir::ObservedValue& value, std
 
 }  // namespace
 
-AtenStepRunner::AtenStepRunner(const lower::AtenStep& step, const ir::Recording& recording,
+AtenStepRunner::AtenStepRunner(const lower::AtenStep& step, const SizedRecording& recording,
                                const std::vector<std::int32_t>& slots)
-    : node_(step.node), call_(recording.trace.nodes[step.node], /*has_parameters=*/true) {
+    : node_(step.node), call_(recording.call(step.node)) {
   std::map<ir::StorageId, std::size_t> region_of;
   const auto region = [&](ir::StorageId storage) {
     const auto [entry, is_new] = region_of.try_emplace(storage, regions_.size());
-    if (is_new) regions_.push_back({.bytes = recording.storages[storage].bytes});
+    if (is_new) regions_.push_back({.bytes = recording.bytes(storage)});
     return entry->second;
   };
   for (const auto& [storage, buffer] : step.operands) {
@@ -56,9 +56,10 @@ AtenStepRunner::AtenStepRunner(const lower::AtenStep& step, const ir::Recording&
     result.slot = slots[buffer];
   }
   const auto place = [&](ir::ValueId id) {
-    values_[id] = {recording.values[id], region(recording.values[id].storage)};
+    Placed& placed = values_[id] = {recording.value(id)};
+    placed.region = region(placed.value.storage);
   };
-  const ir::TraceNode& node = recording.trace.nodes[step.node];
+  const ir::TraceNode& node = recording.trace().nodes[step.node];
   for (const ir::NamedArgument& argument : node.arguments) ir::for_each_value(argument.value, place);
   for (const ir::Argument& result : node.results) ir::for_each_value(result, place);
   for (const lower::BufferId buffer : step.released) released_slots_.push_back(slots[buffer]);

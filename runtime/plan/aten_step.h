@@ -3,10 +3,10 @@
 #include <map>
 #include <vector>
 
-#include "compiler/ir/recording.h"
 #include "compiler/lower/program.h"
 #include "runtime/plan/aten_call.h"
 #include "runtime/plan/frame.h"
+#include "runtime/plan/sized_recording.h"
 
 namespace kiln::runtime {
 
@@ -14,7 +14,7 @@ namespace kiln::runtime {
 class AtenStepRunner {
  public:
   /// `slots` gives, by buffer, its place among the frame's owners.
-  AtenStepRunner(const lower::AtenStep& step, const ir::Recording& recording, const std::vector<std::int32_t>& slots);
+  AtenStepRunner(const lower::AtenStep& step, const SizedRecording& recording, const std::vector<std::int32_t>& slots);
 
   /// False where the results are not the recorded ones in size, dtype or, for a value guard, value.
   [[nodiscard]] bool run(Frame& frame) const;

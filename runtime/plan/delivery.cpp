@@ -36,29 +36,28 @@ at::Tensor view_of(const at::Tensor& base, const Anchor& anchor, const ir::Obser
 
 }  // namespace
 
-Delivery::Delivery(const ir::Recording& recording, const std::vector<Anchor>& anchors,
-                   const std::vector<ir::StorageId>& output_storages) {
+Delivery::Delivery(const compiler::Compilation& compiled, const ir::Recording& recording,
+                   const std::vector<Anchor>& anchors) {
   std::map<ir::StorageId, std::size_t> output_of;
-  for (const ir::StorageId storage : output_storages) output_of.emplace(storage, output_of.size());
+  for (const ir::StorageId storage : compiled.output_storages) output_of.emplace(storage, output_of.size());
 
   // Only what the trace wrote is written back: the gaps in a strided tensor may be in use by another thread.
-  std::map<ir::StorageId, std::vector<ir::ObservedValue>> written;
-  for (const ir::ObservedNode& node : recording.nodes) {
-    const auto note_write = [&](ir::ValueId id) {
-      ir::ObservedValue value{recording.values[id].dtype, recording.values[id].layout, recording.values[id].storage};
-      if (recording.storages[value.storage].anchor < 0) return;
-      for (std::size_t d = 0; d < value.layout.sizes.size(); ++d) {
-        if (value.layout.strides[d] == 0) value.layout.sizes[d] = std::min<std::int64_t>(value.layout.sizes[d], 1);
-      }
-      const auto is_same = [&](const ir::ObservedValue& other) {
-        return other.dtype == value.dtype && other.layout == value.layout;
-      };
-      if (std::ranges::any_of(written[value.storage], is_same)) return;
-      written[value.storage].push_back(value);
-      writes_.push_back({value, anchors[value.storage], output_of.at(value.storage)});
+  std::map<ir::StorageId, std::vector<ir::ValueId>> written;
+  const auto note_write = [&](ir::ValueId id) {
+    const ir::StorageId storage = recording.values[id].storage;
+    if (recording.storages[storage].anchor < 0) return;
+    const lower::Program& program = compiled.main.program;
+    const std::size_t output = output_of.at(storage);
+    if (program.buffers[program.outputs[output]].kind == lower::Buffer::Kind::Written) return;
+    const auto is_same = [&](ir::ValueId other) {
+      return recording.values[other].dtype == recording.values[id].dtype &&
+             compiled.geometry.values[other] == compiled.geometry.values[id];
     };
-    std::ranges::for_each(node.writes, note_write);
-  }
+    if (std::ranges::any_of(written[storage], is_same)) return;
+    written[storage].push_back(id);
+    writes_.push_back({id, anchors[storage], output});
+  };
+  for (const ir::ObservedNode& node : recording.nodes) std::ranges::for_each(node.writes, note_write);
 
   const ir::Trace& trace = recording.trace;
   const std::vector<bool> detached = find_detached(trace);
@@ -74,11 +73,26 @@ Delivery::Delivery(const ir::Recording& recording, const std::vector<Anchor>& an
     if (!is_new) {
       results_.push_back(entry->second);
     } else if (recording.storages[value.storage].anchor >= 0) {
-      results_.push_back({Result::Kind::View, 0, value, anchors[value.storage], detached[id]});
+      results_.push_back({Result::Kind::View, 0, id, anchors[value.storage], detached[id]});
     } else {
-      results_.push_back({Result::Kind::New, output_of.at(value.storage), value});
+      results_.push_back({Result::Kind::New, output_of.at(value.storage), id});
     }
   }
+}
+
+Delivery Delivery::with_sizes(const SizedRecording& recording) const {
+  Delivery sized = *this;
+  for (Result& result : sized.results_) {
+    if (result.id >= 0) result.value = recording.value(result.id);
+  }
+  for (Write& write : sized.writes_) {
+    ir::ObservedValue value = recording.value(write.id);
+    for (std::size_t d = 0; d < value.layout.sizes.size(); ++d) {
+      if (value.layout.strides[d] == 0) value.layout.sizes[d] = std::min<std::int64_t>(value.layout.sizes[d], 1);
+    }
+    write.value = {value.dtype, std::move(value.layout), value.storage};
+  }
+  return sized;
 }
 
 std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outputs& outputs) const {
@@ -103,7 +117,6 @@ std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outpu
   // Last, so that nothing is written if making the results fails. Version counters are the engine's to move.
   for (const Write& write : writes_) {
     const c10::Storage& contents = outputs[write.output];
-    if (!contents) continue;
     const ThreadLimit limit(call.threads);
     char* first = static_cast<char*>(call.tensor(write.anchor).mutable_data_ptr()) - write.anchor.byte_offset;
     tensor_in(borrow_storage(first, static_cast<std::int64_t>(contents.nbytes())), write.value)

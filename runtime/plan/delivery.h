@@ -10,17 +10,19 @@ namespace kiln::runtime {
 /// tensors.
 class Delivery {
  public:
-  /// `output_storages` is beside the outputs of the executable that will be run.
-  Delivery(const ir::Recording& recording, const std::vector<Anchor>& anchors,
-           const std::vector<ir::StorageId>& output_storages);
+  /// `recording` is what was compiled. It can deliver nothing until it has sizes.
+  Delivery(const compiler::Compilation& compiled, const ir::Recording& recording, const std::vector<Anchor>& anchors);
+
+  [[nodiscard]] Delivery with_sizes(const SizedRecording& recording) const;
 
   [[nodiscard]] std::vector<at::Tensor> deliver(const CallArguments& call, const Outputs& outputs) const;
 
  private:
   struct Write {
-    ir::ObservedValue value;
+    ir::ValueId id = 0;
     Anchor anchor;
     std::size_t output = 0;
+    ir::ObservedValue value;
   };
   struct Result {
     enum class Kind : std::uint8_t {
@@ -31,10 +33,11 @@ class Delivery {
     };
     Kind kind = Kind::New;
     std::size_t place = 0;
-    ir::ObservedValue value;
+    ir::ValueId id = -1;
     Anchor anchor;
     /// For a view: autograd does not know it as one.
     bool detached = false;
+    ir::ObservedValue value;
   };
 
   std::vector<Write> writes_;

@@ -49,13 +49,21 @@ std::vector<Anchor> find_anchors(const ir::Recording& recording) {
   return anchors;
 }
 
-Executable::Executable(lower::Program program, std::vector<codegen::MachineCode> code, const ir::Recording& recording,
-                       const std::vector<Anchor>& anchors, bool resident)
-    : code_(std::move(code)),
+Blueprint::Blueprint(const lower::Program& program, std::vector<codegen::MachineCode> code, const ir::Trace& trace)
+    : code(std::move(code)) {
+  for_each_compute_step(program,
+                        [&](const lower::ComputeStep& step) { labels.push_back(step_label(trace, step.origins)); });
+}
+
+Executable::Executable(lower::Program program, std::shared_ptr<const Blueprint> blueprint,
+                       const SizedRecording& recording, const std::vector<Anchor>& anchors, bool resident)
+    : blueprint_(std::move(blueprint)),
       arena_bytes_(program.arena_bytes),
       local_bytes_(program.local_bytes),
       resident_(resident) {
   std::vector<std::int32_t> slots;
+  slots.reserve(program.buffers.size());
+  bindings_.reserve(program.buffers.size());
   for (const lower::Buffer& buffer : program.buffers) {
     slots.push_back(buffer.kind == BufferKind::Output || buffer.kind == BufferKind::Aten ? slot_count_++ : -1);
     if (buffer.kind == BufferKind::Written) written_.push_back(static_cast<lower::BufferId>(bindings_.size()));
@@ -73,8 +81,9 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
     region_cycles += cycles;
     return std::get<Region>(steps_.back());
   };
+  auto label = blueprint_->labels.begin();
   const auto info_of = [&](const lower::ComputeStep& step) {
-    return StepInfo{step_label(recording.trace, step.origins), true, static_cast<double>(step.flops.fixed())};
+    return StepInfo{*label++, true, static_cast<double>(step.flops.fixed())};
   };
   for (lower::Step& step : program.steps) {
     if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
@@ -96,7 +105,7 @@ Executable::Executable(lower::Program program, std::vector<codegen::MachineCode>
                            : std::get<LongLoop>(steps_.emplace_back(LongLoop{{}, turns, at_a_time})).region;
       region.add(std::move(*loop), std::move(infos));
     } else if (const auto* aten = std::get_if<lower::AtenStep>(&step)) {
-      steps_.emplace_back(LabelledAtenStep{{*aten, recording, slots}, {recording.trace.nodes[aten->node].op}});
+      steps_.emplace_back(LabelledAtenStep{{*aten, recording, slots}, {recording.trace().nodes[aten->node].op}});
     } else {
       steps_.emplace_back(std::get<lower::GuardStep>(step));
     }
@@ -158,11 +167,11 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
   for (const auto& step : steps_) {
     if (call.between_steps && &step != &steps_.front()) call.between_steps();
     if (const auto* region = std::get_if<Region>(&step)) {
-      region->run(frame, code_, call.threads);
+      region->run(frame, blueprint_->code, call.threads);
     } else if (const auto* loop = std::get_if<LongLoop>(&step)) {
       for (std::int64_t turn = 0; turn < loop->turns; turn += loop->turns_at_a_time) {
         if (call.between_steps && turn > 0) call.between_steps();
-        loop->region.run(frame, code_, call.threads, {turn, turn + loop->turns_at_a_time});
+        loop->region.run(frame, blueprint_->code, call.threads, {turn, turn + loop->turns_at_a_time});
       }
     } else if (const auto* aten = std::get_if<LabelledAtenStep>(&step)) {
       const ThreadLimit limit(call.threads);

@@ -2,7 +2,9 @@
 
 #include <ATen/core/TensorBody.h>
 
+#include <memory>
 #include <span>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -40,12 +42,21 @@ struct CallArguments {
 /// Empty for a storage of the caller's that was written in place.
 using Outputs = c10::SmallVector<c10::Storage, 4>;
 
+/// What the executables of one program share, whatever their sizes.
+struct Blueprint {
+  /// `code` is beside the program's kernels.
+  Blueprint(const lower::Program& program, std::vector<codegen::MachineCode> code, const ir::Trace& trace);
+
+  std::vector<codegen::MachineCode> code;
+  /// Of the compute steps in their order, those in loops included.
+  std::vector<std::string> labels;
+};
+
 /// A program, ready to run. A run that does not reach its end has written nothing but its own buffers.
 class Executable {
  public:
-  /// The program's sizes are constants, and `code` is beside its kernels. With `resident`, the outputs are meant to be
-  /// kept.
-  Executable(lower::Program program, std::vector<codegen::MachineCode> code, const ir::Recording& recording,
+  /// The program's sizes are constants. With `resident`, the outputs are meant to be kept.
+  Executable(lower::Program program, std::shared_ptr<const Blueprint> blueprint, const SizedRecording& recording,
              const std::vector<Anchor>& anchors, bool resident);
 
   /// Ends by giving its outputs to `finish`, which may throw, or else sets `result`'s status and node. `folds` holds
@@ -73,7 +84,7 @@ class Executable {
 
   void bind(const CallArguments& call, std::span<char* const> folds, char* arena, Frame& frame) const;
 
-  std::vector<codegen::MachineCode> code_;
+  std::shared_ptr<const Blueprint> blueprint_;
   std::vector<Binding> bindings_;
   std::vector<std::variant<Region, LongLoop, LabelledAtenStep, lower::GuardStep>> steps_;
   Journals journals_;

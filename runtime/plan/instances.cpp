@@ -7,11 +7,25 @@
 
 namespace kiln::runtime {
 
-Instance::Instance(const compiler::Compilation& compiled, lower::Program program, const ir::Recording& recording,
-                   const std::vector<Anchor>& anchors)
-    : executable(std::move(program), compiled.main.kernels, recording, anchors, /*resident=*/false),
-      delivery(recording, anchors, compiled.output_storages) {
-  for (const ir::ValueId id : recording.trace.inputs) inputs.push_back(recording.values[id].layout);
+InstancePattern::InstancePattern(const compiler::Compilation& compiled, const ir::Recording& recording,
+                                 std::vector<Anchor> anchors)
+    : anchors(std::move(anchors)),
+      blueprint(std::make_shared<const Blueprint>(compiled.main.program, compiled.main.kernels, recording.trace)),
+      delivery(compiled, recording, this->anchors) {}
+
+Instance::Instance(const InstancePattern& pattern, lower::Program program, const SizedRecording& recording)
+    : executable(std::move(program), pattern.blueprint, recording, pattern.anchors, /*resident=*/false),
+      delivery(pattern.delivery.with_sizes(recording)) {
+  inputs.reserve(recording.trace().inputs.size());
+  for (const ir::ValueId id : recording.trace().inputs) inputs.push_back(recording.value(id).layout);
+}
+
+Instances::Instances(compiler::Compilation compiled, std::vector<Anchor> anchors)
+    : compiled_(std::move(compiled)),
+      pattern_(compiled_, compiled_.general, std::move(anchors)),
+      fixed_calls_(resolve_fixed_calls(compiled_)) {
+  // The labels have been made of them, and every instance would copy them.
+  for_each_compute_step(compiled_.main.program, [](lower::ComputeStep& step) { step.origins.clear(); });
 }
 
 std::shared_ptr<const Instance> Instances::at(std::span<const std::int64_t> symbols) const {
@@ -40,9 +54,11 @@ std::shared_ptr<const Instance> Instances::make(std::span<const std::int64_t> sy
   ir::SizeValues sizes(*compiled_.symbols, symbols);
   if (!sizes.are_served()) return nullptr;
   lower::Program program = specialize(compiled_.main.program, sizes);
-  const ir::Recording recording = specialize(compiled_.general, compiled_.geometry, sizes, symbols);
+  // Any of these formulas may overflow.
   if (!sizes.are_served()) return nullptr;
-  return std::make_shared<const Instance>(compiled_, std::move(program), recording, anchors_);
+  const SizedRecording recording(compiled_, fixed_calls_, symbols, sizes);
+  auto instance = std::make_shared<const Instance>(pattern_, std::move(program), recording);
+  return sizes.are_served() ? instance : nullptr;
 }
 
 }  // namespace kiln::runtime

@@ -9,11 +9,20 @@
 
 namespace kiln::runtime {
 
+/// What the instances of a compilation share.
+struct InstancePattern {
+  /// `recording` is what was compiled.
+  InstancePattern(const compiler::Compilation& compiled, const ir::Recording& recording, std::vector<Anchor> anchors);
+
+  std::vector<Anchor> anchors;
+  std::shared_ptr<const Blueprint> blueprint;
+  Delivery delivery;
+};
+
 /// All that a plan needs to run at one set of sizes.
 struct Instance {
-  /// `program` and `recording` are the compilation's, with constant sizes.
-  Instance(const compiler::Compilation& compiled, lower::Program program, const ir::Recording& recording,
-           const std::vector<Anchor>& anchors);
+  /// `program` is the compilation's, with constant sizes.
+  Instance(const InstancePattern& pattern, lower::Program program, const SizedRecording& recording);
 
   Executable executable;
   Delivery delivery;
@@ -23,8 +32,7 @@ struct Instance {
 /// Makes instances of a compilation as sizes come, and keeps the latest. That takes arithmetic, and no compiling.
 class Instances {
  public:
-  Instances(compiler::Compilation compiled, std::vector<Anchor> anchors)
-      : compiled_(std::move(compiled)), anchors_(std::move(anchors)) {}
+  Instances(compiler::Compilation compiled, std::vector<Anchor> anchors);
 
   /// Null where the compilation does not hold for these values.
   [[nodiscard]] std::shared_ptr<const Instance> at(std::span<const std::int64_t> symbols) const;
@@ -38,7 +46,8 @@ class Instances {
   };
 
   compiler::Compilation compiled_;
-  std::vector<Anchor> anchors_;
+  InstancePattern pattern_;
+  AtenCalls fixed_calls_;
   /// The latest to be used comes first. Guarded by `support::brief_lock` on this object.
   mutable std::vector<Kept> kept_;
 };

@@ -71,13 +71,16 @@ Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
                                              std::ranges::any_of(recording.nodes, &ir::ObservedNode::random)});
   const std::vector<Anchor> anchors = find_anchors(recording);
   for (auto& [graph, code] : std::exchange(compiled.folds, {})) {
-    Executable fold(std::move(code.program), std::move(code.kernels), recording, anchors, /*resident=*/true);
+    auto blueprint = std::make_shared<const Blueprint>(code.program, std::move(code.kernels), recording.trace);
+    Executable fold(std::move(code.program), std::move(blueprint), SizedRecording(recording), anchors,
+                    /*resident=*/true);
     parts->folds.add(graph, std::move(fold), anchors);
   }
   if (compiled.symbols) {
     parts->by_size.emplace(std::move(compiled), anchors);
   } else {
-    parts->only.emplace(compiled, std::move(compiled.main.program), recording, anchors);
+    const InstancePattern pattern(compiled, recording, anchors);
+    parts->only.emplace(pattern, std::move(compiled.main.program), SizedRecording(recording));
   }
   parts_ = std::move(parts);
 }
