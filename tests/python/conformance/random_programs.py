@@ -16,6 +16,7 @@ MOST_ELEMENTS = 40_000
 LARGEST_VALUE = 2000
 
 # `a`, `b` and `c` are earlier values. `d` and `e` are dimensions of `a`, and `i` is an index along `d`.
+# `index` is a few more, which may repeat.
 VIEWS = [
     "{a}.transpose({d}, {e})",
     "{a}.movedim({d}, {e})",
@@ -42,6 +43,11 @@ WRITES = [
     "{a}.select({d}, 0).copy_({a}.select({d}, {i}) * 2)",
     "{a}.index_put_(({a} > {n},), {a}.new_ones(()))",
     "{a}.cumsum_({d})",
+    "{a}.index_add_({d}, {index}, {a}.index_select({d}, {index}.flip(0)))",
+    "{a}.index_copy_({d}, {index}, {a}.index_select({d}, {index}) * 2)",
+    "{a}.index_fill_({d}, {index} - {i}, {step})",
+    "{a}.movedim({d}, 0).index_put_(({index},), {a}.amax({d}), accumulate=True)",
+    "{a}.scatter_add_({d}, {b}.long() % {a}.size({d}), {c}.to({a}.dtype) * 1)",
 ]
 POINTWISE = [
     "{a} + {b}",
@@ -66,6 +72,9 @@ REDUCTIONS = [
     "{a}.amin({d}, keepdim=True)",
     "{a}.argmax({d})",
     "{a}.any({d})",
+    "{a}.cumsum({d})",
+    "{a}.scatter_reduce({d}, {b}.long() % {a}.size({d}), {c}.to({a}.dtype), 'amin', include_self={n} > 0)",
+    "torch.nn.functional.embedding_bag({index}, {a}.float().movedim({d}, 0).flatten(1), torch.arange(2), mode='sum')",
     "{a}.float() @ {b}.float().mT",
     "{a}.float().mT @ {b}.float()",
 ]
@@ -91,17 +100,21 @@ ROUNDING = [
 
 
 class RandomProgram:
-    """`function` takes what `inputs()` gives. `source` is its text."""
+    """`function` takes what `inputs()` gives. `source` is its text. One that `branches` writes more, and then takes one
+    of two ways by its values."""
 
-    def __init__(self, seed, steps=14):
+    def __init__(self, seed, steps=14, branches=False):
         self._random = random.Random(seed)
         shape = self._shape()
         self._input_forms = [self._input_form(shape) for _ in range(3)]
         self._values = {f"x{i}": tensor for i, tensor in enumerate(self.inputs())}
         self._lines = [f"def program({', '.join(self._values)}):"]
 
+        kinds = [VIEWS, VIEWS, WRITES, POINTWISE, POINTWISE, REDUCTIONS, MOVES] + [WRITES] * 4 * branches
         for _ in range(steps):
-            self._add_step(self._random.choice([VIEWS, VIEWS, WRITES, POINTWISE, POINTWISE, REDUCTIONS, MOVES]))
+            self._add_step(self._random.choice(kinds))
+        if branches:
+            self._lines.append("if sum(x.long().sum() for x in (x0, x1, x2)) % 2 == 0: return x0 + 1")
         self._add_step(ROUNDING)
         names = list(self._values)
         self._lines.append(f"return {', '.join(self._random.sample(names, 4) + names[-3:])}")
@@ -160,6 +173,7 @@ class RandomProgram:
             "dtype": choose.choice([dtype for dtype in DTYPES if dtype != torch.uint8]),
             "expanded": [*shape[:d], 3, *shape[d:]],
             "factor": choose.choice([size for size in SIZES if math.prod(shape) % size == 0]),
+            "index": f"({b}.long().flatten()[:3] % {shape[d]})",
             "length": choose.randint(1, shape[d] - i),
             "n": choose.randint(-2, 3),
             "step": choose.randint(1, 3),

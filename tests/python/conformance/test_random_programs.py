@@ -11,9 +11,9 @@ import kiln
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:.*is deprecated")]
 
 
-def programs(name, count):
+def programs(name, count, **options):
     """Each test and each instruction set has programs of its own."""
-    return (RandomProgram(zlib.crc32(name.encode()) + i) for i in range(count))
+    return (RandomProgram(zlib.crc32(name.encode()) + i, **options) for i in range(count))
 
 
 def assert_agrees(fast, program):
@@ -35,6 +35,18 @@ def test_random_programs_agree_with_eager(cpu, full):
         report = kiln.explain(fast)
         assert (report.traces, report.fallback_calls) == (1, 0)
         assert report.compiled_calls >= 2
+
+
+def test_a_plan_that_misses_a_branch_leaves_no_write_behind(full):
+    branched = 0
+    for program in programs("branches", 300 if full else 15, steps=6, branches=True):
+        fast = kiln.compile(program.function, strict=True)
+        for _ in range(6):
+            assert_agrees(fast, program)
+        report = kiln.explain(fast)
+        assert report.fallback_calls == 0
+        branched += report.traces == 2
+    assert branched >= 10
 
 
 def test_a_saved_and_loaded_program_gives_the_same_bits(full):
