@@ -1,8 +1,11 @@
 #include "runtime/record/value_table.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "runtime/record/eligibility.h"
 #include "runtime/support/memory.h"
@@ -13,6 +16,17 @@ namespace {
 using support::allocation_of;
 
 std::int64_t byte_offset_of(const at::Tensor& tensor) { return tensor.storage_offset() * tensor.element_size(); }
+
+/// A recording's notes lie between the blocks that the run frees. An aligned request needs a little more than such a
+/// block, so `malloc` can neither merge nor reuse them, and the run would keep the pages of every tensor that it made.
+void release_freed_pages(std::int64_t new_bytes, bool has_ended) {
+  constexpr std::int64_t kBytesBetweenReleases = std::int64_t{32} << 20;
+  thread_local std::int64_t made = 0;
+  const std::int64_t releases = made / kBytesBetweenReleases;
+  made += new_bytes;
+  if (has_ended ? std::exchange(made, 0) >= kBytesBetweenReleases : made / kBytesBetweenReleases > releases)
+    malloc_trim(0);
+}
 
 /// Storages joined into groups, each at a distance in bytes from its group's first member.
 struct StorageGroups {
@@ -127,6 +141,7 @@ ir::ValueId ValueTable::add_result(const at::Tensor& tensor, std::span<const ir:
   if (watches(*allocation)) throw Untraceable("an op returns a weight that it was not given");
   const ir::StorageId storage = add_storage(tensor, -1, 0, bytes);
   computed_.emplace(allocation, storage);
+  if (allocation->data() != nullptr) release_freed_pages(bytes, /*has_ended=*/false);
   return add_value(tensor, storage);
 }
 
@@ -147,6 +162,7 @@ void ValueTable::watch(const at::Tensor& tensor) {
 
 void ValueTable::export_to(ir::Recording& recording, std::span<const ir::ValueId> externals,
                            std::span<const ir::InputOverlap> overlaps) const {
+  release_freed_pages(0, /*has_ended=*/true);
   StorageGroups groups(storages_.size());
   for (const ir::InputOverlap& pair : overlaps) {
     groups.join(values_[externals[pair.earlier_input]].storage, values_[externals[pair.input]].storage,
