@@ -161,6 +161,30 @@ def test_a_clamp_around_a_transformers_model_is_kept_and_its_mask_needs_no_branc
     assert_both_serve(fast, encode, calls)
 
 
+def test_a_decoder_with_its_cache_as_tensors_is_not_traced_twice_for_the_vmap_in_its_mask(monkeypatch):
+    from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 50, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes)).eval()
+
+    def step(ids, mask, past):
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(past):
+            cache.update(keys, values, layer)
+        logits = model(ids, mask, past_key_values=cache, use_cache=True).logits
+        return logits, [(layer.keys, layer.values) for layer in cache.layers]
+
+    def call(batch, length):
+        mask = torch.ones(batch, length + 1, dtype=torch.int64).triu()
+        mask[:, -1] = 1
+        return torch.randint(50, (batch, 1)), mask, [tuple(torch.randn(2, batch, 2, length, 4)) for _ in range(2)]
+
+    monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
+    shapes = ({0: Dim.AUTO}, {0: Dim.AUTO, 1: Dim.AUTO}, [[{0: Dim.AUTO, 2: Dim.AUTO}] * 2] * 2)
+    fast = kiln.compile(step, example_inputs=call(1, 5), dynamic_shapes=shapes)
+    assert_both_serve(fast, step, [call(1, 9), call(3, 4), call(2, 1)])
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_transformer_encoder_leaves_its_padding_as_eager_does():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)

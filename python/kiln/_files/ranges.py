@@ -28,7 +28,7 @@ def open_varied_sizes(host: Host, state: _C.State) -> None:
     for kind in [kind for kind in varied if not any(kind[0].modes[:1])] or varied:
         with in_modes(host, kind[0].modes), torch.inference_mode(False), torch.no_grad():
             _open(host, state, kind)
-    _drop_covered_traces(state)
+        _drop_covered_traces(state, kind)
 
 
 def extend_declared_ranges(host: Host, state: _C.State) -> list[str]:
@@ -42,6 +42,7 @@ def extend_declared_ranges(host: Host, state: _C.State) -> list[str]:
         with in_modes(host, declared.modes), torch.inference_mode(False), torch.no_grad():
             if cause := _extend(host, state, declared, kind[0]):
                 warnings.append(f"kiln: the declared ranges are not saved for the call {kind[0]}. {cause}")
+        _drop_covered_traces(state, kind)
     return warnings
 
 
@@ -135,11 +136,11 @@ def _made_up_call(host: Host, trace: _C.StoredTrace) -> Call:
     return args, kwargs
 
 
-def _drop_covered_traces(state: _C.State) -> None:
+def _drop_covered_traces(state: _C.State, kind: Kind) -> None:
     """Each would cost the loaded model a compilation of its own."""
     traces = _C.traces_of(state)
     for trace in traces:
-        if not trace.is_proven and is_within_ranges(trace, traces):
+        if not trace.is_proven and trace.is_same_kind(kind[0]) and is_within_ranges(trace, traces):
             _C.drop_trace(state, trace)
 
 

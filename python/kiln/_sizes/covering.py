@@ -159,15 +159,24 @@ class Cover:
             example, captures = first_that_runs(self._host, self._example.resized(sizes))
         except Exception:  # The model's own, of any type.
             return False
-        trace = None
-        if dims := list(self._open_dims(values, sizes)):
-            try:
-                trace = prove(self._host, example, dims, captures)
-            except (Unsupported, FormatError):
-                # Each other size on this side would cost an export that fails too.
-                self._runs = min(self._runs + _MOST_RUNS // 4, _MOST_RUNS)
-        self._pieces.append(Piece(example, trace if trace and trace.symbols and trace.fits(example.shapes) else None))
+        try:
+            trace = prove(self._host, example, list(self._open_dims(values, sizes)), captures)
+        except (Unsupported, FormatError):
+            # Each other size on this side would cost an export that fails too.
+            self._runs = min(self._runs + _MOST_RUNS // 4, _MOST_RUNS)
+            self._pieces.append(Piece(example, None))
+            return True
+        if not trace.symbols:
+            self._give_a_symbol(trace, sizes)
+        self._pieces.append(Piece(example, trace if trace.symbols and trace.fits(example.shapes) else None))
         return True
+
+    def _give_a_symbol(self, trace: SymbolicTrace, sizes: Mapping[Place, int]) -> None:
+        """Only a trace with symbols can be declared, and a recording would hold the branches that export skips."""
+        for one in self._dims:
+            if (symbol := self._size_at(one.place)).is_Symbol and sizes[one.place] < 2:
+                trace.open_at_one_value(one.place, symbol, self._first.symbols[symbol])
+                return
 
     def _open_dims(self, values: Values, sizes: Mapping[Place, int]) -> Iterator[OpenDim]:
         """Export is told no ranges that it must prove, so that it follows a branch on a size in place of refusing."""

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -72,6 +72,14 @@ class SymbolicTrace:
         is_in_range = all(one.lowest <= values[symbol.name] <= one.highest for symbol, one in self.symbols.items())
         return is_in_range and self.shapes_at(values) == shapes and self.allows(values)
 
+    def open_at_one_value(self, place: tuple[int, int], symbol: sympy.Symbol, declared: Range) -> None:
+        """Makes a fixed size of an input the only symbol, with the condition that it keeps its value."""
+        value, sizes = self.inputs[place[0]]
+        size, sizes[place[1]] = sizes[place[1]], symbol
+        self.body["sizes"][value][place[1]] = _C.Expression.symbol(0)
+        self.symbols = {symbol: replace(declared, lowest=min(declared.lowest, int(size)))}
+        self.conditions.append(sympy.Eq(allowing_zero(symbol), size))
+
     def build(self, input_order: Sequence[int]) -> _C.Trace:
         """With the inputs at these positions of `inputs`."""
         conditions = [condition for condition in dict.fromkeys(self.conditions) if condition is not sympy.true]
@@ -81,24 +89,6 @@ class SymbolicTrace:
             conditions=[convert(condition, list(map(allowing_zero, self.symbols))) for condition in conditions],
             **self.body,
         )
-
-
-def with_plain_ops(program: ExportedProgram) -> ExportedProgram:
-    """Export leaves `vmap` and `autocast` in a graph as calls of their own, which tracing it once more resolves."""
-
-    def is_transform(node: Node) -> bool:
-        source = getattr(node.target, "__module__", None) or ""
-        return source.startswith("torch._functorch") or node.target is torch.ops.higher_order.wrap_with_autocast
-
-    graphs = (part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule))
-    if not any(is_transform(node) for graph in graphs for node in graph.nodes):
-        return program
-    try:
-        plain: ExportedProgram = program.run_decompositions({})
-    except Exception as error:  # As many types as from export itself.
-        raise Unsupported(f"torch.export cannot resolve its use of vmap or autocast: {error}") from error
-    plain._guards_code = list(dict.fromkeys([*program._guards_code, *plain._guards_code]))
-    return plain
 
 
 def import_program(program: ExportedProgram, module: GraphModule, weights: Sequence[torch.Tensor]) -> SymbolicTrace:
@@ -185,6 +175,8 @@ class _Importer:
             return args[0][args[1]]
         if target is torch.ops.higher_order.wrap_with_set_grad_enabled:
             return self.run(args[1], args[2:])
+        if target is torch.ops.higher_order.wrap_with_autocast and not args[2]:
+            return self.run(args[4], args[5:])
         if not isinstance(target, torch._ops.OpOverload):
             raise Unsupported(f"it calls {getattr(target, '__name__', target)}, which is not an ATen op")
         schema = target._schema

@@ -14,7 +14,8 @@ from .._wrapper.making import wrap
 from .declaring import declare
 from .example import Example
 from .expressions import Unsupported
-from .importing import import_program, with_plain_ops
+from .importing import import_program
+from .transforms import with_plain_ops
 
 
 @torch.no_grad()

@@ -17,8 +17,9 @@ from .decisions import Decisions
 from .example import Example, OpenDim
 from .exporting import export
 from .expressions import allowing_zero
-from .importing import SymbolicTrace, import_program, with_plain_ops
+from .importing import SymbolicTrace, import_program
 from .small_sizes import add_conditions_of_ops
+from .transforms import plain_module
 
 
 def prove(host: Host, example: Example, dims: Sequence[OpenDim], captures: Sequence[torch.Tensor]) -> SymbolicTrace:
@@ -27,9 +28,10 @@ def prove(host: Host, example: Example, dims: Sequence[OpenDim], captures: Seque
     weights = list({id(tensor): tensor for tensor in tensors}.values())
     decisions = Decisions()
     with undoing(host.original, host.modules()):
-        program = with_plain_ops(export(host, example, dims, weights, decisions))
-    module = program.module(check_guards=False)
+        program = export(host, example, dims, weights, decisions)
+    program, module, conditions = plain_module(program)
     trace = import_program(program, module, weights)
+    trace.conditions += conditions
     trace.decisions, trace.depends_on_strides = decisions.conditions(), decisions.depends_on_strides
     trace.shrinks_to_one = any(isinstance(one, sympy.Eq) and one.rhs == 1 for one in trace.conditions)
     _name_symbols(trace, dims)
