@@ -1,7 +1,5 @@
 #include "compiler/decompose/packed_sequences.h"
 
-#include "compiler/ir/loops.h"
-
 namespace kiln::decompose {
 namespace {
 
@@ -10,11 +8,6 @@ Value batch_sizes_of(const OpCall& call) {
   // Eager reads them from memory as if they were contiguous.
   support_only(sizes.dtype() == DType::Int64 && sizes.rank() == 1 && sizes.layout().is_row_major());
   return sizes;
-}
-
-Value sums_before(Value counts) {
-  const Value total = carry(constant(counts.graph(), std::int64_t{0}, DType::Int64), counts.count());
-  return scan(total, total + at_turn(total, counts));
 }
 
 Value lengths_of(Value batch_sizes, Size batch) {
@@ -42,7 +35,7 @@ Value step_of_each_row(Value starts, Size rows) {
 
 PackedSequences::PackedSequences(OpCall& call, Size rows, Size batch)
     : batch_sizes_(batch_sizes_of(call)),
-      starts_(sums_before(batch_sizes_)),
+      starts_(pad(prefix(ScalarOp::Add, batch_sizes_, 0), {1}, {0}, std::int64_t{0})),
       lengths_(lengths_of(batch_sizes_, batch)),
       steps_(step_of_each_row(starts_, rows)) {
   const Size steps = batch_sizes_.count();

@@ -74,7 +74,7 @@ void verify_loops(const Graph& graph) {
             "a scan does not end its loop");
       open = -1;
     } else if (repeated[id]) {
-      check(open >= 0 && !node.is<Aten, Guard, Update, Repair, Reinterpret>(), "a node cannot be repeated");
+      check(open >= 0 && !node.is<Aten, Guard, Scatter, Update, Repair, Reinterpret>(), "a node cannot be repeated");
       check(!node.is<Turn>() || !repeated[node.operands[0]], "the rows of a turn change within the loop");
     }
   }

@@ -87,6 +87,8 @@ bool may_reject_values(const ir::TraceNode& call, ir::DType result) {
                        "scatter_add", "scatter_reduce"})) {
     return true;
   }
+  // A packed sequence's batch sizes may not describe its rows.
+  if (is_one_of(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) return call.op.ends_with(".data");
   // These reject a tensor's value that the result's dtype cannot hold.
   if (is_one_of(name, {"fill", "masked_fill"})) return call.op.ends_with(".Tensor");
   return !ir::is_float(result) && is_one_of(name, {"div", "divide", "floor_divide", "remainder", "fmod"}) &&

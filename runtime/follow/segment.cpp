@@ -278,7 +278,12 @@ void Segment::replay() {
     trace.outputs.push_back(cells[cell].value);
   }
   const std::vector<at::Tensor> results = runtime::interpret(trace, inputs, {}).value();
-  for (std::size_t i = 0; i < empty.size(); ++i) fill(empty[i], results[i]);
+  for (std::size_t i = 0; i < empty.size(); ++i) {
+    // An op that may reject values may also give other sizes for them. This error has it run as eager's.
+    TORCH_CHECK(!last->may_raise || results[i].sizes() == cells[empty[i]].known->sizes_in(operands.extents),
+                "a deferred op gave other sizes for these values");
+    fill(empty[i], results[i]);
+  }
   has_caught_up = true;
 }
 

@@ -176,11 +176,11 @@ void Region::run_together(const Frame& frame, std::span<const codegen::MachineCo
   std::vector<ChunkQueue> queues(team);
   // The caller notes which steps a condition rules out, so that they cost no barriers. The condition's own buffer may
   // hold something else by the time that a slow thread gets there.
-  c10::SmallVector<bool, 256> is_skipped(has_conditions_ ? steps_.size() : 0);
+  std::vector<std::uint8_t> is_skipped(has_conditions_ ? steps_.size() : 0);
   const auto note_skipped_from = [&](std::size_t first) {
     const lower::BufferId condition = steps_[first].work.condition;
     if (condition < 0 || *frame.data[condition] != 0) return;
-    for (std::size_t i = first; i < steps_.size() && steps_[i].work.condition == condition; ++i) is_skipped[i] = true;
+    for (std::size_t i = first; i < steps_.size() && steps_[i].work.condition == condition; ++i) is_skipped[i] = 1;
   };
 #pragma omp parallel num_threads(team)
   {
@@ -193,7 +193,7 @@ void Region::run_together(const Frame& frame, std::span<const codegen::MachineCo
       const std::size_t i = at.step;
       const Step& step = steps_[i];
       const bool backwards = step.runs_backwards_in(at.turn);
-      if (step.work.condition >= 0 && step.is_shared && is_skipped[i]) continue;
+      if (step.work.condition >= 0 && step.is_shared && is_skipped[i] != 0) continue;
       if (step.is_shared) {
         // A step with a condition is nearly always skipped, and then chunks would be all of its cost.
         const double cycles = step.work.condition >= 0 ? 0 : step.work.cycles / static_cast<double>(members);
@@ -218,7 +218,7 @@ void Region::run_together(const Frame& frame, std::span<const codegen::MachineCo
         const bool ends_run = next < steps_.size() && steps_[next].is_shared;
         if (me == 0) run_share(step.work, frame, code, {}, backwards, at.turn);
         if (me == 0 && ends_run) {
-          if (step.work.condition < 0 || !is_skipped[i]) note_skipped_from(next);
+          if (step.work.condition < 0 || is_skipped[i] == 0) note_skipped_from(next);
           progress.add(1);
         }
         if (ends_run) ++goal;

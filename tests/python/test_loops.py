@@ -1,5 +1,7 @@
 """Recurrent layers at any length, packed sequences, and loops that a model writes out itself."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -115,6 +117,26 @@ def test_weights_may_be_arguments():
     assert not kiln.explain(fast).aten_ops
 
 
+def test_a_streaming_model_writes_the_state_that_its_loop_began_with():
+    class Streaming(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(5, 32, 2)
+            self.register_buffer("states", torch.zeros(9, 1, 32))
+
+        def forward(self, x):
+            outputs, state = self.gru(x, self.states[3:5])
+            self.states[3:5] = state
+            return outputs
+
+    model = Streaming().eval()
+    twin = copy.deepcopy(model)
+    fast = kiln.compile(model, example_inputs=torch.randn(6, 1, 5))
+    for _ in range(4):
+        assert_generated(fast, twin, torch.randn(6, 1, 5))
+    assert_close(model.states, twin.states)
+
+
 def packed(layer, lengths):
     rows = [torch.randn(length, layer.input_size, dtype=layer.weight_ih_l0.dtype) for length in lengths]
     return pack_sequence(rows, enforce_sorted=False)
@@ -172,22 +194,38 @@ def test_a_model_may_pack_and_pad_by_itself():
     assert "aten::gru" in report.jit_ops.keys() - report.aten_ops.keys()
 
 
-@pytest.mark.parametrize("batch_sizes", [[3, 1, 2], [3, 2, 0], [3, 1, 1], [3, 3, 3], [3, 4, -1], [3, 2, 2**40]])
-def test_batch_sizes_that_do_not_describe_the_rows_give_what_eager_gives(batch_sizes):
-    gru = nn.GRU(5, 32).eval()
-    fast = kiln.compile(gru)
-    assert_generated(fast, gru, PackedSequence(torch.randn(6, 5), torch.tensor([3, 2, 1])))
-    odd = PackedSequence(torch.randn(6, 5), torch.tensor(batch_sizes))
+@pytest.mark.parametrize("followed", [False, True])
+@pytest.mark.parametrize("comes_first", [False, True])
+@pytest.mark.parametrize("odd", [[3, 1, 2], [3, 2, 0], [3, 1, 1], [3, 3, 3], [3, 4, -1], [3, 2, 2**40]])
+def test_batch_sizes_that_do_not_describe_the_rows_give_what_eager_gives(odd, comes_first, followed):
+    gru, calls = nn.GRU(5, 32).eval(), []
 
-    def outcome(model):
+    def pure(data, batch_sizes):
+        outputs, state = gru(PackedSequence(data, batch_sizes))
+        return outputs.data * 2, state
+
+    def catching(data, batch_sizes):
+        calls.append(len(calls))
         try:
-            outputs, state = model(odd)
-        except (RuntimeError, IndexError) as error:
-            return str(error)
-        return outputs.data.tolist(), state.tolist()
+            return pure(data, batch_sizes)
+        except (RuntimeError, IndexError):
+            return data + 1
 
+    def outcome(model, *arguments):
+        try:
+            return model(*arguments)
+        except (RuntimeError, IndexError):
+            return None
+
+    eager = catching if followed else pure
+    fast = kiln.compile(eager)
     with ignoring(kiln.FallbackWarning):
-        assert outcome(fast) == outcome(gru)
+        for batch_sizes in [odd] * 4 * comes_first + [[3, 2, 1]] * 6 + [odd, [3, 2, 1]]:
+            arguments = torch.randn(6, 5), torch.tensor(batch_sizes)
+            assert_close(outcome(fast, *arguments), outcome(eager, *arguments))
+    report = kiln.explain(fast)
+    assert comes_first or "aten::gru" in report.jit_ops, report
+    assert not followed or report.followed_calls > 0, report
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int8])
