@@ -268,11 +268,13 @@ Shapes whole_attention(C call) {
 }
 
 Shapes recurrent(C call) {
-  Sizes x = tensor(call, "input");
+  Sizes x = first(call);
   Shapes results = tensors_in(call, given(call, "hx"));
   Sizes first_weight = tensors_in(call, given(call, "params")).at(0);
   require_equal(at(x, -1), at(first_weight, 1));
-  for (Sizes& state : results) require_equal(at(state, 1), at(x, flag(call, "batch_first") ? 0 : 1));
+  // A packed sequence's batch is among its values.
+  const Size batch = has(call, "batch_sizes") ? at(results.at(0), 1) : at(x, flag(call, "batch_first") ? 0 : 1);
+  for (Sizes& state : results) require_equal(at(state, 1), batch);
   at(x, -1) = at(results.at(0), -1) * (flag(call, "bidirectional") ? 2 : 1);
   results.insert(results.begin(), x);
   return results;

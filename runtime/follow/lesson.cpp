@@ -21,6 +21,8 @@ constexpr std::int64_t kEagerOp = 1200;
 constexpr double kEagerElement = 0.15;
 /// A product over packed weights gains more than a fused pointwise op does.
 constexpr std::int64_t kGainFromPacking = 3;
+/// Eager takes a packed sequence step by step, with at least this many ops for each.
+constexpr std::int64_t kOpsInATimeStep = 4;
 
 std::int64_t version_now(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
@@ -170,9 +172,13 @@ void Lesson::observe(c10::ArrayRef<c10::IValue> results, const OpFacts& facts, c
   known_->moves_version = writes && version_now(arguments_.front().first) != version_before_;
   if (!writes && new_allocations_.empty()) return;
   const bool has_weights = std::ranges::any_of(arguments_, [](const auto& one) { return is_parameter(one.first); });
-  const auto elements = static_cast<double>(ir::element_count(known_->results.back().layout.sizes));
+  double elements = 0;
+  for (const KnownOp::Result& result : known_->results)
+    elements += static_cast<double>(ir::element_count(result.layout.sizes));
+  const auto batch_sizes = op_.schema().argumentIndexWithName("batch_sizes");
+  const std::int64_t ops = batch_sizes ? kOpsInATimeStep * arguments[*batch_sizes].toTensor().numel() : 1;
   known_->saving =
-      (kEagerOp + static_cast<std::int64_t>(kEagerElement * elements)) * (has_weights ? kGainFromPacking : 1);
+      (ops * kEagerOp + static_cast<std::int64_t>(kEagerElement * elements)) * (has_weights ? kGainFromPacking : 1);
 }
 
 std::unique_ptr<KnownOp> Lesson::finish() && { return std::move(known_); }

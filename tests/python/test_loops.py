@@ -178,6 +178,34 @@ def test_one_plan_serves_packed_batches_of_any_size():
     assert kiln.explain(fast).compilations == 1
 
 
+@pytest.mark.parametrize("packs_by_itself", [False, True])
+def test_packed_batches_of_new_sizes_come_to_share_a_plan_with_nothing_declared(packs_by_itself):
+    lstm = nn.LSTM(5, 64, bidirectional=True).eval()
+
+    def pack(x, lengths):
+        return pack_padded_sequence(x, lengths, enforce_sorted=False)
+
+    model = (lambda x, lengths: lstm(pack(x, lengths))) if packs_by_itself else lstm
+    fast = kiln.compile(model)
+
+    def call_with(longest):
+        arguments = torch.randn(60, 8, 5), torch.tensor([3, longest, 1, 4, longest // 2, 2, 2, longest - 1])
+        arguments = arguments if packs_by_itself else (pack(*arguments),)
+        assert_close(fast(*arguments), model(*arguments))
+
+    for longest in range(10, 40):
+        call_with(longest)
+    before = kiln.explain(fast)
+    with compiled_calls(fast, 20):
+        for longest in range(40, 60):
+            call_with(longest)
+    after = kiln.explain(fast)
+    assert (after.compilations, after.aten_ops.get("aten::lstm")) == (
+        before.compilations,
+        before.aten_ops.get("aten::lstm"),
+    )
+
+
 def test_a_model_may_pack_and_pad_by_itself():
     gru = nn.GRU(5, 32, bidirectional=True, batch_first=True).eval()
 
