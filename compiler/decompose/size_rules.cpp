@@ -294,6 +294,17 @@ Shapes selected(C call) {
   return {x};
 }
 
+/// The three results for the backward pass are as on the op's usual paths.
+Shapes bags(C call) {
+  constexpr std::int64_t kSum = 0;
+  constexpr std::int64_t kMax = 2;
+  const std::int64_t mode = integers(call, "mode").at(0).example();
+  const Size count = tensor(call, "offsets").at(0) - (flag(call, "include_last_offset") ? 1 : 0);
+  const Sizes pooled{count, tensor(call, "weight").at(1)};
+  const Size items = mode == kSum && !has(call, "padding_idx") ? 0 : count_of(tensor(call, "indices"));
+  return {pooled, {items}, {count}, mode == kMax ? pooled : Sizes{count}};
+}
+
 Shapes indexed(C call) {
   const Sizes x = first(call);
   const std::span<const ir::Argument> indices = items_of(given(call, "indices"));
@@ -396,7 +407,8 @@ std::map<std::string_view, SizeRule> table() {
     for (const auto& row : part()) add(elementwise, {row.first});
   }
   add(elementwise, {"copy", "fill"});
-  add(like_first, {"softmax", "log_softmax", "_softmax", "_log_softmax", "cumsum", "triu", "tril", "flip", "roll"});
+  add(like_first,
+      {"softmax", "log_softmax", "_softmax", "_log_softmax", "cumsum", "cumprod", "triu", "tril", "flip", "roll"});
   add(like_first, {"clone", "contiguous", "to", "_to_copy", "type_as", "lift_fresh_copy", "zero"});
   add(like_first, {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"});
   add(like_first, {"zeros_like", "ones_like", "full_like"});
@@ -434,6 +446,7 @@ std::map<std::string_view, SizeRule> table() {
   add([](C c) { return Shapes{tensor(c, "index")}; }, {"gather", "take"});
   add(selected, {"index_select"});
   add(indexed, {"index"});
+  add(bags, {"embedding_bag"});
   add(concatenated, {"cat", "concat", "concatenate"});
   add(stacked, {"stack"});
   add(repeated, {"repeat"});

@@ -27,6 +27,27 @@ bool have_sizes(const at::Tensor& a, const auto& relation, const at::Tensor& b, 
   return true;
 }
 
+/// For `embedding_bag`: whether the indices are rows of the table, and the offsets cover them in order.
+bool are_valid_bags(c10::ArrayRef<c10::IValue> arguments, const Segment& segment) {
+  const std::int64_t rows = arguments[0].toTensor().size(0);
+  const at::Tensor& indices = arguments[1].toTensor();
+  const at::Tensor& offsets = arguments[2].toTensor();
+  const std::int64_t mode = arguments[4].toInt();
+  const bool has_weights = arguments[6].isTensor() && arguments[6].toTensor().defined();
+  const bool includes_last = arguments[7].toBool();
+  const std::int64_t padding = arguments.size() > 8 && arguments[8].isInt() ? arguments[8].toInt() : 0;
+  const bool has_valid_arguments = indices.dim() == 1 && offsets.is_contiguous() &&
+                                   offsets.numel() > (includes_last ? 1 : 0) && mode >= 0 && mode <= 2 &&
+                                   -rows <= padding && padding < rows &&
+                                   (!has_weights || (mode == 0 && arguments[6].toTensor().sizes() == indices.sizes()));
+  if (!has_valid_arguments || !lies_within(indices, 0, rows, segment) ||
+      !lies_within(offsets, 0, indices.numel() + 1, segment)) {
+    return false;
+  }
+  const std::span begins(reinterpret_cast<const std::int64_t*>(support::bytes_of(offsets).data()), offsets.numel());
+  return begins.front() == 0 && std::ranges::is_sorted(begins) && (!includes_last || begins.back() == indices.numel());
+}
+
 }  // namespace
 
 // The op has run with arguments of the same dtypes and ranks.
@@ -35,6 +56,7 @@ bool is_sure_to_succeed(const KnownOp& known, c10::ArrayRef<c10::IValue> argumen
   if (!arguments[0].isTensor() || arguments[0].toTensor().dim() == 0) return false;
   const at::Tensor& self = arguments[0].toTensor();
   if (name == "embedding") return lies_within(arguments[1].toTensor(), 0, self.size(0), segment);
+  if (name == "embedding_bag") return are_valid_bags(arguments, segment);
   if (name == "index") {
     std::int64_t d = 0;
     return std::ranges::all_of(arguments[1].toListRef(), [&](const c10::IValue& index) {

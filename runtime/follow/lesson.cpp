@@ -135,7 +135,8 @@ ir::ValueId Lesson::add_result(const at::Tensor& result) {
       throw Untraceable("");
     }
     new_allocations_.push_back(allocation_of(result));
-    if (storage_of(result).nbytes() != result.nbytes())
+    // One result of `embedding_bag` keeps an element that the op only worked in, and that would tie it to one size.
+    if (storage_of(result).nbytes() != result.nbytes() && !known_->node.op.starts_with("aten::embedding_bag"))
       how.bytes = static_cast<std::int64_t>(storage_of(result).nbytes());
     storage = add_storage(-1, how.bytes);
   } else {

@@ -300,3 +300,29 @@ def test_a_special_case_at_a_random_size_is_right_or_refused_by_name(full):
                 with pytest.raises(kiln.InputMismatch, match=rf"float32\[{size[0]}, {size[1]}, 8\]"):
                     loaded(x)
             assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4, msg=f"seed {seed}, {size}")
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_ragged_bags_are_generated_code_at_every_size_and_the_model_can_catch_their_errors(mode):
+    table = nn.EmbeddingBag(50, 8, mode=mode)
+
+    def model(indices, offsets):
+        try:
+            return table(indices, offsets).relu() * 2
+        except RuntimeError:
+            return torch.zeros(1)
+
+    def batch(count):
+        lengths = torch.randint(1, 9, (count,))
+        return torch.randint(50, (int(lengths.sum()),)), lengths.cumsum(0) - lengths
+
+    fast = kiln.compile(model)
+    for call in range(60):
+        indices, offsets = batch(2 + call % 23)
+        assert_close(fast(indices, offsets), model(indices, offsets))
+    report = kiln.explain(fast)
+    assert "aten::embedding_bag" in report.jit_ops
+    assert not report.aten_ops
+    assert report.followed_calls > 40
+    for wrong in [(indices + 50, offsets), (indices, offsets + 1)]:
+        assert torch.equal(fast(*wrong), torch.zeros(1))
