@@ -138,6 +138,12 @@ Relatives::Relatives(Call& call, const Store::Version& version) {
 
 bool Relatives::has_fitted() const { return std::ranges::any_of(entries_, &Entry::is_fitted); }
 
+std::int64_t Relatives::op_count() const {
+  std::int64_t most = 0;
+  for (const Entry* entry : entries_) most = std::max(most, std::ssize(entry->trace.guarded->trace.nodes));
+  return most;
+}
+
 std::vector<std::shared_ptr<const HostGuard>> Relatives::guards() const {
   std::vector<std::shared_ptr<const HostGuard>> guards;
   for (const Entry* entry : entries_) {

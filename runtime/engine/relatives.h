@@ -17,6 +17,8 @@ class Relatives {
 
   [[nodiscard]] bool any() const { return !entries_.empty(); }
   [[nodiscard]] bool has_fitted() const;
+  /// Of the longest trace.
+  [[nodiscard]] std::int64_t op_count() const;
 
   /// The host's guards that still hold, under one of which it may find the call to run.
   [[nodiscard]] std::vector<std::shared_ptr<const HostGuard>> guards() const;

@@ -9,7 +9,7 @@ from user import Environment, dynamic_symbols, unusual_libraries
 
 def test_a_wheel_works_in_another_environment(with_wheel, tmp_path):
     assert_does_the_main_job(with_wheel, tmp_path)
-    assert ": 1 compiled call, 0 fallback calls" in with_wheel.python("-c", readme_code("python"), cwd=tmp_path)
+    assert ": 4 compiled calls, 0 fallback calls" in with_wheel.python("-c", readme_code("python"), cwd=tmp_path)
 
 
 @pytest.mark.parametrize("way", ["folder", "git"])

@@ -28,7 +28,7 @@ def newer(request, scratch, repository):
     environment.pip("install", "--no-compile", f"git+{repository.as_uri()}")
     assert environment.torch_version().startswith(f"{request.param}.")
     # With kiln's own dependencies alone, which NumPy is not among.
-    assert ": 1 compiled call, 0 fallback calls" in environment.python("-c", readme_code("python"), cwd=scratch)
+    assert ": 4 compiled calls, 0 fallback calls" in environment.python("-c", readme_code("python"), cwd=scratch)
     environment.pip("install", "--no-compile", f"torch=={request.param}.*", *TEST_PACKAGES)
     yield environment
     shutil.rmtree(environment.folder)
