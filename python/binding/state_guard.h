@@ -129,6 +129,7 @@ class StateGuard final : public runtime::HostGuard {
     const CallScope no_call(nullptr);
     return holds();
   }
+  [[nodiscard]] bool may_hold() const override { return checks_ && checks_->watched_dicts_hold(); }
   [[nodiscard]] bool is_retired() const override { return is_retired_; }
   /// The positions of the checks that do not hold.
   [[nodiscard]] std::vector<std::size_t> failing() const;

@@ -25,6 +25,8 @@ class HostGuard {
   [[nodiscard]] virtual bool holds() const = 0;
   /// The same, but for what it assumes about the caller, such as the gradient mode.
   [[nodiscard]] virtual bool holds_for_the_model() const { return holds(); }
+  /// A part of `holds` that costs nearly nothing.
+  [[nodiscard]] virtual bool may_hold() const { return holds(); }
   /// It will never hold again. Unlike the others, this may be asked at any time.
   [[nodiscard]] virtual bool is_retired() const { return false; }
 };

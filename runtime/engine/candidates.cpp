@@ -21,11 +21,14 @@ bool may_write_as_recorded(const Entry& entry, std::span<const at::Tensor> input
 
 }  // namespace
 
-Candidates::Candidates(Call& call, const Store::Version& version) {
+Candidates::Candidates(Call& call, const Store::Version& version, bool glances) {
   for (const EntryPtr& entry : version.entries) {
     if (!entry->matches(call)) continue;
     if (const auto* pause = std::get_if<Pause>(&entry->service)) {
       (entry->usage->fallbacks < pause->calls ? unplanned : past_pause) = entry.get();
+    } else if (glances && entry->usage->reused && entry->falls_back_for(Fallback::Kind::Untraceable) &&
+               entry->guards.host && entry->guards.host->may_hold()) {
+      unplanned = entry.get();
     } else if (!entry->is_current()) {
       if (!TraceBudget::has_repaid_its_trace(*entry)) outdated.push_back(entry.get());
     } else if (entry->fallback() != nullptr) {

@@ -12,7 +12,9 @@ namespace kiln::runtime {
 
 /// The stored entries that bear on one call. They live as long as the version does.
 struct Candidates {
-  Candidates(Call& call, const Store::Version& version);
+  /// Where the original is about to run as eager's does, a refusal that has gone out of date costs only speed. It is
+  /// then enough to `glance` at its guard.
+  Candidates(Call& call, const Store::Version& version, bool glances = false);
 
   [[nodiscard]] bool has_all_sides() const { return planned.size() >= TraceBudget::kMostSides; }
 

@@ -55,7 +55,7 @@ Outcome Engine::call(Call& call) {
   if (const auto obstacle = obstacle_to(call)) return fall_back(call, *version, *obstacle);
   if (call.inputs().empty() && passes_plain_data_) return fall_back(call, *version, Fallback::for_plain_data());
 
-  const Candidates candidates(call, *version);
+  const Candidates candidates(call, *version, pace_.is_deep_in_rest());
   if (auto outcome = serve_compiled(call, candidates, version)) return std::move(*outcome);
   if (const Entry* entry = candidates.unplanned;
       entry != nullptr && has_original_ && entry->fallback()->is_followed()) {

@@ -50,7 +50,8 @@ RecordedCall Engine::record_real_call(Call& reached, const Store::Version& versi
   };
   if (reached.is_unguarded() || sizes_vary) reached.follow_recorded_run = follow_too;
   // Guards of its own serve a run only if it may get a plan of its own.
-  const bool gets_no_plan = relatives.has_fitted() || !context_.account.allows(Account::Stake::Guess, relatives.op_count());
+  const bool gets_no_plan =
+      relatives.has_fitted() || !context_.account.allows(Account::Stake::Guess, relatives.op_count());
   const Precedents precedents{relatives.guards(), gets_no_plan};
   if (sizes_vary) reached.precedents = &precedents;
   const auto restore = c10::make_scope_exit([&] {

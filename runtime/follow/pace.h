@@ -13,6 +13,8 @@ class Pace {
  public:
   /// Whether this call is to run as eager's does.
   bool rests() { return rest_left_ > 0 && rest_left_.fetch_sub(1) > 0; }
+  /// Whether it rests, and this is not one of the few calls that look at whether anything has changed.
+  [[nodiscard]] bool is_deep_in_rest() const { return rest_left_ > 0 && rest_left_ % 64 != 0; }
   /// True once for each rest.
   bool has_just_begun_to_rest() { return is_rest_new_ && is_rest_new_.exchange(false); }
   void note(const FollowedRun& run);
