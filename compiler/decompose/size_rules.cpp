@@ -189,14 +189,19 @@ Shapes einsum(C call) {
 Sizes after_windows(C call, Sizes x, const Sizes& kernel) {
   const std::size_t rank = kernel.size();
   const auto* padding_name = std::get_if<std::string>(&given(call, "padding").value);
-  if (padding_name != nullptr && *padding_name == "same") return x;
+  const bool keeps_sizes = padding_name != nullptr && *padding_name == "same";
   const Sizes padding = padding_name != nullptr ? Sizes(rank, 0) : integers(call, "padding", rank);
   const Sizes stride = integers(call, "stride").empty() ? kernel : integers(call, "stride", rank);
   const Sizes dilation = has(call, "dilation") ? integers(call, "dilation", rank) : Sizes(rank, 1);
   for (std::int64_t d = 0; d < std::ssize(kernel); ++d) {
     Size& size = at(x, d - std::ssize(kernel));
+    support_only(padding.at(d).example() >= 0 && dilation.at(d).example() > 0 && stride.at(d).example() > 0);
+    support_only(!keeps_sizes || stride[d].example() == 1);
+    if (keeps_sizes) continue;
+    // Unlike the others, this op does not count its padding here.
+    if (table_name(call.node.op) == "avg_pool3d") support_only(size.example() >= kernel[d].example());
     const Size room = size + 2 * padding.at(d) - dilation.at(d) * (kernel[d] - 1) - 1;
-    support_only(room.example() >= 0 && stride.at(d).example() > 0);
+    support_only(room.example() >= 0);
     // With `ceil_mode`, the last window must still start inside the image or its padding before.
     size = 1 + (flag(call, "ceil_mode") ? min(ceil_div(room, stride[d]), (size + padding[d] - 1) / stride[d])
                                         : room / stride[d]);
@@ -463,6 +468,14 @@ const SizeRule* find_size_rule(std::string_view op) {
   static const std::map<std::string_view, SizeRule> rules = size_rules::table();
   const auto row = rules.find(table_name(op));
   return row == rules.end() ? nullptr : &row->second;
+}
+
+bool takes_other_kernel(const SizedCall& call) {
+  using size_rules::tensor;
+  // Padding that only crops is a clone, and the fused kernel of attention needs heads of one size.
+  if (size_rules::has(call, "pad"))
+    return std::ranges::none_of(size_rules::integers(call, "pad"), [](ir::Size one) { return one.example() > 0; });
+  return size_rules::has(call, "query") && tensor(call, "query").back() != tensor(call, "value").back();
 }
 
 std::optional<std::vector<ir::Sizes>> result_sizes(const SizeRule& rule, const SizedCall& call) {

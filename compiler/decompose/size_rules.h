@@ -35,4 +35,8 @@ const SizeRule* find_size_rule(std::string_view op);
 /// For each tensor of the result. Nothing where the rule does not cover the call, or eager would reject its sizes.
 std::optional<std::vector<ir::Sizes>> result_sizes(const SizeRule& rule, const SizedCall& call);
 
+/// Calls that have the same key but differ in this may get their results' dimensions in another order from ATen. It is
+/// asked only of a call that its rule covers.
+bool takes_other_kernel(const SizedCall& call);
+
 }  // namespace kiln::decompose

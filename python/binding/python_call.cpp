@@ -104,8 +104,11 @@ runtime::HostFindings PythonCall::end_trace() {
     // Its sizes can then share an entry with the earlier ones.
     const bool is_plain =
         run.refusal.empty() && run.effect.empty() && run.behind_inputs.empty() && !guard_->own_results();
-    if (path_ && is_plain && !adopt_earlier_guard(run))
+    const py::object reads = watch_.attr("reads");
+    if (path_ && is_plain && !reads.attr("has_mutable_memos")().cast<bool>() && !adopt_earlier_guard(run)) {
+      path_->note_reached(reads.attr("owners")());
       guard_->precedent = {std::move(*path_), run.differentiable, run.ignores_grad_mode, run.distinct_inputs};
+    }
   } else if (rebound || !results.unlisted.empty() || !adopt_earlier_guard(run)) {
     py::list never;
     never.append(py::module_::import("kiln._guards.checks").attr("NEVER"));

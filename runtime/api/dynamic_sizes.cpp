@@ -4,6 +4,7 @@
 #include <kiln/error.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "runtime/engine/replay.h"
@@ -201,12 +202,18 @@ class Survey {
     Family family{{formulas->trace(), runs.back().trace.captures}};
     ir::Trace& trace = family.declaration.trace;
     ConfirmedSizes confirmed;
+    std::map<ir::Shape, std::uint64_t> arrangements;
     std::erase_if(left_, [&](const Point& point) {
       const std::optional<Run> run = probe(point);
       if (!run || !departure(run->trace, runs.back().trace).empty()) return false;
       const ir::Shape integers = integers_of(run->recording);
       if (!formulas->explain(integers) || !is_instance_of(run->recording, trace, formulas->symbols_in(integers)))
         return false;
+      // A file has one plan for each choice of sizes that are 1.
+      ir::Shape ones = formulas->symbols_in(integers);
+      for (std::int64_t& value : ones) value = value == 1 ? 1 : 0;
+      const std::uint64_t arrangement = arrangement_of(run->recording);
+      if (arrangements.try_emplace(ones, arrangement).first->second != arrangement) return false;
       confirmed.add(formulas->symbols_in(integers));
       if (family.example.empty() || distance_from_example(point) < distance_from_example(family.example))
         family.example = point;

@@ -41,6 +41,8 @@ struct Planned {
   bool takes_copies = false;
   /// The `integers_of` the recordings that it came from, to which formulas can be fitted.
   std::vector<ir::Shape> runs;
+  /// The `arrangement_of` the recording that the plan is built from.
+  std::uint64_t arrangement = 0;
 };
 
 /// So many calls go to the source, whatever the model's state, before one is traced again.

@@ -104,6 +104,7 @@ void adopt(Entry& entry, ir::GuardedTrace& guarded, record::Findings found) {
   if (!found.refusal.empty()) entry.service = Fallback::untraceable(std::move(found.refusal));
   if (!entry.planned()) return;
   entry.planned()->runs = {integers_of(found.recording)};
+  entry.planned()->arrangement = arrangement_of(found.recording);
   entry.planned()->recording = std::make_shared<const ir::Recording>(std::move(found.recording));
 }
 

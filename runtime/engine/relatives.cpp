@@ -158,6 +158,7 @@ std::vector<std::shared_ptr<const HostGuard>> Relatives::guards() const {
 Relatives::Outcome Relatives::take(const Entry& fresh, std::span<const at::Tensor> inputs) const {
   if (!fresh.guards.overlaps.empty()) return {};
   const Entry* sibling = nullptr;
+  std::shared_ptr<const Plan> plan;
   for (const Entry* entry : entries_) {
     const ir::GuardedTrace& guarded = *entry->trace.guarded;
     if (!entry->is_fitted()) continue;
@@ -166,9 +167,11 @@ Relatives::Outcome Relatives::take(const Entry& fresh, std::span<const at::Tenso
         !is_served_like(fresh, *entry) || !is_instance_of(*fresh.planned()->recording, guarded.trace, fit.symbols)) {
       continue;
     }
-    if (sibling == nullptr || (entry->plan() && entry->plan_serves(inputs))) sibling = entry;
-    if (entry->guards.host != fresh.guards.host || !entry->is_current() || !will_serve(*entry, inputs, fit.symbols))
-      continue;
+    const bool has_its_plan =
+        entry->planned()->arrangement == fresh.planned()->arrangement && will_serve(*entry, inputs, fit.symbols);
+    if (sibling == nullptr) sibling = entry;
+    if (has_its_plan && !plan && entry->trace.captures_keep_their_layouts()) plan = entry->planned()->plan;
+    if (!has_its_plan || entry->guards.host != fresh.guards.host || !entry->is_current()) continue;
     entry->usage->confirmed->add(fit.symbols);
     return {.confirmed = entry};
   }
@@ -177,8 +180,7 @@ Relatives::Outcome Relatives::take(const Entry& fresh, std::span<const at::Tenso
   // The formulas hold, but the call needs another guard or another plan.
   const auto& guarded = sibling->trace.guarded;
   Entry fitted = fitted_entry(fresh, guarded, RangeFit(guarded->trace, inputs).symbols, sibling->planned()->runs);
-  if (sibling->plan() && sibling->plan_serves(inputs) && sibling->trace.captures_keep_their_layouts())
-    fitted.planned()->plan = sibling->planned()->plan;
+  fitted.planned()->plan = std::move(plan);
   return {.fitted = std::move(fitted)};
 }
 
@@ -209,7 +211,9 @@ Relatives::Outcome Relatives::fit(const Entry& fresh) const {
     const Planned& planned = *entry->planned();
     if (entry->is_fitted() || entry->is_pinned || planned.plan || entry->guards.host != fresh.guards.host) continue;
     const ir::Shape symbols = formulas->symbols_in(planned.runs.front());
-    if (!is_instance_of(*planned.recording, guarded->trace, symbols)) continue;
+    if (planned.arrangement != fresh.planned()->arrangement ||
+        !is_instance_of(*planned.recording, guarded->trace, symbols))
+      continue;
     fitted.usage->confirmed->add(symbols);
     absorbed.push_back(entry);
   }

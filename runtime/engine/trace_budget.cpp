@@ -12,8 +12,9 @@ using enum Account::Stake;
 
 /// The first kinds of call are compiled whatever that costs.
 constexpr std::int64_t kPromisedPlans = 4;
-/// A program that makes each of a few kinds of call once and then saves must find them all in its file.
-constexpr std::int64_t kPromisedTraces = 32;
+/// A program that makes each kind of call once and then saves must find them in its file. So many are traced whatever
+/// that costs, and more while the debt is low.
+constexpr std::int64_t kPromisedTraces = 16;
 constexpr std::int64_t kMostExcessMisses = 8;
 
 std::size_t hash_of(const ir::Signature& signature) { return std::hash<std::string>()(describe(signature)); }
@@ -34,10 +35,15 @@ void TraceBudget::forgive() {
 }
 
 bool TraceBudget::admits(Call& call, const Relatives& relatives) {
-  if (traces_ < kPromisedPlans || (traces_ < kPromisedTraces && account_->allows(AllSizes))) return true;
-  // Confirming a size compiles nothing. It costs about what so many calls lose by being followed.
-  constexpr std::uint32_t kCallsWorthConfirming = 4;
-  if (relatives.has_fitted()) return turned_away_.has_come(hash_of_sizes(call), kCallsWorthConfirming);
+  if (traces_ < kPromisedTraces || (traces_ < 2 * kPromisedTraces && account_->allows(AllSizes)) ||
+      (traces_ < 8 * kPromisedTraces && account_->allows(Guess))) {
+    return true;
+  }
+  if (relatives.has_fitted()) {
+    // Confirming a size compiles nothing. It waits until following its calls has cost about as much.
+    const std::int64_t calls = 4 + 120 / std::max<std::int64_t>(relatives.op_count(), 1);
+    return turned_away_.has_come(hash_of_sizes(call), static_cast<std::uint32_t>(calls)) && account_->allows(AllSizes);
+  }
   if (!relatives.any() && account_->allows(Guess)) return true;
   const std::size_t hash = relatives.any() ? hash_of_sizes(call) : hash_of(signature_of(call));
   return turned_away_.has_come(hash, 2) && account_->allows(Recurring);

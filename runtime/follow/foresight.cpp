@@ -59,9 +59,11 @@ ir::Shape strides_like(const ir::Layout& learned, const ir::Shape& sizes) {
 }
 
 std::optional<Foreseen> by_rule(const KnownOp& known, const OpKey& key) {
-  const auto shapes = result_sizes(*known.rule, KeyedCall(known, key));
+  const KeyedCall call(known, key);
+  const auto shapes = result_sizes(*known.rule, call);
   if (!shapes || shapes->size() != known.results.size()) return std::nullopt;
-  Foreseen foreseen{.has_learned_form = true};
+  const bool takes_other = takes_other_kernel(call);
+  Foreseen foreseen{.form = {takes_other ? 1 : 0}, .has_learned_form = takes_other == known.took_other_kernel};
   for (std::size_t i = 0; i < shapes->size(); ++i) {
     const KnownOp::Result& result = known.results[i];
     ir::Layout& layout = foreseen.layouts.emplace_back();
@@ -140,7 +142,13 @@ void choose_foresight(KnownOp& learned, const c10::OperatorHandle& op, const OpF
     const std::string_view name = decompose::table_name(learned.node.op);
     learned.reshapes = name.starts_with("reshape") || name == "flatten";
     learned.rule = decompose::find_size_rule(learned.node.op);
-    if (learned.rule != nullptr) learned.foresight = KnownOp::Foresight::ByRule;
+    // Of the kernels that a convolution of volumes chooses by size, only some keep its channels last.
+    const auto is_unusual_volume = [](const at::Tensor* one) { return one->dim() == 5 && !one->is_contiguous(); };
+    if (name.find("conv") != std::string_view::npos && std::ranges::any_of(key.tensors, is_unusual_volume)) return;
+    const KeyedCall call(learned, key);
+    if (learned.rule == nullptr || !result_sizes(*learned.rule, call)) return;
+    learned.took_other_kernel = takes_other_kernel(call);
+    learned.foresight = KnownOp::Foresight::ByRule;
   }
   const auto foreseen = foresee(learned, op, key, arguments);
   if (!foreseen || !foreseen->has_learned_form ||

@@ -67,6 +67,7 @@ struct KnownOp {
   const decompose::SizeRule* rule = nullptr;
   /// It gives a view where the strides allow one, and otherwise a copy.
   bool reshapes = false;
+  bool took_other_kernel = false;
   bool moves_version = false;
   bool may_raise = false;
   /// About what deferring it gains, in nanoseconds.

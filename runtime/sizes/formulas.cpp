@@ -1,7 +1,7 @@
 #include "runtime/sizes/formulas.h"
 
 #include <algorithm>
-#include <functional>
+#include <bit>
 
 #include "compiler/ir/identical.h"
 #include "compiler/ir/internal_error.h"
@@ -93,6 +93,22 @@ bool Formulas::explain(std::span<const std::int64_t> run) const {
   if (run.size() != chosen_.size()) return false;
   const auto values = ir::specialize(distinct_, symbols_in(run));
   return values && std::ranges::equal(chosen_, run, {}, [&](std::size_t place) { return (*values)[place]; });
+}
+
+std::uint64_t arrangement_of(const ir::Recording& recording) {
+  std::uint64_t digest = 0;
+  const auto add = [&](std::uint64_t word) { digest = (std::rotl(digest, 5) ^ word) * 0x9e3779b97f4a7c15; };
+  for (const ir::ObservedValue& value : recording.values) {
+    add(value.storage + 1);
+    const ir::Layout& layout = value.layout;
+    for (std::size_t d = 0; d < layout.sizes.size(); ++d) {
+      for (std::size_t outer = 0; outer < d; ++outer) {
+        if (layout.sizes[outer] > 1 && layout.sizes[d] > 1 && layout.strides[outer] < layout.strides[d])
+          add(~(outer << 8 | d));
+      }
+    }
+  }
+  return digest;
 }
 
 bool is_instance_of(const ir::Recording& recording, const ir::Trace& symbolic, std::span<const std::int64_t> symbols) {

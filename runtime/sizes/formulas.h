@@ -47,6 +47,10 @@ class Formulas {
   std::vector<std::size_t> chosen_;
 };
 
+/// A digest of which values share memory, and of the order in which each one's dimensions lie. A plan for many sizes
+/// takes both from one recording, but an op may choose them by size.
+std::uint64_t arrangement_of(const ir::Recording& recording);
+
 /// Whether `recording` is what `symbolic` gives for these values of its symbols.
 bool is_instance_of(const ir::Recording& recording, const ir::Trace& symbolic, std::span<const std::int64_t> symbols);
 

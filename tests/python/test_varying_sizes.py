@@ -1,7 +1,10 @@
 """Sizes generalise with nothing declared, and none is trusted before a call has confirmed it."""
 
 import concurrent.futures
+import functools
+import os
 import random
+import types
 
 import pytest
 import torch
@@ -94,6 +97,96 @@ def test_state_that_only_one_size_reads_is_guarded():
     call_at(fast, [11, 9, 11])
     with compiled_calls(fast):
         call_at(fast, [11])
+
+
+@functools.cache
+def gains_for(length):
+    return {"gain": 2.0}
+
+
+def by_local_name(model, length):
+    name = ("short", "long")[length // 10]
+    return getattr(model.settings[0], name)
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        (by_local_name, lambda model, _: setattr(model.settings[0], "long", 5.0)),
+        (
+            lambda model, length: getattr(model.settings[length // 10], model.names[0]),
+            lambda model, _: setattr(model.settings[1], "short", 5.0),
+        ),
+        (lambda _, length: gains_for(length)["gain"], lambda *_: gains_for(11).update(gain=5.0)),
+        (lambda _, length: float(os.environ.get(f"GAIN_{length}", "2")), lambda _, patch: patch.setenv("GAIN_11", "5")),
+    ],
+    ids=["name", "owner", "memo", "variable"],
+)
+def test_state_that_a_size_picks_without_a_branch_is_guarded(read, change, monkeypatch):
+    class Net(nn.Module):
+        def forward(self, x):
+            return x.sin() * read(self, x.shape[1])
+
+    model = Net().eval()
+    model.settings, model.names = [types.SimpleNamespace(short=2.0, long=2.0) for _ in range(2)], ["short"]
+    fast = kiln.compile(model)
+    call_at(fast, [3, 5, 7, 9, 4, *[11] * 4])
+    change(model, monkeypatch)
+    call_at(fast, [11] * 3, lambda x: x.sin() * 5)
+    with compiled_calls(fast):
+        call_at(fast, [11])
+
+
+VOLUME_FILTERS = torch.randn(4, 4, 3, 3, 3)
+
+
+def volume(size):
+    return torch.randn(1, 4, size, size, 4).contiguous(memory_format=torch.channels_last_3d)
+
+
+@pytest.mark.parametrize(
+    ("op", "make", "sizes"),
+    [
+        (lambda x: F.pad(x.mT, (0, 16 - len(x))), lambda size: torch.randn(size, 5), [5, 6, 7, 9, 16]),
+        (lambda x: F.conv3d(x, VOLUME_FILTERS, padding=1), volume, [5, 6, 7, 9, 80]),
+        (lambda x: F.conv_transpose3d(x, VOLUME_FILTERS, padding=1), volume, [5, 6, 7, 9, 80]),
+        (
+            lambda x: F.scaled_dot_product_attention(x[..., :4], x[..., :4], x),
+            lambda size: torch.randn(2, 3, 2, size).transpose(1, 2),
+            [5, 6, 7, 9, 4],
+        ),
+    ],
+    ids=["pad", "conv3d", "conv_transpose3d", "attention"],
+)
+def test_an_op_may_choose_its_memory_order_by_size(op, make, sizes):
+    def function(x):
+        y = op(x * 2)
+        y.reshape(-1).add_(1)
+        return y
+
+    fast = kiln.compile(function)
+    for size in [*sizes, *sizes]:
+        assert_close(fast(x := make(size)), function(x), check_stride=True, rtol=1e-4, atol=1e-4)
+    loaded = kiln.load(saved(fast), weights_only=True)
+    with compiled_calls(loaded, len(sizes)):
+        for size in sizes:
+            assert_close(loaded(x := make(size)), function(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: F.avg_pool3d(x, 3, 1, 1),
+        lambda x: F.conv3d(x, VOLUME_FILTERS, stride=1 + (x.shape[2] == 2), padding="same"),
+    ],
+)
+def test_a_size_that_eager_rejects_is_rejected(op):
+    fast = kiln.compile(lambda x: op(x * 2))
+    with compiled_calls(fast, 5):
+        for depth in (5, 6, 7, 9, 10):
+            fast(torch.randn(1, 4, depth, 5, 5))
+    with pytest.raises(RuntimeError, match=r"smaller than kernel size|strided convolutions"):
+        fast(torch.randn(1, 4, 2, 5, 5))
 
 
 def test_an_effect_that_only_one_size_has_is_kept():

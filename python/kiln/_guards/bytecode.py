@@ -160,7 +160,18 @@ def string_argument(frame: FrameType, offset: int, position: int) -> str | None:
 
     A position of -1 is the last.
     """
-    instructions = _instructions(frame.f_code)
+    name = _load_of_argument(frame.f_code, offset, position)
+    value = None
+    if name and name.opname == "LOAD_CONST":
+        value = name.argval
+    elif name and name.opname in _LOCAL_LOADS:
+        value = frame.f_locals.get(name.argval)
+    return value if isinstance(value, str) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _load_of_argument(code: CodeType, offset: int, position: int) -> dis.Instruction | None:
+    instructions = _instructions(code)
     index = next((index for index, instruction in enumerate(instructions) if instruction.offset == offset), None)
     if index is None or instructions[index].opname != "CALL" or instructions[index].argval <= max(position, 0):
         return None
@@ -168,12 +179,7 @@ def string_argument(frame: FrameType, offset: int, position: int) -> str | None:
     name, *rest = instructions[index - count + position % count : index + 1]
     if any(later.is_jump_target for later in rest) or any(load.opname not in _SINGLE_LOADS for load in rest[:-1]):
         return None
-    value = None
-    if name.opname == "LOAD_CONST":
-        value = name.argval
-    elif name.opname in _LOCAL_LOADS:
-        value = frame.f_locals.get(name.argval)
-    return value if isinstance(value, str) else None
+    return name
 
 
 def assignment_after(frame: FrameType, offset: int) -> tuple[str, int] | None:

@@ -8,7 +8,7 @@ import threading
 import torch
 
 from .. import _C
-from . import monitor
+from . import bytecode, monitor
 
 _EVENTS = [getattr(sys.monitoring.events, name) for name in ("PY_START", "BRANCH", "CALL", "RAISE")]
 
@@ -20,6 +20,14 @@ _collecting = False
 
 class Tracking:
     """Events arrive from its making until `stop`, unless other tools have taken every id."""
+
+    # What these reach depends on their arguments, and not only on the path.
+    accessors = (getattr, hasattr, setattr, delattr, vars, dir)
+
+    @staticmethod
+    def name_given(offset: int) -> str | None:
+        """The name that the calling frame is about to give to an accessor, where that can be seen."""
+        return bytecode.string_argument(sys._getframe(1), offset, 1)
 
     def __init__(self) -> None:
         global _tool, _collecting

@@ -209,6 +209,20 @@ class Reads:
     def has_reached(self, value: object) -> bool:
         return id(value) in self._seen
 
+    def owners(self) -> list[int]:
+        """The `id` of each object that it has reached and that has attributes."""
+        return list(self._owned)
+
+    def has_mutable_memos(self) -> bool:
+        """Whether a memoised function keeps results that can change. It may keep others for other arguments."""
+        for cache, _ in self._caches:
+            held = [one for one in gc.get_referents(cache) if one is not vars(cache)]
+            # One dict is the cache's own table. Any other is a result.
+            tables = [one for one in held if type(one) is dict]
+            if len(tables) > 1 or any(map(_is_mutable_result, (item for one in held for item in _results_in(one)))):
+                return True
+        return False
+
     def finish(self) -> list[tuple[Check, str]]:
         """Every assumption about the state before the run, each with the name of the variable that leads to it."""
         for cache, via in self._caches:
@@ -380,6 +394,18 @@ class Reads:
         """What a memoised function returns is state, though its table of results may grow without harm."""
         for held in gc.get_referents(cache):
             self._push(held.values() if type(held) is dict else [held], via)
+
+
+def _results_in(held: object) -> Iterable[object]:
+    """A cache without a limit keeps a dict of results. One with a limit refers to each, and keeps a dict of links."""
+    return held.values() if type(held) is dict else [held]
+
+
+def _is_mutable_result(value: object) -> bool:
+    if type(value) is tuple or type(value) is frozenset:
+        return any(map(_is_mutable_result, value))
+    is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType)
+    return not (type(value) in _ATOMS or is_code or type(value) is object or type(value).__module__ == "functools")
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
