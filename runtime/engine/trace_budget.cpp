@@ -31,7 +31,7 @@ std::size_t hash_of_sizes(const Call& call) {
 
 void TraceBudget::forgive() {
   account_->forgive();
-  traces_ = 0;
+  traces_ = first_plans_ = 0;
 }
 
 bool TraceBudget::admits(Call& call, const Relatives& relatives) {
@@ -49,8 +49,8 @@ bool TraceBudget::admits(Call& call, const Relatives& relatives) {
   return turned_away_.has_come(hash, 2) && account_->allows(Recurring);
 }
 
-bool TraceBudget::compiles_at_first_sight(const Entry& fresh, bool sizes_vary) const {
-  if (!sizes_vary && traces_ <= kPromisedPlans) return true;
+bool TraceBudget::compiles_at_first_sight(const Entry& fresh, bool sizes_vary) {
+  if (!sizes_vary && first_plans_++ < kPromisedPlans) return true;
   return account_->allows(Guess, std::ssize(fresh.trace.guarded->trace.nodes));
 }
 

@@ -28,7 +28,7 @@ class TraceBudget {
   /// Whether a call that has no entry is worth tracing.
   bool admits(Call& call, const Relatives& relatives);
   /// These say whether a planned entry is worth its plan yet.
-  [[nodiscard]] bool compiles_at_first_sight(const Entry& fresh, bool sizes_vary) const;
+  bool compiles_at_first_sight(const Entry& fresh, bool sizes_vary);
   [[nodiscard]] bool compiles_when_it_recurs(const Entry& stored) const;
 
   /// Whether a run with this signature was given a second chance already. If not, it is noted.
@@ -62,6 +62,7 @@ class TraceBudget {
 
   Account* account_;
   std::atomic<std::int64_t> traces_ = 0;
+  std::atomic<std::int64_t> first_plans_ = 0;
   std::atomic<std::uint64_t> retries_asked_ = 0;
   std::atomic<std::int64_t> excess_misses_ = 0;
   Memory turned_away_;

@@ -141,7 +141,13 @@ void Follower::on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_
   tally_.gain -= kSeeingAnOp;
   if (footprint_ != nullptr) add_to_footprint(op, torch::jit::last(stack, facts.argument_count));
   const bool may_defer = facts.kind == OpFacts::Kind::Computes || facts.kind == OpFacts::Kind::MakesViews;
-  if (!may_defer || is_training_ || !add_to_segment(op, facts, stack, run)) run_at_once(op, facts, stack, run);
+  if (at::Tensor view = facts.is_transpose ? transposed_weight(stack.back().toTensor()) : at::Tensor();
+      view.defined()) {
+    stack.back() = std::move(view);
+    note_made(stack.back());
+  } else if (!may_defer || is_training_ || !add_to_segment(op, facts, stack, run)) {
+    run_at_once(op, facts, stack, run);
+  }
   if (segment_ && std::ranges::binary_search(occasion_->clock_reads, ops_seen_)) {
     const Segment::Lock lock = segment_->lock();
     segment_->close({});

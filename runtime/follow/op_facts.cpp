@@ -52,6 +52,7 @@ OpFacts::Kind kind_of(const c10::FunctionSchema& schema, const OpFacts& facts) {
 OpFacts work_out(const c10::FunctionSchema& schema) {
   const std::string_view name = decompose::table_name(schema.name());
   OpFacts facts{.scalars = scalars_of(name, schema.overload_name()),
+                .is_transpose = schema.name() == "aten::t",
                 .argument_count = schema.arguments().size(),
                 .return_count = schema.returns().size()};
   const Role role = record::role_of(schema);

@@ -28,6 +28,7 @@ struct OpFacts {
   Scalars scalars = Scalars::None;
   /// The sizes of its results may depend on values.
   bool sizes_may_vary = false;
+  bool is_transpose = false;
   std::size_t argument_count = 0;
   std::size_t return_count = 0;
   /// A bit for each argument whose memory or layout it may change.

@@ -2,13 +2,15 @@
 
 #include <ATen/core/Tensor.h>
 #include <kiln/error.h>
-#include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
 
+#include "runtime/follow/deferred.h"
 #include "runtime/plan/tensors.h"
+#include "runtime/record/eligibility.h"
 #include "runtime/record/tripwire.h"
 #include "runtime/support/memory.h"
 
@@ -46,6 +48,21 @@ at::Tensor copy_of(const at::Tensor& tensor) {
   std::ranges::copy(bytes, static_cast<std::byte*>(storage.mutable_data()));
   return runtime::tensor_in(std::move(storage), {static_cast<ir::DType>(tensor.scalar_type()),
                                                  {tensor.sizes().vec(), tensor.strides().vec()}});
+}
+
+at::Tensor transposed_weight(const at::Tensor& weight) {
+  if (c10::GradMode::is_enabled() || c10::InferenceMode::is_enabled() ||
+      c10::AutogradState::get_tls_state().get_view_replay_enabled() || !is_parameter(weight) || weight.is_inference() ||
+      Deferred::of(weight) != nullptr || weight.dim() != 2 || record::active_mode() != nullptr ||
+      record::unusual_external_kind(weight) != nullptr) {
+    return {};
+  }
+  auto view = c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(weight.storage()),
+                                                   weight.key_set(), weight.dtype());
+  view->set_sizes_and_strides(c10::IntArrayRef{weight.size(1), weight.size(0)},
+                              c10::IntArrayRef{weight.stride(1), weight.stride(0)}, weight.storage_offset());
+  return torch::autograd::as_view(weight, at::Tensor(std::move(view)), true, true, nullptr, nullptr,
+                                  torch::autograd::CreationMeta::NO_GRAD_MODE);
 }
 
 void Operands::require_their_memory() const {

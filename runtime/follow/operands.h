@@ -32,6 +32,10 @@ bool is_worth_a_copy(const at::Tensor& exposed);
 /// With the same strides, and without an op.
 at::Tensor copy_of(const at::Tensor& tensor);
 
+/// `weight.t()`, which every `torch::nn::Linear` calls, without the four dispatches that cost more than a small product
+/// does. Undefined unless it is of a plain matrix of parameters under `no_grad`.
+at::Tensor transposed_weight(const at::Tensor& weight);
+
 /// What a segment reads without having computed it.
 struct Operands {
   struct Tensor {
