@@ -6,6 +6,7 @@ Each job runs in a new process. It exits with 1 where kiln's results differ from
 import multiprocessing
 import random
 import time
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -68,8 +69,8 @@ def main(parser: Parser) -> bool:
     heading = "job|calls|eager, s|kiln, s|from cold|warm|time over declared|early loss, s|slow calls|plans|error"
     rows, failed = [heading.split("|")], False
     for name in arguments.jobs or PROGRAMS:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            row, differs = pool.apply(_measure, (name, arguments.threads, arguments.declared))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            row, differs = pool.submit(_measure, name, arguments.threads, arguments.declared).result()
         rows.append(row)
         failed |= differs
     print(table.markdown(rows))

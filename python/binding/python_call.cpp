@@ -36,6 +36,21 @@ void without_gil(c10::function_ref<void()> work) {
   if (error) std::rethrow_exception(error);
 }
 
+/// Guards are thousands of small objects. Making them would set off enough young collections to bring on a full one,
+/// which takes a process with large libraries longer than compiling does.
+class CollectorPause {
+ public:
+  CollectorPause() : was_enabled_(PyGC_Disable() != 0) {}
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+
+ private:
+  bool was_enabled_;
+};
+
 [[maybe_unused]] const support::Unlocker registered_unlocker = support::without_host_lock() =
     [](c10::function_ref<void()> work) { PyGILState_Check() != 0 ? without_gil(work) : work(); };
 
@@ -69,6 +84,7 @@ void PythonCall::run_original() {
 
 void PythonCall::begin_trace(bool revocable) {
   if (dispatcher_->has_put_off_refresh()) throw OutdatedTable();
+  const CollectorPause pause;
   contents_before_ = site_->flattened.contents();
   is_recording_ = true;
   watch_ = py::object();
@@ -93,6 +109,7 @@ void PythonCall::begin_trace(bool revocable) {
 }
 
 runtime::HostFindings PythonCall::end_trace() {
+  const CollectorPause pause;
   Flattener results(&site_->flattened);
   runtime::HostFindings run;
   run.results = results.describe_result(result_, contents_before_);

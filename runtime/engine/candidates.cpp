@@ -19,6 +19,11 @@ bool may_write_as_recorded(const Entry& entry, std::span<const at::Tensor> input
   return record::written_overlaps(inputs, entry.trace.captures, entry.guards.access) == entry.guards.overlaps;
 }
 
+bool may_still_refuse(const Entry& entry) {
+  return entry.usage->reused && entry.falls_back_for(Fallback::Kind::Untraceable) && entry.guards.host &&
+         entry.guards.host->may_hold();
+}
+
 }  // namespace
 
 Candidates::Candidates(Call& call, const Store::Version& version, bool glances) {
@@ -26,10 +31,7 @@ Candidates::Candidates(Call& call, const Store::Version& version, bool glances) 
     if (!entry->matches(call)) continue;
     if (const auto* pause = std::get_if<Pause>(&entry->service)) {
       (entry->usage->fallbacks < pause->calls ? unplanned : past_pause) = entry.get();
-    } else if (glances && entry->usage->reused && entry->falls_back_for(Fallback::Kind::Untraceable) &&
-               entry->guards.host && entry->guards.host->may_hold()) {
-      unplanned = entry.get();
-    } else if (!entry->is_current()) {
+    } else if (!(glances && may_still_refuse(*entry)) && !entry->is_current()) {
       if (!TraceBudget::has_repaid_its_trace(*entry)) outdated.push_back(entry.get());
     } else if (entry->fallback() != nullptr) {
       unplanned = entry.get();

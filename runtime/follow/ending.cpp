@@ -139,7 +139,7 @@ Ending::Sighting Ending::note_sighting(const Operands& operands) {
   // The first runs stay, so that what varied among them is never taken for constant again.
   if (!repeats_sizes && runs_.size() == kMostRuns) runs_.erase(runs_.begin() + kMostRuns / 2);
   if (!repeats_sizes) runs_.push_back(std::move(run));
-  return {++sightings_, repeats_sizes, runs_.size() > 1};
+  return {++sightings_, ++recent_sightings_, repeats_sizes, runs_.size() > 1};
 }
 
 Ending::Proposal Ending::propose(const Operands& operands, const KnownOp& last) const {
@@ -195,6 +195,8 @@ void Ending::replace(const Variant* old, const std::shared_ptr<const Variant>& v
     });
     if (variant) known.variants.push_back(variant);
   });
+  const auto lock = support::brief_lock(this);
+  if (variant) recent_sightings_ = 0;
 }
 
 }  // namespace kiln::follow

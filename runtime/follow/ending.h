@@ -82,6 +82,8 @@ class Ending {
   /// How a segment that ended here without a plan stands to the earlier ones.
   struct Sighting {
     std::int64_t count = 0;
+    /// Of those since it last got a plan.
+    std::int64_t recent_count = 0;
     bool repeats_sizes = false;
     bool has_other_sizes = false;
   };
@@ -105,6 +107,7 @@ class Ending {
   runtime::Published<Knowledge> knowledge_{std::make_shared<const Knowledge>()};
   /// These are guarded by `support::brief_lock` on this object. The runs have different sizes, and had no plan.
   std::int64_t sightings_ = 0;
+  std::int64_t recent_sightings_ = 0;
   std::vector<Run> runs_;
 };
 

@@ -95,7 +95,11 @@ bool SegmentPlanner::is_due(const Ending& ending, const Ending::Sighting& sighti
     return variant->formulas && variant->formulas->explain(segment.operands.extents.integers) &&
            !variant->serves_sizes_of(segment.operands);
   });
-  if (sighting.has_other_sizes && !has_failed_them) return account_->allows(AllSizes, ops);
+  // One call that the formulas miss is often just the last batch of a job.
+  const bool is_lone_miss = sighting.recent_count == 1 &&
+                            std::ranges::any_of(ending.knowledge()->variants,
+                                                [](const auto& variant) { return variant->formulas != nullptr; });
+  if (sighting.has_other_sizes && !has_failed_them && !is_lone_miss) return account_->allows(AllSizes, ops);
   return account_->allows(sighting.repeats_sizes ? Recurring : Guess, ops);
 }
 

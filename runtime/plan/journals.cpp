@@ -1,6 +1,7 @@
 #include "runtime/plan/journals.h"
 
 #include <cstring>
+#include <ranges>
 
 namespace kiln::runtime {
 
@@ -18,13 +19,13 @@ void Journals::add(const lower::ComputeStep& work, std::size_t step, const std::
 
 // Backwards, so that an element that was written several times ends as it was before the first.
 void Journals::take_back(const Frame& frame, std::size_t steps) const noexcept {
-  for (auto kept = kept_.rbegin(); kept != kept_.rend(); ++kept) {
-    if (kept->step >= steps) continue;
-    char* written = frame.data[kept->written.buffer] + kept->written.byte_offset.example();
-    const auto* indices = reinterpret_cast<const std::int64_t*>(frame.data[kept->indices]);
-    const std::int64_t bytes = kept->element_bytes;
-    for (std::int64_t i = kept->entries; i-- > 0;)
-      std::memcpy(written + indices[i] * bytes, frame.data[kept->elements] + i * bytes, bytes);
+  for (const auto& kept : kept_ | std::views::reverse) {
+    if (kept.step >= steps) continue;
+    char* written = frame.data[kept.written.buffer] + kept.written.byte_offset.example();
+    const auto* indices = reinterpret_cast<const std::int64_t*>(frame.data[kept.indices]);
+    const std::int64_t bytes = kept.element_bytes;
+    for (std::int64_t i = kept.entries; i-- > 0;)
+      std::memcpy(written + indices[i] * bytes, frame.data[kept.elements] + i * bytes, bytes);
   }
 }
 
