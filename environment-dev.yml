@@ -7,9 +7,6 @@ dependencies:
   - pytest-xdist
   - torchvision=0.28.0=cpu*
   - timm
-  # Without these versions, py-rattler pairs the newest transformers with a sentence-transformers that cannot import it.
-  - transformers=4.57
-  - sentence-transformers=5.3
   - lightning
   - distributed
   - numba
@@ -25,3 +22,6 @@ dependencies:
       - import-linter
       # conda-forge's build needs an older protobuf than LibTorch does.
       - mlflow-skinny
+      # The versions that pip gives users. conda-forge's are older.
+      - sentence-transformers==6.3.*
+      - transformers==5.27.*
