@@ -54,11 +54,11 @@ Measurements measure(const CallOptions& options, double seconds) {
   Measurements measured;
   const Clock::time_point load_start = Clock::now();
   const serialize::State state = load_to_run(options);
-  runtime::Engine engine(runtime::contents_of(state), /*has_original=*/false);
   measured.load = milliseconds_since(load_start);
 
   const PreparedCall prepared =
       options.inputs.empty() ? call_on_made_up_inputs(state, options) : call_on_files(state, options);
+  runtime::Engine engine(runtime::contents_of(state, prepared.trace->method), /*has_original=*/false);
   const auto call = [&] { prepared(engine); };
   const Clock::time_point call_start = Clock::now();
   call();
@@ -69,7 +69,7 @@ Measurements measure(const CallOptions& options, double seconds) {
   time_calls(call, seconds / 4);
   measured.steps = profiler.steps();
 
-  measured.signature = state.name + runtime::describe(*prepared.trace);
+  measured.signature = state.name + (prepared.trace->method.empty() ? "" : ".") + runtime::describe(*prepared.trace);
   const ir::Trace& trace = prepared.trace->trace;
   for (std::size_t s = 0; s < trace.symbols.size(); ++s) {
     const std::int64_t value = runtime::RangeFit(trace, prepared.inputs).symbols[s];

@@ -55,6 +55,7 @@ json trace_summary(const ir::GuardedTrace& guarded) {
     ranges.push_back({{"name", symbol.name}, {"min", symbol.lowest}, {"max", symbol.highest}});
   }
   return {{"signature", runtime::describe(guarded)},
+          {"method", guarded.method.empty() ? "forward" : guarded.method},
           {"inputs", inputs},
           {"ranges", ranges},
           {"outputs", runtime::leaf_names(guarded.results)},

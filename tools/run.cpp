@@ -53,7 +53,7 @@ void run(const CallOptions& options, const std::vector<std::string>& outputs) {
   refuse_to_overwrite(options, files);
   const serialize::State state = load_to_run(options);
   const PreparedCall call = call_on_files(state, options);
-  runtime::Engine engine(runtime::contents_of(state), /*has_original=*/false);
+  runtime::Engine engine(runtime::contents_of(state, call.trace->method), /*has_original=*/false);
   const runtime::Outcome outcome = call(engine);
 
   const std::vector<std::string> names = runtime::leaf_names(outcome.trace->results);

@@ -65,6 +65,8 @@ struct GuardedTrace {
   Tree results;
   /// Replaying it under autograd gives the original's gradients.
   bool differentiable = false;
+  /// In a saved state, the method that it is a trace of. It is empty for `forward`, and for a callable.
+  std::string method;
   bool operator==(const GuardedTrace&) const = default;
 };
 

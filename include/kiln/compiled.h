@@ -43,6 +43,7 @@ struct Signature {
   bool training = false;
   /// One for each name in the inputs' `dynamic_sizes`.
   std::vector<Range> ranges;
+  std::string method = "forward";
   bool operator==(const Signature&) const = default;
 };
 
@@ -67,6 +68,8 @@ struct DynamicSize {
   std::vector<Dim> dims;
 };
 
+class Compiled;
+
 /// A compiled model. It has the original's parameters, buffers and children, under their own names. Any number of
 /// threads may call it at once, for as long as none changes the model.
 class KILN_API CompiledImpl : public torch::nn::Module {
@@ -86,6 +89,13 @@ class KILN_API CompiledImpl : public torch::nn::Module {
   std::vector<at::Tensor> run(std::initializer_list<at::Tensor> inputs);
   /// By the names that `signatures` lists.
   std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
+
+  /// Runs "forward" or another saved method, by the names of the inputs and outputs that `signatures` lists.
+  std::map<std::string, at::Tensor> call(const std::string& method, const std::map<std::string, at::Tensor>& inputs);
+
+  /// A model that shares this one's weights and plans, and has its own copy of each tensor that a call writes to. It
+  /// runs from the traces that a save would write. No call of this one may be running meanwhile.
+  [[nodiscard]] Compiled session() const;
 
   /// Traces and compiles for such inputs under `no_grad`, and packs the weights. Writes to the inputs and the buffers
   /// are taken back, as are random draws. What the model does only once stays, and so does an assignment to a C++

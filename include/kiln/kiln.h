@@ -3,6 +3,7 @@
 #include <kiln/compiled.h>
 #include <kiln/error.h>
 #include <kiln/export.h>
+#include <kiln/generator.h>
 #include <kiln/options.h>
 #include <kiln/original.h>
 #include <kiln/profile.h>

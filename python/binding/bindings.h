@@ -18,6 +18,8 @@ void bind_state(py::module_& module);
 std::vector<serialize::TableEntry> table_from(const py::list& rows);
 /// Stored traces as Python objects, for recording their calls again once their guards no longer hold.
 void bind_traces(py::module_& module);
+/// A file's generation settings, the decoder that runs its traces, and the decoder's filter for top-p sampling.
+void bind_generation(py::module_& module);
 void bind_profile(py::module_& module);
 /// The methods that take an example call: those that declare ranges of sizes, and those that warm up.
 void bind_examples(py::class_<Dispatcher>& dispatcher);

@@ -39,10 +39,17 @@ py::dict replacements_between(const runtime::Weights& before, const runtime::Wei
   return replacements;
 }
 
+py::object result_of(runtime::Outcome&& outcome, const PythonCall& call, const CallSite& site) {
+  if (!outcome.trace) return call.result();
+  const auto* guard = static_cast<const StateGuard*>(outcome.guard.get());
+  return rebuild(outcome.trace->results, std::move(outcome.outputs), site.flattened,
+                 guard != nullptr ? py::handle(guard->own_results()) : py::handle());
+}
+
 }  // namespace
 
-Dispatcher::Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks)
-    : engine_(runtime::contents_of(state), has_original, make_guard(loaded_checks)) {
+Dispatcher::Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks, const runtime::Commons& commons)
+    : engine_(runtime::contents_of(state), has_original, commons, make_guard(loaded_checks)) {
   if (!has_original) stored_floats_ = varying_floats_of(engine_.traces());
   floats_.note_declared(engine_.traces());
 }
@@ -68,6 +75,12 @@ py::object Dispatcher::call(py::handle host, py::handle module, py::handle args,
 py::object Dispatcher::call_as_bound(py::handle host, py::handle module, py::handle args, py::handle kwargs) {
   const std::shared_ptr<const Binding> binding = binding_;
   if (binding->hooked && !module.is_none()) return host.attr("run_with_hooks")(module, args, kwargs);
+  if (has_adapter && !record::Interception::is_recording() && !torch_function_mode_is_active()) {
+    // The adapter's plans serve the call better than another wrapper's would.
+    const record::Interception::Pause unfollowed;
+    py::object result = host.attr("adapt")(args, kwargs);
+    if (result.ptr() != Py_NotImplemented) return result;
+  }
 
   CallSite site{host, args, kwargs};
   site.describe(binding->parameters);
@@ -88,6 +101,18 @@ py::object Dispatcher::call_as_bound(py::handle host, py::handle module, py::han
   return serve_with_varying(site, *binding, varying);
 }
 
+py::object Dispatcher::call_compiled(const py::tuple& args, const py::dict& kwargs) {
+  const py::object host = py::cast(this);
+  refresh(host);
+  const std::shared_ptr<const Binding> binding = binding_;
+  CallSite site{host, args, kwargs};
+  site.describe(binding->parameters);
+  if (!site.flattened.unlisted.empty()) return py::none();
+  PythonCall call(*this, site, binding->training);
+  std::optional<runtime::Outcome> outcome = engine_.call_compiled(call);
+  return outcome ? result_of(std::move(*outcome), call, site) : py::none();
+}
+
 py::object Dispatcher::serve(CallSite& site, const Binding& binding, const ArgumentNames& varying) {
   site.flattened.vary(varying);
   PythonCall call(*this, site, binding.training);
@@ -99,10 +124,7 @@ py::object Dispatcher::serve(CallSite& site, const Binding& binding, const Argum
   } else if (outcome.trace || (call.was_recorded() && !call.inputs().empty())) {
     floats_.note_compiled(*site.tree);
   }
-  if (!outcome.trace) return call.result();
-  const auto* guard = static_cast<const StateGuard*>(outcome.guard.get());
-  return rebuild(outcome.trace->results, std::move(outcome.outputs), site.flattened,
-                 guard != nullptr ? py::handle(guard->own_results()) : py::handle());
+  return result_of(std::move(outcome), call, site);
 }
 
 py::object Dispatcher::serve_with_varying(CallSite& site, const Binding& binding, const ArgumentNames& varying) {
@@ -165,7 +187,7 @@ py::object Dispatcher::follow_unlisted(const CallSite& site, const std::string& 
   return result;
 }
 
-py::object Dispatcher::follow_method(const std::string& name, const py::object& method, const py::tuple& args,
+py::object Dispatcher::follow(const std::string& reason, const py::object& code, const py::tuple& args,
                                      const py::dict& kwargs) {
   support::leave_parents_pool();
   std::vector<at::Tensor> inputs;
@@ -175,8 +197,8 @@ py::object Dispatcher::follow_method(const std::string& name, const py::object& 
   for (const py::handle value : args) note_input(value);
   for (const auto item : kwargs) note_input(item.second);
   py::object result;
-  const auto run = [&] { result = method(*args, **kwargs); };
-  engine_.follow_code(run, inputs, "its method " + name + " runs ops outside forward", paces_[name]);
+  const auto run = [&] { result = code(*args, **kwargs); };
+  engine_.follow_code(run, inputs, reason, paces_[reason]);
   return result;
 }
 

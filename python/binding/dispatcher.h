@@ -19,13 +19,15 @@ struct CallSite;
 class Dispatcher {
  public:
   /// `loaded_checks` say for how long the traces in `state` are worth saving again, where there is an original.
-  Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks);
+  Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks,
+             const runtime::Commons& commons);
 
   /// `module` is the wrapper, where this is its `__call__` and so must run its hooks, and otherwise None.
   py::object call(py::handle host, py::handle module, py::handle args, py::handle kwargs);
-  /// Calls a method of the wrapper other than `forward`.
-  py::object follow_method(const std::string& name, const py::object& method, const py::tuple& args,
-                           const py::dict& kwargs);
+  /// As the engine's. It gives None where no plan serves the call.
+  py::object call_compiled(const py::tuple& args, const py::dict& kwargs);
+  /// Follows code of the model's that no trace is made of, such as another method. `reason` is a clause for the report.
+  py::object follow(const std::string& reason, const py::object& code, const py::tuple& args, const py::dict& kwargs);
   /// Hands `use` a call on these arguments that the user has not made.
   void with_example(const py::tuple& args, const py::dict& kwargs, c10::function_ref<void(runtime::Call&)> use);
   serialize::State snapshot();
@@ -51,6 +53,9 @@ class Dispatcher {
 
   /// A run at new sizes has left the paths that are known, so the next one is watched in full.
   bool has_met_new_path = false;
+
+  /// Each call is first offered to the host's `adapt`, which gives `NotImplemented` for those that it leaves.
+  bool has_adapter = false;
 
   runtime::Engine& engine() { return engine_; }
 
@@ -80,7 +85,7 @@ class Dispatcher {
   std::vector<std::weak_ptr<StateGuard>> trace_guards_;
   /// A call keeps the one that it began with.
   std::shared_ptr<const Binding> binding_;
-  /// For what is followed without a signature, by the method's name.
+  /// For what is followed without a signature, by the reason.
   std::map<std::string, follow::Pace> paces_;
   /// The last call ran the original because it cannot be traced, and was not recorded.
   bool keeps_falling_back_ = false;

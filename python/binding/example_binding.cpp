@@ -45,6 +45,14 @@ void record_example(Dispatcher& host, const py::tuple& args, const py::dict& kwa
   host.with_example(args, kwargs, [&](Call& call) { host.engine().record_example(call); });
 }
 
+std::string rehearse(Dispatcher& host, const py::tuple& args, const py::dict& kwargs) {
+  std::string clause;
+  const auto once = [&] { host.with_example(args, kwargs, [&](Call& call) { clause = host.engine().rehearse(call); }); };
+  once();
+  if (host.has_met_new_path) once();
+  return clause;
+}
+
 void warm_up(Dispatcher& host, const py::tuple& args, const py::dict& kwargs, bool made_up) {
   const runtime::Example example = made_up ? runtime::Example::MadeUp : runtime::Example::Given;
   host.with_example(args, kwargs, [&](Call& call) { host.engine().warm_up(call, example); });
@@ -58,6 +66,7 @@ void bind_examples(py::class_<Dispatcher>& dispatcher) {
       .def("difference", &difference)
       .def("declare", &declare)
       .def("record_example", &record_example)
+      .def("rehearse", &rehearse)
       .def("warm_up", &warm_up, py::arg("args"), py::arg("kwargs"), py::kw_only(), py::arg("made_up"));
 }
 

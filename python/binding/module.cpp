@@ -74,12 +74,16 @@ void bind_report(py::module_& module) {
 }
 
 void bind_dispatcher(py::module_& module) {
+  py::class_<runtime::Commons>(module, "Commons").def(py::init()).def("for_session", &runtime::Commons::for_session);
   py::class_<Dispatcher> dispatcher(module, "Dispatcher", py::custom_type_setup(make_collectable));
   bind_examples(dispatcher);
-  dispatcher.def(py::init<const serialize::State&, bool, const py::list&>())
+  dispatcher.def(py::init<const serialize::State&, bool, const py::list&, const runtime::Commons&>())
       .def("bind", &Dispatcher::bind)
       .def("snapshot", &Dispatcher::snapshot)
-      .def("follow_method", &Dispatcher::follow_method)
+      .def_readwrite("has_adapter", &Dispatcher::has_adapter)
+      .def("commons", [](Dispatcher& self) { return self.engine().commons(); })
+      .def("call_compiled", &Dispatcher::call_compiled)
+      .def("follow", &Dispatcher::follow)
       .def("reason_for_no_trace", [](Dispatcher& self) { return self.engine().reason_for_no_trace(); })
       .def("report", [](Dispatcher& self) { return self.engine().report(); })
       .def("reset", [](Dispatcher& self) { self.engine().reset(); })
@@ -101,6 +105,7 @@ PYBIND11_MODULE(_C, module) {
   bind_ir(module);
   bind_state(module);
   bind_traces(module);
+  bind_generation(module);
   bind_report(module);
   bind_profile(module);
   bind_dispatcher(module);

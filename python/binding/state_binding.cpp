@@ -9,6 +9,7 @@
 #include "python/binding/bindings.h"
 #include "python/binding/file_stream.h"
 #include "runtime/api/saved_state.h"
+#include "runtime/api/sessions.h"
 #include "serialize/allowlist.h"
 #include "serialize/appendix.h"
 #include "serialize/contents.h"
@@ -118,6 +119,15 @@ py::list table_rows(const State& state) {
   return rows;
 }
 
+/// As if the method were the whole model.
+State of_method(const State& state, const std::string& method) {
+  State own{state.options, state.name + "." + method, state.training, state.tensors};
+  for (const auto& guarded : state.traces) {
+    if (guarded->method == method) runtime::adopt_trace(own, state, *guarded, "");
+  }
+  return own;
+}
+
 py::object original_of(const State& state) {
   const auto [pickle, appendix] = serialize::split_original(state.original);
   const py::list tensors = state.original ? wrap_all(state.original->tensors) : py::list();
@@ -164,6 +174,10 @@ void bind_state(py::module_& module) {
       .def_readonly("training", &State::training)
       .def_property("rows", &table_rows, [](State& state, const py::list& rows) { state.tensors = table_from(rows); })
       .def_property("original", &original_of, &set_original)
+      .def_readwrite("methods", &State::methods)
+      .def_readwrite("generation", &State::generation)
+      .def("of_method", &of_method)
+      .def("separate_written_tensors", &runtime::separate_written_tensors)
       .def("drop_traces", [](State& state) { state.traces.clear(); })
       .def("warnings", &runtime::save_warnings)
       .def("to_dict", &state_to_dict)

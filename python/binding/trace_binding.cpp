@@ -104,20 +104,9 @@ bool serves_same_calls(const StoredTrace& first, const StoredTrace& second) {
          !ir::part_at_value_guard(first.guarded->trace, second.guarded->trace);
 }
 
-/// Adds one of `other`'s traces to `state`, with rows for the tensors that only it reads.
-void adopt_trace(serialize::State& state, const serialize::State& other, const StoredTrace& stored) {
-  using serialize::TableEntry;
-  auto guarded = std::make_shared<ir::GuardedTrace>(*stored.guarded);
-  for (ir::Capture& capture : guarded->trace.captures) {
-    const TableEntry& wanted = other.tensors.at(capture.tensor);
-    const auto holds_it = [&](const TableEntry& row) { return row.tensor.is_same(wanted.tensor); };
-    capture.tensor = static_cast<ir::TensorId>(std::ranges::find_if(state.tensors, holds_it) - state.tensors.begin());
-    if (std::cmp_less(capture.tensor, state.tensors.size())) continue;
-    std::string name = "constant" + std::to_string(capture.tensor);
-    while (std::ranges::count(state.tensors, name, &TableEntry::name) > 0) name.insert(0, "_");
-    state.tensors.push_back({TableEntry::Kind::Constant, std::move(name), wanted.tensor});
-  }
-  state.traces.push_back(std::move(guarded));
+void adopt_trace(serialize::State& state, const serialize::State& other, const StoredTrace& stored,
+                 const std::string& method) {
+  runtime::adopt_trace(state, other, *stored.guarded, method);
 }
 
 }  // namespace
@@ -149,7 +138,7 @@ void bind_traces(py::module_& module) {
       .def("__str__", [](const StoredTrace& stored) { return runtime::describe(*stored.guarded); });
   module.def("traces_of", [](const serialize::State& state) { return stored_traces(state.traces); });
   module.def("traces_of", [](Dispatcher& dispatcher) { return stored_traces(dispatcher.engine().traces()); });
-  module.def("adopt_trace", &adopt_trace);
+  module.def("adopt_trace", &adopt_trace, py::arg("state"), py::arg("other"), py::arg("trace"), py::arg("method") = "");
   module.def("drop_trace",
              [](serialize::State& state, const StoredTrace& stored) { std::erase(state.traces, stored.guarded); });
   module.def("outputs_of", &Flattener::outputs_of);

@@ -5,6 +5,7 @@ from ._api import compile, original, reset
 from ._build import VERSION as __version__
 from ._C import Profile, allow_op
 from ._errors import Error, FallbackWarning, FormatError, InputMismatch, NotTraceable, SaveWarning
+from ._files.copying import session
 from ._files.loading import _rebuild, load  # noqa: F401  Pickles name `kiln._rebuild`.
 from ._files.saving import save
 from ._profile import profile
@@ -29,5 +30,6 @@ __all__ = [
     "profile",
     "reset",
     "save",
+    "session",
     "warm_up",
 ]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
@@ -12,6 +12,7 @@ from ._errors import Error
 from ._wrapper.base import Wrapper, host_of
 from ._wrapper.host import Host, is_training
 from ._wrapper.making import wrap
+from ._wrapper.methods import check_methods
 from ._wrapper.options import OPTION_NAMES, set_options
 
 _NO_TARGET: Any = object()
@@ -20,7 +21,7 @@ _EQUIVALENTS = {
     "dynamic": "give example_inputs and dynamic_shapes, or leave it out, and each new shape is traced",
     "mode": "kiln always runs its fastest kernels; the nearest option is frozen_weights=True",
     "backend": "kiln has one backend, its own",
-    "options": f"kiln has example_inputs, dynamic_shapes, {', '.join(OPTION_NAMES)}",
+    "options": f"kiln has example_inputs, dynamic_shapes, methods, {', '.join(OPTION_NAMES)}",
     "disable": "call kiln.original(fast) to run the model without kiln",
 }
 
@@ -28,6 +29,7 @@ _EQUIVALENTS = {
 class _Options(TypedDict, total=False):
     example_inputs: tuple[Any, ...] | Mapping[str, Any] | None
     dynamic_shapes: Any
+    methods: Iterable[str]
     frozen_weights: bool
     strict: bool
     threads: int
@@ -47,6 +49,7 @@ def compile(
     *,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    methods: Iterable[str] = (),
     frozen_weights: bool = False,
     strict: bool = False,
     threads: int = 0,
@@ -65,6 +68,7 @@ def compile(
         example_inputs: A tuple of arguments, or a dict of keyword arguments. Their inference trace is recorded at
             once, so that a wrapper which is saved before any call runs without its class.
         dynamic_shapes: Ranges for the sizes of `example_inputs`, in `torch.export`'s form. One trace serves them all.
+        methods: The names of a module's other methods that are each to be traced whole, and saved.
         frozen_weights: Promises that weights which kiln cannot watch, as in shared memory, do not change.
         strict: Raises `NotTraceable` where a call would otherwise fall back to the original.
         threads: The most threads that one call uses; 0 follows `torch.get_num_threads()`.
@@ -79,11 +83,11 @@ def compile(
         raise Error("kiln.compile: dynamic_shapes needs example_inputs, whose sizes it leaves open")
     values = (frozen_weights, strict, threads, max_plans, winograd, compile_on_call)
     options = set_options(_C.Options(), dict(zip(OPTION_NAMES, values, strict=True)), "compile")
-    if target is _NO_TARGET:
-        return functools.partial(
-            _compile, options=options, example_inputs=example_inputs, dynamic_shapes=dynamic_shapes
-        )
-    return _compile(target, options, example_inputs, dynamic_shapes)
+    names = [name for name in dict.fromkeys([methods] if isinstance(methods, str) else methods) if name != "forward"]
+    decorator = functools.partial(
+        _compile, options=options, example_inputs=example_inputs, dynamic_shapes=dynamic_shapes, methods=names
+    )
+    return decorator if target is _NO_TARGET else decorator(target)
 
 
 def original(fast: Any) -> Any:
@@ -94,14 +98,19 @@ def original(fast: Any) -> Any:
 def reset(fast: Any) -> None:
     """Forgets the plans, and the traces too where there is an original. It is for changes that no guard can see."""
     host = host_of(fast, "reset")
-    host.reset()
-    host.earlier_traces.clear()
-    host.last_run.calls_that_rebuilt.clear()
+    for one in (host, *host.methods.values()):
+        one.reset()
+        one.earlier_traces.clear()
+        one.last_run.calls_that_rebuilt.clear()
+        one.last_run.calls_with_state.clear()
+    host.adapter = None
     if host.declared is not None:
         _declare(host, *host.declared)
 
 
-def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shapes: Any) -> Wrapper:
+def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shapes: Any, methods: list[str]) -> Wrapper:
+    if methods:
+        check_methods(target._kiln_original if isinstance(target, Wrapper) else target, methods)
     if isinstance(target, torch.export.ExportedProgram):
         from ._sizes.programs import compile_program
 
@@ -116,7 +125,7 @@ def _compile(target: Any, options: _C.Options, example_inputs: Any, dynamic_shap
         if dynamic_shapes is not None:
             raise Error("kiln.compile: dynamic_shapes needs the original, and this model runs from its traces")
         return target
-    wrapper = wrap(target._kiln_original if isinstance(target, Wrapper) else target, options)
+    wrapper = wrap(target._kiln_original if isinstance(target, Wrapper) else target, options, methods)
     host = wrapper._kiln
     if dynamic_shapes is not None:
         host.declared = (*_as_call(example_inputs), dynamic_shapes)

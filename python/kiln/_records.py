@@ -81,6 +81,11 @@ def _is_batch(cls: type) -> bool:
     return issubclass(cls, UserDict) and cls.__name__ in ("BatchEncoding", "BatchFeature")
 
 
+def _is_cache(cls: type) -> bool:
+    """One of transformers' caches, or a layer of one. All that it holds is in its attributes."""
+    return any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)
+
+
 def _has_users_attributes(batch: object) -> bool:
     return any(name not in ("data", "skip_tensor_conversion") and not name.startswith("_") for name in vars(batch))
 
@@ -94,6 +99,8 @@ def split(value: Any) -> Parts | None:
         return Parts(TreeKind.CONSTANT, _name_of(cls), ["..."])
     if issubclass(cls, enum.Enum):
         return Parts(TreeKind.CONSTANT, _name_of(cls), [value.name]) if value.name in cls.__members__ else None
+    if issubclass(cls, type) and _is_cache(value):
+        return Parts(TreeKind.CONSTANT, "builtins:type", [_name_of(value)])
     if cls is torch.Size:
         return Parts(TreeKind.TUPLE, _name_of(cls), (), tuple(value))
     if cls is slice:
@@ -105,14 +112,14 @@ def split(value: Any) -> Parts | None:
     if _is_model_output(cls):
         in_step = all(item is dict.get(value, name) for name, item in vars(value).items())
         return _mutable(TreeKind.RECORD, cls, dict(value.items())) if in_step else None
-    if _is_plain_dataclass(cls):
+    if _is_made_of_attributes(cls):
         return _mutable(TreeKind.RECORD, cls, held_by(value))
     return None
 
 
-def _is_plain_dataclass(cls: type) -> bool:
+def _is_made_of_attributes(cls: type) -> bool:
     holds_more = issubclass(cls, dict | list | tuple | set | torch.nn.Module | torch.Tensor)
-    return (dataclasses.is_dataclass(cls) and not holds_more) or cls is types.SimpleNamespace
+    return ((dataclasses.is_dataclass(cls) or _is_cache(cls)) and not holds_more) or cls is types.SimpleNamespace
 
 
 def _mutable(kind: int, cls: type, items: dict[Any, Any]) -> Parts:
@@ -169,7 +176,7 @@ def join(kind: int, name: str, keys: list[Any], children: list[Any]) -> Any:
         return tuple.__new__(cls, children) if hasattr(cls, "_make") else cls(children)
     if cls is not None and (cls is OrderedDict or _is_batch(cls)):
         return cls(dict(zip(keys, children, strict=True)))
-    if cls is not None and (_is_model_output(cls) or _is_plain_dataclass(cls)):
+    if cls is not None and (_is_model_output(cls) or _is_made_of_attributes(cls)):
         blank = (OrderedDict if _is_model_output(cls) else cls if cls is types.SimpleNamespace else object).__new__(cls)
         return refill(blank, keys, children)
     return (Record if kind == TreeKind.RECORD else dict)(zip(keys, children, strict=True))
@@ -178,6 +185,9 @@ def join(kind: int, name: str, keys: list[Any], children: list[Any]) -> Any:
 def _join_constant(name: str, cls: Any, value: Any) -> Any:
     if name == "builtins:ellipsis":
         return Ellipsis
+    if name == "builtins:type":
+        named = _class_named(value) if isinstance(value, str) else None
+        return named if named is not None and _is_cache(named) else value
     if cls is torch.device:
         return torch.device(value)
     if cls in _TORCH_CONSTANTS:

@@ -39,5 +39,9 @@ class Report:
 
 def explain(fast: Any) -> Report:
     """Tells how the calls of a wrapper have been served, and why any of them were followed or fell back."""
-    report = host_of(fast, "explain").report()
+    host = host_of(fast, "explain")
+    report = host.report()
+    for name, method in host.methods.items():
+        if name.isidentifier():
+            report.signatures += [name + signature for signature in method.report().signatures]
     return Report(**{field.name: getattr(report, field.name) for field in dataclasses.fields(Report)})

@@ -7,6 +7,7 @@ import torch
 
 from . import _C
 from ._wrapper.base import host_of
+from ._wrapper.host import Host
 
 
 @torch.no_grad()
@@ -20,6 +21,11 @@ def warm_up(fast: Any, /, *args: Any, **kwargs: Any) -> None:
     if args or kwargs:
         host.warm_up(args, kwargs, made_up=False)
         return
+    for one in (host, *host.methods.values()):
+        _warm_up_stored(one)
+
+
+def _warm_up_stored(host: Host) -> None:
     stored = [trace for trace in _C.traces_of(host) if trace.modes == host.modes()]
     for args, kwargs in (call for trace in stored for call in trace.made_up_calls(host.parameters())):
         # The model may reject made-up values, as it may an index of 1 or a singular matrix.

@@ -30,6 +30,7 @@ Signature public_signature(const ir::GuardedTrace& guarded) {
   }
   for (const ir::Symbol& symbol : trace.symbols)
     signature.ranges.push_back({symbol.name, symbol.lowest, symbol.highest});
+  if (!guarded.method.empty()) signature.method = guarded.method;
   return signature;
 }
 
@@ -66,6 +67,13 @@ std::vector<at::Tensor> CompiledImpl::run(const std::map<std::string, at::Tensor
   return wrapper_->run(inputs);
 }
 
+std::map<std::string, at::Tensor> CompiledImpl::call(const std::string& method,
+                                                     const std::map<std::string, at::Tensor>& inputs) {
+  return wrapper_->call(method, inputs);
+}
+
+Compiled CompiledImpl::session() const { return {std::make_shared<CompiledImpl>(wrapper_->session())}; }
+
 void CompiledImpl::warm_up(const std::vector<at::Tensor>& inputs) { wrapper_->warm_up(inputs); }
 
 void CompiledImpl::warm_up() { wrapper_->warm_up_stored(); }
@@ -81,7 +89,7 @@ void CompiledImpl::declare_dynamic_sizes(const std::vector<at::Tensor>& example,
 
 std::vector<Signature> CompiledImpl::signatures() const {
   std::vector<Signature> signatures;
-  for (const auto& guarded : wrapper_->engine().traces()) {
+  for (const auto& guarded : wrapper_->traces()) {
     Signature signature = public_signature(*guarded);
     if (std::ranges::find(signatures, signature) == signatures.end()) signatures.push_back(std::move(signature));
   }

@@ -73,13 +73,13 @@ std::shared_ptr<torch::nn::Module> original(const Compiled& model) {
   return wrapper.engine().has_original() ? wrapper.members() : nullptr;
 }
 
-Report explain(const Compiled& model) { return Wrapper::of(*model).engine().report(); }
+Report explain(const Compiled& model) { return Wrapper::of(*model).report(); }
 
 Profile profile(Compiled model, const std::vector<at::Tensor>& inputs) {
   return runtime::profile_calls([&] { model->run(inputs); });
 }
 
-void reset(const Compiled& model) { Wrapper::of(*model).engine().reset(); }
+void reset(const Compiled& model) { Wrapper::of(*model).reset(); }
 
 void allow_op(std::string op) { serialize::allow_op(std::move(op)); }
 

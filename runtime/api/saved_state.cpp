@@ -53,6 +53,7 @@ bool is_for_inference(const TracePtr& guarded) {
 
 /// Whether `other` serves the same call and goes another way than `guarded` at one of its value guards, or has none.
 bool is_other_side(const ir::GuardedTrace& guarded, const ir::GuardedTrace& other) {
+  if (guarded.method != other.method) return false;
   if (is_proven(other.trace) && std::ranges::none_of(other.trace.nodes, ir::is_value_guard)) {
     return is_same_kind(guarded.signature, other.signature) && takes_shapes(other, example_shapes(guarded.signature));
   }
@@ -70,14 +71,15 @@ Weights weights_of(const std::vector<TableEntry>& table) {
   return weights;
 }
 
-Engine::Contents contents_of(const serialize::State& state) {
-  Engine::Contents contents{state.options, state.name, weights_of(state.tensors)};
+Engine::Contents contents_of(const serialize::State& state, const std::string& method) {
+  Engine::Contents contents{state.options, method.empty() ? state.name : state.name + "." + method, weights_of(state.tensors)};
   std::vector<std::int32_t> rows;
   rows.reserve(state.tensors.size());
   for (std::int32_t next = 0; const TableEntry& row : state.tensors) {
     rows.push_back(row.kind == TableEntry::Kind::Constant ? BoundTrace::kConstant : next++);
   }
   for (const TracePtr& guarded : state.traces) {
+    if (guarded->method != method) continue;
     BoundTrace& bound = contents.traces.emplace_back(guarded);
     for (const ir::Capture& capture : guarded->trace.captures) {
       bound.add_capture(state.tensors[capture.tensor].tensor, rows[capture.tensor]);
@@ -105,6 +107,22 @@ serialize::State state_of(const Engine& engine, std::vector<bool> training) {
   return state;
 }
 
+void adopt_trace(serialize::State& state, const serialize::State& other, const ir::GuardedTrace& trace,
+                 const std::string& method) {
+  auto guarded = std::make_shared<ir::GuardedTrace>(trace);
+  guarded->method = method;
+  for (ir::Capture& capture : guarded->trace.captures) {
+    const TableEntry& wanted = other.tensors.at(capture.tensor);
+    const auto holds_it = [&](const TableEntry& row) { return row.tensor.is_same(wanted.tensor); };
+    capture.tensor = static_cast<ir::TensorId>(std::ranges::find_if(state.tensors, holds_it) - state.tensors.begin());
+    if (std::cmp_less(capture.tensor, state.tensors.size())) continue;
+    std::string name = "constant" + std::to_string(capture.tensor);
+    while (std::ranges::count(state.tensors, name, &TableEntry::name) > 0) name.insert(0, "_");
+    state.tensors.push_back({TableEntry::Kind::Constant, std::move(name), wanted.tensor});
+  }
+  state.traces.push_back(std::move(guarded));
+}
+
 std::vector<std::string> save_warnings(const serialize::State& state, const std::string& reason_for_no_trace) {
   std::vector<std::string> warnings;
   if (std::ranges::none_of(state.traces, is_for_inference) && !reason_for_no_trace.empty()) {
@@ -118,7 +136,8 @@ std::vector<std::string> save_warnings(const serialize::State& state, const std:
   }
   for (const TracePtr& guarded : state.traces) {
     const auto guard = std::ranges::find_if(guarded->trace.nodes, ir::is_value_guard);
-    if (guard == guarded->trace.nodes.end() ||
+    // A generator gives its traces only the masks that they were recorded with.
+    if (guard == guarded->trace.nodes.end() || guarded->method.starts_with("generate.") ||
         std::ranges::any_of(state.traces, [&](const TracePtr& other) { return is_other_side(*guarded, *other); })) {
       continue;
     }
@@ -127,6 +146,11 @@ std::vector<std::string> save_warnings(const serialize::State& state, const std:
                        ". Without its original, a call that goes the other way raises InputMismatch. Make such a call "
                        "before saving.");
     break;
+  }
+  for (const std::string& method : state.methods) {
+    if (std::ranges::any_of(state.traces, [&](const TracePtr& guarded) { return guarded->method == method; })) continue;
+    warnings.push_back("The saved " + state.name + " holds no trace of its method " + method +
+                       ", which will not run without the original. Call it once before saving.");
   }
   for (const std::string& op : serialize::ops_off_default_allowlist(state)) {
     warnings.push_back("The saved " + state.name + " calls " + op +

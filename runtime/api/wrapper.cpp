@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "runtime/api/sessions.h"
 #include "runtime/api/tensor_call.h"
+#include "runtime/sizes/describe.h"
 #include "runtime/sizes/examples.h"
 #include "runtime/sizes/ranges.h"
 #include "runtime/support/fork_safety.h"
@@ -49,18 +51,20 @@ std::shared_ptr<torch::nn::Module> try_clone(const torch::nn::Module& module,
 
 }  // namespace
 
-Wrapper::Wrapper(const serialize::State& state, std::optional<detail::Original> original)
+Wrapper::Wrapper(const serialize::State& state, std::optional<detail::Original> original, const Commons& commons)
     : original_(std::move(original)),
       members_(original_ ? original_->module : skeleton_of(state.tensors)),
       tree_(std::make_shared<const ModuleTree>(original_ ? members_ : nullptr)),
       loaded_modes_(state.training),
-      forms_(original_ ? Forms() : Forms(state.traces)),
       python_original_(original_ ? std::nullopt : state.original),
-      engine_(contents_of(state), original_.has_value()) {
+      engine_(contents_of(state), original_.has_value(), commons) {
   if (original_) {
     engine_.bind(weights_of(tree_.load()->table()));
   } else {
     members_->train(!loaded_modes_.empty() && loaded_modes_.front());
+    forms_ = Forms(engine_.traces());
+    for (const std::string& name : state.methods) methods_.try_emplace(name, state, name, commons);
+    generation_ = state.generation;
   }
 }
 
@@ -107,6 +111,34 @@ std::vector<at::Tensor> Wrapper::run_as(std::span<const at::Tensor> inputs, cons
   return call.outputs_of(engine_.call(call));
 }
 
+Wrapper::Method& Wrapper::method_named(const std::string& name) {
+  if (const auto found = methods_.find(name); found != methods_.end()) return found->second;
+  std::string names = "forward";
+  for (const auto& [known, method] : methods_) names += ", " + known;
+  throw InputMismatch(engine_.report().name + " has no method " + name + ". It has " + names +
+                      ". Python's kiln.compile takes others as methods=.");
+}
+
+std::map<std::string, at::Tensor> Wrapper::call(const std::string& method,
+                                                const std::map<std::string, at::Tensor>& inputs) {
+  Method* other = method == "forward" ? nullptr : &method_named(method);
+  Engine& engine = other != nullptr ? other->engine : engine_;
+  std::vector<at::Tensor> ordered;
+  const ir::Tree* form = (other != nullptr ? other->forms : forms_).for_names(inputs, loaded_modes_, ordered);
+  TensorCall call(ordered, loaded_modes_, nullptr, form, engine.options());
+  const Outcome outcome = engine.call(call);
+  const std::vector<std::string> names = leaf_names(outcome.trace->results);
+  std::map<std::string, at::Tensor> results;
+  for (std::size_t i = 0; i < names.size(); ++i) results.emplace(names[i], outcome.outputs[i]);
+  return results;
+}
+
+std::vector<at::Tensor> Wrapper::run_method(const std::string& name, std::span<const at::Tensor> inputs) {
+  Method& method = method_named(name);
+  TensorCall call(inputs, loaded_modes_, nullptr, method.forms.for_positions(inputs, loaded_modes_), engine_.options());
+  return call.outputs_of(method.engine.call(call));
+}
+
 void Wrapper::warm_up(std::span<const at::Tensor> inputs) {
   warm_up_as(inputs, forms_.for_positions(inputs, loaded_modes_), Example::Given);
 }
@@ -143,6 +175,17 @@ void Wrapper::warm_up_stored() {
     warm_up_on_examples(*guarded, [&](const std::vector<at::Tensor>& inputs) {
       warm_up_as(inputs, original_ ? nullptr : &guarded->signature.arguments, Example::MadeUp);
     });
+  }
+  const c10::AutoGradMode no_grad(false);
+  for (auto& named : methods_) {
+    Engine& engine = named.second.engine;
+    for (const auto& guarded : engine.traces()) {
+      if (guarded->signature.training != loaded_modes_) continue;
+      warm_up_on_examples(*guarded, [&](const std::vector<at::Tensor>& inputs) {
+        TensorCall call(inputs, loaded_modes_, nullptr, &guarded->signature.arguments, engine.options());
+        engine.warm_up(call, Example::MadeUp);
+      });
+    }
   }
 }
 
@@ -216,6 +259,12 @@ serialize::State Wrapper::snapshot() {
   const auto tree = synchronise();
   serialize::State state = state_of(engine_, modes(*tree));
   state.original = python_original_;
+  state.generation = generation_;
+  for (const auto& [name, method] : methods_) {
+    state.methods.push_back(name);
+    const serialize::State own = state_of(method.engine, loaded_modes_);
+    for (const auto& guarded : own.traces) adopt_trace(state, own, *guarded, name);
+  }
   return state;
 }
 
@@ -246,13 +295,39 @@ std::unique_ptr<Wrapper> Wrapper::clone(const std::optional<c10::Device>& device
   return std::make_unique<Wrapper>(state, std::move(original));
 }
 
+std::unique_ptr<Wrapper> Wrapper::session() {
+  serialize::State state = original_ ? snapshot_to_save() : snapshot();
+  separate_written_tensors(state);
+  return std::make_unique<Wrapper>(state, std::nullopt, engine_.commons().for_session());
+}
+
+std::vector<std::shared_ptr<const ir::GuardedTrace>> Wrapper::traces() const {
+  auto all = engine_.traces();
+  for (const auto& [name, method] : methods_) std::ranges::copy(method.engine.traces(), std::back_inserter(all));
+  return all;
+}
+
+Report Wrapper::report() const {
+  Report report = engine_.report();
+  for (const auto& [name, method] : methods_) {
+    if (name.starts_with("generate.")) continue;
+    std::ranges::copy(method.engine.report().signatures, std::back_inserter(report.signatures));
+  }
+  return report;
+}
+
+void Wrapper::reset() {
+  engine_.reset();
+  for (auto& [name, method] : methods_) method.engine.reset();
+}
+
 void Wrapper::train(bool on) {
   if (members_) members_->train(on);
   loaded_modes_.assign(loaded_modes_.size(), on);
 }
 
 bool Wrapper::is_empty() const {
-  return !original_ && engine_.traces().empty() && ModuleTree(members_).table().empty();
+  return !original_ && traces().empty() && ModuleTree(members_).table().empty();
 }
 
 }  // namespace kiln::runtime

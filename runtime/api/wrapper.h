@@ -22,7 +22,7 @@ namespace kiln::runtime {
 class Wrapper {
  public:
   /// Where there is an original, the state's parameters and buffers are its own.
-  Wrapper(const serialize::State& state, std::optional<detail::Original> original);
+  Wrapper(const serialize::State& state, std::optional<detail::Original> original, const Commons& commons = {});
 
   static Wrapper& of(const CompiledImpl& module) { return *module.wrapper_; }
 
@@ -31,6 +31,9 @@ class Wrapper {
 
   std::vector<at::Tensor> run(std::span<const at::Tensor> inputs);
   std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
+  std::map<std::string, at::Tensor> call(const std::string& method, const std::map<std::string, at::Tensor>& inputs);
+  /// For one of the file's methods other than `forward`.
+  std::vector<at::Tensor> run_method(const std::string& name, std::span<const at::Tensor> inputs);
   void warm_up(std::span<const at::Tensor> inputs);
   void warm_up_stored();
   void declare(DeclaredSizes sizes);
@@ -38,6 +41,12 @@ class Wrapper {
   /// Warns of what the state would lack once loaded.
   [[nodiscard]] serialize::State snapshot_to_save();
   [[nodiscard]] std::unique_ptr<Wrapper> clone(const std::optional<c10::Device>& device);
+  [[nodiscard]] std::unique_ptr<Wrapper> session();
+
+  /// These three cover all methods.
+  [[nodiscard]] std::vector<std::shared_ptr<const ir::GuardedTrace>> traces() const;
+  [[nodiscard]] Report report() const;
+  void reset();
 
   void train(bool on);
   /// Whether it has neither an original nor anything loaded.
@@ -46,6 +55,7 @@ class Wrapper {
   /// The original module, or the modules that hold a loaded model's tensors. Null for a callable.
   [[nodiscard]] const std::shared_ptr<torch::nn::Module>& members() const { return members_; }
   [[nodiscard]] Engine& engine() { return engine_; }
+  [[nodiscard]] const std::optional<serialize::Generation>& generation() const { return generation_; }
 
  private:
   struct Declared {
@@ -53,6 +63,15 @@ class Wrapper {
     std::vector<bool> modes;
   };
 
+  struct Method {
+    Method(const serialize::State& state, const std::string& name, const Commons& commons)
+        : engine(contents_of(state, name), /*has_original=*/false, commons) {}
+
+    Engine engine;
+    Forms forms{engine.traces()};
+  };
+
+  Method& method_named(const std::string& name);
   serialize::State snapshot();
   /// Shows the follower a second value of each symbol, so that a warm-up builds plans for all values.
   void probe_ranges();
@@ -77,7 +96,10 @@ class Wrapper {
   std::vector<bool> loaded_modes_;
   Forms forms_;
   std::optional<serialize::OpaqueOriginal> python_original_;
+  std::map<std::string, Method> methods_;
+  std::optional<serialize::Generation> generation_;
 
+  /// That of `forward`.
   Engine engine_;
 };
 

@@ -15,7 +15,10 @@ namespace {
 
 /// One recorded run, whose effects stand until they are taken back. Where it throws, they are.
 struct RevocableRun {
-  RevocableRun(Call& call, const Weights& weights) : undo(/*may_seed=*/!call.is_replay()) {
+  /// Writes to the `scratch` tensors stay.
+  RevocableRun(Call& call, const Weights& weights, std::span<const at::Tensor> scratch = {})
+      : undo(/*may_seed=*/!call.is_replay()) {
+    for (const at::Tensor& tensor : scratch) undo.disregard(tensor);
     try {
       recorded = record_call(call, weights, &undo);
     } catch (...) {
@@ -160,6 +163,15 @@ DryRun dry_run(Call& call, const Store& store, Example example) { return dry_run
 
 RecordedCall dry_replay(Call& call, const Weights& weights) {
   RevocableRun run(call, weights);
+  run.restore_arguments(call);
+  run.take_back();
+  return std::move(run.recorded);
+}
+
+RecordedCall rehearsal(Call& call, const Weights& weights) {
+  RevocableRun run(call, weights, call.inputs());
+  run.recorded.outputs.clear();
+  run.recorded.written.clear();
   run.restore_arguments(call);
   run.take_back();
   return std::move(run.recorded);

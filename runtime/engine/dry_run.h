@@ -31,6 +31,9 @@ DryRun dry_run(Call& call, const Store& store, Example example);
 /// Records a stored trace, which `call` replays, and takes all of it back.
 RecordedCall dry_replay(Call& call, const Weights& weights);
 
+/// Records the original, and takes back all but its writes to the inputs. It keeps no results.
+RecordedCall rehearsal(Call& call, const Weights& weights);
+
 /// Records a real call of the original, and takes it back if it throws.
 RecordedCall record_tentatively(Call& call, const Weights& weights);
 

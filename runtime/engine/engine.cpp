@@ -35,12 +35,12 @@ Store::Version first_version(const Engine::Contents& contents, Replayable origin
 
 }  // namespace
 
-Engine::Engine(const Contents& contents, bool has_original, const std::shared_ptr<const HostGuard>& loaded_guard)
+Engine::Engine(const Contents& contents, bool has_original, Commons commons, const std::shared_ptr<const HostGuard>& loaded_guard)
     : has_original_(has_original),
       context_{checked(contents.options), contents.name,
                Store(first_version(contents, has_original ? Replayable::LoadedWithOriginal : Replayable::LoadedAlone,
                                    loaded_guard),
-                     contents.options.max_plans)},
+                     contents.options.max_plans), std::move(commons)},
       source_(has_original ? make_original_source(context_) : make_file_source(context_)) {}
 
 Outcome Engine::call(Call& call) {
@@ -65,6 +65,16 @@ Outcome Engine::call(Call& call) {
   }
   if (const auto reason = reason_not_to_trace(call, candidates, *version)) return fall_back(call, *version, *reason);
   return with_source(call, *version, [&](Call& reached) { return trace_and_serve(reached, *version); });
+}
+
+std::optional<Outcome> Engine::call_compiled(Call& call) {
+  if (obstacle_to(call)) return std::nullopt;
+  const Store::VersionPtr version = context_.store.current();
+  const Candidates candidates(call, *version);
+  for (const Entry* entry : candidates.planned) {
+    if (auto outcome = try_plan(*entry, call, version)) return outcome;
+  }
+  return std::nullopt;
 }
 
 std::optional<Outcome> Engine::serve_compiled(Call& call, const Candidates& candidates,

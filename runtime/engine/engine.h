@@ -33,10 +33,18 @@ class Engine {
 
   /// Compiles nothing. With an original, the given traces serve no call. They are saved again until the same call is
   /// traced anew, for as long as `loaded_guard`, if there is one, holds.
-  Engine(const Contents& contents, bool has_original, const std::shared_ptr<const HostGuard>& loaded_guard = nullptr);
+  Engine(const Contents& contents, bool has_original, Commons commons = {},
+         const std::shared_ptr<const HostGuard>& loaded_guard = nullptr);
 
   /// Throws what the model throws, `NotTraceable` under `Options::strict`, and `InputMismatch` without an original.
   Outcome call(Call& call);
+
+  /// These two serve a host that has another way to make the call. This one runs a plan, or else does nothing.
+  std::optional<Outcome> call_compiled(Call& call);
+  /// Records a run that skips nearly all of its arithmetic, and takes it back, but for what it wrote to the inputs. So
+  /// it cheaply confirms the call's sizes, or adds them to those that formulas are fitted to. Returns why no plan can
+  /// serve such a call, as a clause, or nothing.
+  [[nodiscard]] std::string rehearse(Call& call);
 
   /// Records `call` for `example_inputs`, in the caller's modes. It builds no plan, takes the run back, and
   /// keeps the trace past `Options::max_plans`. Where the run cannot be traced it
@@ -102,6 +110,7 @@ class Engine {
   [[nodiscard]] Report report() const;
   [[nodiscard]] const Options& options() const { return context_.options; }
   [[nodiscard]] bool has_original() const { return has_original_; }
+  [[nodiscard]] const Commons& commons() const { return context_.commons; }
 
  private:
   std::optional<Outcome> serve_compiled(Call& call, const Candidates& candidates, const Store::VersionPtr& version);
@@ -133,8 +142,8 @@ class Engine {
   bool has_original_;
   Context context_;
   std::unique_ptr<Source> source_;
-  Planner planner_{context_.options, context_.store, context_.ledger, context_.account};
-  follow::SegmentPlanner segment_planner_{context_.options, planner_.memory(), context_.account,
+  Planner planner_{context_.options, context_.store, context_.commons, context_.account};
+  follow::SegmentPlanner segment_planner_{context_.options, context_.commons.memory, context_.account,
                                           [this](const OpCounts& ops) { context_.ledger.count_plan(ops); }};
   follow::Pace pace_;
   /// A trace of an unguarded original has contradicted an earlier one, so the others may be out of date too.

@@ -7,6 +7,7 @@
 #include "runtime/autograd/lazy_backward.h"
 #include "runtime/engine/engine.h"
 #include "runtime/plan/thread_limit.h"
+#include "runtime/record/skimming.h"
 
 namespace kiln::runtime {
 
@@ -64,6 +65,45 @@ RecordedCall Engine::record_real_call(Call& reached, const Store::Version& versi
   const Account::Expense expense(context_.account);
   context_.budget.note_trace();
   return source_->record(reached, version);
+}
+
+std::string Engine::rehearse(Call& call) {
+  if (const auto obstacle = obstacle_to(call)) return obstacle->reason;
+  const ThreadLimit limit(options().threads);
+  const PhaseTimes::Span span(*context_.ledger.times(), PhaseTimes::Phase::Trace);
+  const Store::VersionPtr version = context_.store.current();
+  const Relatives relatives(call, *version);
+  const Precedents precedents{relatives.guards(), /*may_suffice=*/true};
+  const auto skim = [&](c10::function_ref<void()> run) {
+    record::skim(call.inputs(), run);
+    return follow::FollowedRun();
+  };
+  const auto restore = c10::make_scope_exit([&] {
+    call.follow_recorded_run = nullptr;
+    call.precedents = nullptr;
+  });
+  // What the model fills on its first call must get real values.
+  const bool is_first = precedents.guards.empty();
+  if (!is_first) {
+    call.follow_recorded_run = skim;
+    call.precedents = &precedents;
+  }
+  RecordedCall recorded = is_first ? runtime::dry_run(call, context_.store, Example::Given).recorded
+                                   : rehearsal(call, *version->weights);
+  if (const Fallback* fallback = recorded.entry.fallback()) return fallback->reason;
+  if (!recorded.effect.empty()) return recorded.effect;
+  if (recorded.is_random) return "it draws random numbers";
+
+  Entry& fresh = recorded.entry;
+  fresh.usage->last_call = ++clock_;
+  if (fresh.is_current() && !confirm_or_fit(fresh, call, *version, relatives)) {
+    context_.ledger.count_trace();
+    const Store::VersionPtr outdated =
+        context_.store.add(std::make_shared<const Entry>(std::move(fresh)), version->weights.get());
+  }
+  // The host asked for the plan, so later calls do not have to repay it.
+  context_.account.forgive();
+  return {};
 }
 
 /// Gives the fitted entry that the run bears out, if there is one. Otherwise it may make `fresh` a fitted entry.

@@ -35,9 +35,9 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 
 }  // namespace
 
-bool Planner::build(Entry& entry) {
+bool Planner::build(Entry& entry, std::span<const at::Tensor> inputs) {
   Planned& planned = *entry.planned();
-  PlanSettings settings{options_.frozen_weights, memory_, options_.winograd};
+  PlanSettings settings{options_.frozen_weights, commons_->memory, options_.winograd};
   settings.threads = options_.threads;
   if (entry.trace.has_symbols()) {
     settings.symbolic = &entry.trace.guarded->trace;
@@ -49,8 +49,12 @@ bool Planner::build(Entry& entry) {
   try {
     const c10::AutoGradMode no_grad(false);
     const Account::Expense expense(*account_, &entry.usage->loan, std::ssize(planned.recording->nodes));
-    planned.plan = std::make_shared<const Plan>(*planned.recording, settings);
-    ledger_->count_plan(planned.plan->op_counts());
+    planned.plan = commons_->shelf->find(entry, inputs, *commons_->ledger);
+    if (!planned.plan) {
+      planned.plan = std::make_shared<const Plan>(*planned.recording, settings);
+      commons_->ledger->count_plan(planned.plan->op_counts());
+      commons_->shelf->add(entry, commons_->ledger);
+    }
     if (!entry.is_pinned || entry.trace.has_symbols()) planned.recording.reset();
     return true;
   } catch (const std::exception& error) {
@@ -67,11 +71,11 @@ EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, 
   Store::VersionPtr outdated;
   call.unlocked([&] {
     const auto no_fork = support::delay_fork();
-    const std::lock_guard lock(building_);
+    const std::lock_guard lock(commons_->shelf->building);
     latest = store_->current();
     if (const Entry* twin = twin_stored_since(*completed, call, seen, *latest)) {
       if (completed->planned()) completed->planned()->plan = twin->planned()->plan;
-    } else if (!completed->planned() || build(*completed)) {
+    } else if (!completed->planned() || build(*completed, call.inputs())) {
       outdated = store_->add(completed, seen.weights.get(), replaced);
     }
   });

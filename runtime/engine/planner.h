@@ -3,11 +3,11 @@
 #include <kiln/options.h>
 
 #include <memory>
-#include <mutex>
+#include <span>
 
 #include "runtime/engine/call.h"
+#include "runtime/engine/commons.h"
 #include "runtime/engine/entry.h"
-#include "runtime/engine/ledger.h"
 #include "runtime/engine/store.h"
 
 namespace kiln::runtime {
@@ -15,8 +15,8 @@ namespace kiln::runtime {
 /// Builds and runs the plans of one wrapper.
 class Planner {
  public:
-  Planner(const Options& options, Store& store, Ledger& ledger, Account& account)
-      : options_(options), store_(&store), ledger_(&ledger), account_(&account) {}
+  Planner(const Options& options, Store& store, const Commons& commons, Account& account)
+      : options_(options), store_(&store), commons_(&commons), account_(&account) {}
 
   /// Builds the plan that `entry` lacks, if any, and stores the entry, in place of `replaced` if that is given. `seen`
   /// is the version that the entry was made under: where another thread has stored its twin since, that plan is shared
@@ -26,19 +26,14 @@ class Planner {
   /// An error inside the plan counts as `Faulted`, since only the source can tell what eager makes of it.
   [[nodiscard]] PlanResult run(const Entry& entry, Call& call) const;
 
-  [[nodiscard]] const std::shared_ptr<PlanMemory>& memory() const { return memory_; }
-
  private:
   /// False where the failure may pass.
-  bool build(Entry& entry);
+  bool build(Entry& entry, std::span<const at::Tensor> inputs);
 
   Options options_;
   Store* store_;
-  Ledger* ledger_;
+  const Commons* commons_;
   Account* account_;
-  std::shared_ptr<PlanMemory> memory_ = make_plan_memory(ledger_->times());
-  /// Threads that make their first call together build one plan between them.
-  std::mutex building_;
 };
 
 }  // namespace kiln::runtime

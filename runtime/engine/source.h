@@ -7,8 +7,8 @@
 #include <string>
 
 #include "runtime/engine/candidates.h"
+#include "runtime/engine/commons.h"
 #include "runtime/engine/dry_run.h"
-#include "runtime/engine/ledger.h"
 #include "runtime/engine/relatives.h"
 
 namespace kiln::runtime {
@@ -19,7 +19,8 @@ struct Context {
   /// The model's, for messages.
   std::string name;
   Store store;
-  Ledger ledger;
+  Commons commons;
+  Ledger& ledger = *commons.ledger;
   Account account;
   TraceBudget budget{account};
 };

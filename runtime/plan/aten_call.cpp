@@ -12,7 +12,6 @@
 #include "runtime/record/undo_log.h"
 
 namespace kiln::runtime {
-namespace {
 
 c10::OperatorHandle find_op(const std::string& op) {
   const std::size_t dot = op.find('.');
@@ -25,6 +24,8 @@ c10::OperatorHandle find_op(const std::string& op) {
   }
   return *handle;
 }
+
+namespace {
 
 [[noreturn]] void throw_misfit(const ir::TraceNode& node, const c10::FunctionSchema& schema, const std::string& what) {
   throw FormatError("The trace's call of " + node.op + " " + what + ". This PyTorch declares it as " +

@@ -7,6 +7,10 @@
 
 #include "compiler/ir/trace.h"
 
+namespace c10 {
+class OperatorHandle;
+}
+
 namespace kiln::record {
 class UndoLog;
 }
@@ -31,6 +35,9 @@ class AtenCall {
   struct Resolved;
   std::shared_ptr<const Resolved> resolved_;
 };
+
+/// Takes a `TraceNode::op`. Throws `FormatError` where this process lacks it.
+c10::OperatorHandle find_op(const std::string& op);
 
 /// The node with all of its schema's arguments, in order, as the recorder lists them.
 ir::TraceNode with_defaults(const ir::TraceNode& node);

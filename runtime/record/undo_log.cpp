@@ -60,8 +60,12 @@ void UndoLog::after_op(const OpTraits& traits, c10::ArrayRef<c10::IValue> result
     const c10::StorageImpl* storage = support::allocation_of(result);
     const bool is_new = traits.role == OpTraits::Role::Literal ? !support::is_foreign(*storage)
                                                                : std::ranges::find(given_, storage) == given_.end();
-    if (is_new) allocated_.try_emplace(storage, support::storage_of(result).getWeakStorageImpl());
+    if (is_new) disregard(result);
   });
+}
+
+void UndoLog::disregard(const at::Tensor& tensor) {
+  allocated_.try_emplace(support::allocation_of(tensor), support::storage_of(tensor).getWeakStorageImpl());
 }
 
 bool UndoLog::has_allocated(const at::Tensor& tensor) const {

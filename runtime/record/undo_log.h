@@ -34,6 +34,8 @@ class UndoLog {
   [[nodiscard]] bool has_allocated(const at::Tensor& tensor) const;
   /// Undoes the changes to memory that one of `tensors` shares.
   void undo_writes_to(std::span<const at::Tensor> tensors);
+  /// Keeps no later change to the tensor's memory.
+  void disregard(const at::Tensor& tensor);
   /// Lets the changes to this very tensor stand for good.
   void spare(const at::Tensor& tensor);
 

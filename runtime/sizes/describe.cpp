@@ -151,10 +151,10 @@ std::string describe(const ir::Signature& signature) {
 
 std::string describe(const ir::GuardedTrace& guarded) {
   const ir::Trace& trace = guarded.trace;
-  if (trace.symbols.empty()) return describe(guarded.signature);
+  if (trace.symbols.empty()) return guarded.method + describe(guarded.signature);
   std::vector<std::string> inputs(trace.inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = describe_input(guarded, i);
-  std::string text = describe_call(guarded.signature, inputs) + ", for " + describe_ranges(trace);
+  std::string text = guarded.method + describe_call(guarded.signature, inputs) + ", for " + describe_ranges(trace);
   for (const ir::Expression& condition : trace.conditions) text += ", where " + ir::spell(condition, trace.symbols);
   return text;
 }

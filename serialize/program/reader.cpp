@@ -157,7 +157,8 @@ std::shared_ptr<const ir::GuardedTrace> read_trace(const Field& field) {
       ir::GuardedTrace{.signature = read_signature(field.member("signature")),
                        .trace = read_calls(field),
                        .results = read_tree(field.member("results")),
-                       .differentiable = field.member("differentiable").boolean()});
+                       .differentiable = field.member("differentiable").boolean(),
+                       .method = field.has("method") ? field.member("method").text() : ""});
 }
 
 TableEntry read_row(const Field& field) {
@@ -172,6 +173,23 @@ Options read_options(const Field& field) {
           .max_plans = field.member("max_plans").integer<int>(),
           .winograd = !field.has("winograd") || field.member("winograd").boolean(),
           .compile_on_call = !field.has("compile_on_call") || field.member("compile_on_call").boolean()};
+}
+
+Generation read_generation(const Field& field) {
+  const auto integer = [&](const char* key) { return field.member(key).integer<std::int64_t>(); };
+  return {.vocabulary = integer("vocabulary"),
+          .cache_tensors = integer("cache_tensors"),
+          .start_token = field.has("start_token") ? std::optional(integer("start_token")) : std::nullopt,
+          .stop_tokens = field.member("stop_tokens").each([](const Field& id) { return id.integer<std::int64_t>(); }),
+          .pad_token = integer("pad_token"),
+          .min_new_tokens = integer("min_new_tokens"),
+          .max_new_tokens = integer("max_new_tokens"),
+          .max_length = integer("max_length"),
+          .do_sample = field.member("do_sample").boolean(),
+          .temperature = read_float(field.member("temperature")),
+          .top_k = integer("top_k"),
+          .top_p = read_float(field.member("top_p")),
+          .repetition_penalty = read_float(field.member("repetition_penalty"))};
 }
 
 }  // namespace
@@ -190,6 +208,8 @@ Program read_program(std::string_view text) {
   state.training = read_modes(root.member("modes"));
   state.tensors = root.member("tensors").each(read_row);
   state.traces = root.member("traces").each(read_trace);
+  if (root.has("methods")) state.methods = root.member("methods").each([](const Field& name) { return name.text(); });
+  if (root.has("generation")) state.generation = read_generation(root.member("generation"));
   program.requires_grad =
       root.member("tensors").each([](const Field& row) { return row.member("requires_grad").boolean(); });
   verify(state);

@@ -190,6 +190,37 @@ void verify_table(const std::vector<TableEntry>& table) {
   }
 }
 
+void verify_methods(const State& state) {
+  check_limit(state.methods.size(), limits::kMethods, "methods");
+  const std::set<std::string_view> names(state.methods.begin(), state.methods.end());
+  require(names.size() == state.methods.size(), "it lists a method twice");
+  for (const std::string_view name : names) {
+    check_limit(name.size(), limits::kNameBytes, "bytes in a method's name");
+    require(!name.empty() && name != "forward" && !name.starts_with('_'), "a method's name is not allowed");
+  }
+  for (const auto& guarded : state.traces)
+    require(guarded->method.empty() || names.contains(guarded->method), "a trace is of a method that is not listed");
+}
+
+void verify_generation(const State& state, const Generation& generation) {
+  require(generation.vocabulary > 0, "its vocabulary is empty");
+  require(generation.cache_tensors > 0, "its cache has no tensor");
+  require(generation.min_new_tokens >= 0 && generation.max_new_tokens >= 0 && generation.max_length >= 0,
+          "a limit of its generation is negative");
+  for (const auto& guarded : state.traces) {
+    const std::vector<ir::InputSpec>& inputs = guarded->signature.inputs;
+    if (!guarded->method.starts_with("generate.")) continue;
+    require(inputs.size() >= 2 && inputs[0].sizes.size() == 2, "a trace for generation takes no ids");
+    require(!guarded->trace.outputs.empty(), "a trace for generation returns nothing");
+    require(guarded->trace.symbols.empty() || !guarded->trace.confirmed.empty(),
+            "a trace for generation does not list its sizes");
+    if (guarded->method == Generation::kEncode) continue;
+    require(std::ssize(inputs) - 2 >= generation.cache_tensors, "a step of its generation does not take the cache");
+    for (std::int64_t i = 0; i < generation.cache_tensors; ++i)
+      require(!inputs[2 + i].sizes.empty(), "a tensor of its cache has no dimension");
+  }
+}
+
 }  // namespace
 
 void verify(const ir::Trace& trace, std::size_t table_size) {
@@ -215,6 +246,8 @@ void verify(const State& state) {
     verify(trace, state.tensors.size());
     if (!trace.symbols.empty()) verify_example(*guarded);
   }
+  verify_methods(state);
+  if (state.generation) verify_generation(state, *state.generation);
 }
 
 }  // namespace kiln::serialize

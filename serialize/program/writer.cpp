@@ -120,6 +120,7 @@ json write_trace(const std::shared_ptr<const ir::GuardedTrace>& guarded) {
                  {"outputs", trace.outputs},
                  {"results", write_tree(guarded->results)},
                  {"differentiable", guarded->differentiable}};
+  if (!guarded->method.empty()) object["method"] = guarded->method;
   if (!trace.symbols.empty()) {
     object["sizes"] = write_each(trace.sizes, write_expressions);
     object["conditions"] = write_expressions(trace.conditions);
@@ -144,16 +145,35 @@ json write_options(const Options& options) {
   return object;
 }
 
+json write_generation(const Generation& generation) {
+  json object = {{"vocabulary", generation.vocabulary},
+                 {"cache_tensors", generation.cache_tensors},
+                 {"stop_tokens", generation.stop_tokens},
+                 {"pad_token", generation.pad_token},
+                 {"min_new_tokens", generation.min_new_tokens},
+                 {"max_new_tokens", generation.max_new_tokens},
+                 {"max_length", generation.max_length},
+                 {"do_sample", generation.do_sample},
+                 {"temperature", write_float(generation.temperature)},
+                 {"top_k", generation.top_k},
+                 {"top_p", write_float(generation.top_p)},
+                 {"repetition_penalty", write_float(generation.repetition_penalty)}};
+  if (generation.start_token) object["start_token"] = *generation.start_token;
+  return object;
+}
+
 }  // namespace
 
 std::string write_program(const State& state) {
   verify(state);
-  const json program = {{"written_by", {{"kiln", KILN_VERSION}, {"torch", TORCH_VERSION}}},
+  json program = {{"written_by", {{"kiln", KILN_VERSION}, {"torch", TORCH_VERSION}}},
                         {"name", state.name},
                         {"options", write_options(state.options)},
                         {"modes", write_modes(state.training)},
                         {"tensors", write_each(state.tensors, write_row)},
                         {"traces", write_each(state.traces, write_trace)}};
+  if (!state.methods.empty()) program["methods"] = state.methods;
+  if (state.generation) program["generation"] = write_generation(*state.generation);
   std::string text;
   try {
     text = program.dump();

@@ -13,6 +13,7 @@ inline constexpr std::size_t kNameBytes = 1024;
 /// A loader makes a module for each dotted prefix of a name: so deep, and so many in all.
 inline constexpr std::size_t kModuleDepth = 64;
 inline constexpr std::size_t kModules = 100'000;
+inline constexpr std::size_t kMethods = 256;
 inline constexpr std::size_t kRank = 64;
 /// Over all the tensors of a file. A pickle can give many tensors one long name or shape, at a few bytes each.
 inline constexpr std::size_t kAllDimensions = 1'000'000;

@@ -137,6 +137,8 @@ def _load_into(original: Any, state: _C.State, *, trusted: bool) -> Wrapper:
 
     restore_into(original, state, trusted=trusted)
     _set_modes(owner_module(original), state.training)
-    wrapper = wrap(original, state.options)
-    wrapper._kiln.earlier_traces = _C.traces_of(state)
+    wrapper = wrap(original, state.options, state.methods)
+    wrapper._kiln.has_generated = state.generation is not None
+    for name, host in {"": wrapper._kiln, **wrapper._kiln.methods}.items():
+        host.earlier_traces = _C.traces_of(state.of_method(name))
     return wrapper

@@ -17,18 +17,20 @@ _MOST_EXAMPLES = 3
 _REFUSAL = "kiln.save cannot use any_size=True: "
 
 
-def open_varied_sizes(host: Host, state: _C.State) -> None:
+def open_varied_sizes(whole: Host, states: dict[Host, _C.State]) -> None:
     """Adds traces in which each dimension that varied between the calls of one kind has any size."""
-    if host.original is None:
-        raise Error(f"{_REFUSAL}{state.name} was loaded without its original, which the save must export")
-    kinds = _kinds_of_calls(host)
-    varied = [kind for kind in kinds if _varied_dims(kind)]
-    if not varied and not any(trace.is_proven for trace in _C.traces_of(host)):
-        raise Error(_REFUSAL + _why_nothing_varied(host, kinds))
-    for kind in [kind for kind in varied if not any(kind[0].modes[:1])] or varied:
-        with in_modes(host, kind[0].modes), torch.inference_mode(False), torch.no_grad():
-            _open(host, state, kind)
-        _drop_covered_traces(state, kind)
+    if whole.original is None:
+        raise Error(f"{_REFUSAL}{states[whole].name} was loaded without its original, which the save must export")
+    kinds = {host: _kinds_of_calls(host) for host in states}
+    varied = {host: [kind for kind in kinds[host] if _varied_dims(kind)] for host in states}
+    has_ranges = whole.has_generated or any(trace.is_proven for trace in _C.traces_of(whole))
+    if not any(varied.values()) and not has_ranges:
+        raise Error(_REFUSAL + _why_nothing_varied(whole, [kind for own in kinds.values() for kind in own]))
+    for host, state in states.items():
+        for kind in [kind for kind in varied[host] if not any(kind[0].modes[:1])] or varied[host]:
+            with in_modes(host, kind[0].modes), torch.inference_mode(False), torch.no_grad():
+                _open(host, state, kind)
+            _drop_covered_traces(state, kind)
 
 
 def extend_declared_ranges(host: Host, state: _C.State) -> list[str]:

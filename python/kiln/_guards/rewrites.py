@@ -34,6 +34,9 @@ class Rewrites:
         """Whether one puts a tensor where there was none, or one of another size."""
         return any([*self._tensors_in(new)] and not self._are_alike(old, new) for old, new in self._pairs)
 
+    def involve_tensors(self) -> bool:
+        return any([*self._tensors_in(value)] for pair in self._pairs for value in pair)
+
     def overwritten_tensors(self) -> list[torch.Tensor]:
         return [tensor for old, _ in self._pairs for tensor in self._tensors_in(old)]
 

@@ -39,7 +39,11 @@ _QUIET_FUNCTIONS = {
     "torch._functorch.predispatch": ("lazy_load_decompositions",),
 }
 # The parts of kiln through which a nested wrapper reaches its original.
-_PASS_THROUGH = {"kiln._files.hooks", *(f"kiln._wrapper.{name}" for name in ("module", "function", "methods", "host"))}
+_PASS_THROUGH = {
+    *(f"kiln._files.{name}" for name in ("hooks", "rebinding")),
+    *(f"kiln._transformers.{name}" for name in ("checking", "masks", "overrides", "step")),
+    *(f"kiln._wrapper.{name}" for name in ("module", "function", "methods", "host")),
+}
 # They use `__dict__` only with keys that they spell out or that their caller names.
 _MODULE_ACCESSORS = frozenset(
     method.__code__
@@ -48,7 +52,7 @@ _MODULE_ACCESSORS = frozenset(
 )
 # A run under `no_grad` may skip these, so naming one is enough.
 _GRADIENT_HOOKS = frozenset({"register_hook", "register_prehook", "retain_grad"})
-_MOST_CALLS_THAT_REBUILT = 8
+_MOST_CALLS_NOTED = 8
 _IMPORT_MODULE = importlib.import_module.__code__
 
 
@@ -86,12 +90,17 @@ class LastRun:
     only_read: dict[str, None] = field(default_factory=dict)
     # The latest calls in which the model rebuilt a cache, by their text. Their tensors are on the meta device.
     calls_that_rebuilt: dict[str, Any] = field(default_factory=dict)
+    # Likewise, those in which it gave a variable another tensor, or took one away.
+    calls_with_state: dict[str, Any] = field(default_factory=dict)
+    # Where this is a list, each run adds a list of what it changed.
+    changes: list[list[Change]] | None = None
 
-    def note_rebuild(self, call: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
-        layouts = _C.with_tensors(call, [torch.empty_like(tensor, device="meta") for tensor in _C.tensors_in(call)])
-        self.calls_that_rebuilt[repr(layouts)] = layouts
-        if len(self.calls_that_rebuilt) > _MOST_CALLS_THAT_REBUILT:
-            del self.calls_that_rebuilt[next(iter(self.calls_that_rebuilt))]
+
+def _note_call(calls: dict[str, Any], call: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+    layouts = _C.with_tensors(call, [torch.empty_like(tensor, device="meta") for tensor in _C.tensors_in(call)])
+    calls[repr(layouts)] = layouts
+    if len(calls) > _MOST_CALLS_NOTED:
+        del calls[next(iter(calls))]
 
 
 class Watch:
@@ -179,7 +188,11 @@ class Watch:
                 refusal, effect = "", refusal
                 kept.append(checks.named_entries(only_read, changed))
             elif rewrites.rebuild_a_cache() and not self._undo:
-                self._last.note_rebuild(self._call)
+                _note_call(self._last.calls_that_rebuilt, self._call)
+            if rewrites.involve_tensors() and not self._undo:
+                _note_call(self._last.calls_with_state, self._call)
+        if self._last.changes is not None:
+            self._last.changes.append(changes)
         if not refusal and not effect:  # A training step would outdate its own refusal with each new gradient.
             kept += self.reads.gradient_checks()
         self._last.depended_on_mode = bool(refusal) or "training" in self.reads.names

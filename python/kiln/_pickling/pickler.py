@@ -138,7 +138,7 @@ def _reduce_wrapper(wrapper: Wrapper) -> Any:
     if host.original is None:
         return NotImplemented
     options = host.options()
-    settings = {name: getattr(options, name) for name in OPTION_NAMES}
+    settings = {name: getattr(options, name) for name in OPTION_NAMES} | {"methods": list(host.methods)}
     parts = (host.original, host.report().name, settings, None)
     return blank_wrapper, (module_class_of(host.original),), parts, None, None, fill_wrapper
 

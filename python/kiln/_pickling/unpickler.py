@@ -56,7 +56,9 @@ def fill_wrapper(wrapper: Wrapper, parts: tuple[Any, str, dict[str, Any], Any]) 
     original, name, settings, assigned = parts
     # An older file lacks the newer options, and a newer one may have some that are unknown here.
     options = set_options(_C.Options(), {key: settings[key] for key in settings.keys() & OPTION_NAMES}, "load")
-    wrapper._kiln_attach(Host(_C.State(name, options), original))
+    state = _C.State(name, options)
+    state.methods = settings.get("methods", [])
+    wrapper._kiln_attach(Host(state, original))
     # Only an older file holds it here, and not among the original's attributes.
     if assigned is not None:
         assign(original, assigned)

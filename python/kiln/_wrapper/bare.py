@@ -11,6 +11,7 @@ from .._errors import Error, InputMismatch
 from .._guards import checks
 from .base import Wrapper
 from .function import CompiledFunction
+from .generating import generate
 from .host import Host
 from .module import blank_module_wrapper
 from .table import rows_of
@@ -24,18 +25,37 @@ class Traced(torch.nn.Module):
             "kiln: this is a part of a model that was loaded without its original; only the whole can be called"
         )
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            host = None if name.startswith("_") else getattr(self, "_kiln", None)
+            if host is not None and name in host.methods:
+                return functools.partial(_call_method, host.methods[name])
+            if host is not None and name == "generate":
+                return functools.partial(generate, host.new_decoder, host.generation)
+            raise
+
     def train(self, mode: bool = True) -> Self:
         # Where the saved modules were in different modes, these hold until a mode is chosen for the whole.
         vars(self).pop("_saved_modes", None)
         return super().train(mode)
 
 
+def _call_method(host: Host, /, *args: Any, **kwargs: Any) -> Any:
+    return _C.call(host, None, args, kwargs)
+
+
 class BareHost(Host):
-    def __init__(self, state: _C.State) -> None:
-        super().__init__(state, None)
+    def __init__(self, state: _C.State, commons: _C.Commons | None = None, module: Traced | None = None) -> None:
+        """A method's host is given the `module` of the whole."""
+        super().__init__(state, None, commons=commons)
         rows = [row for row in state.rows if row.kind != RowKind.CONSTANT]
         self._mode_count = len(state.training)
-        self._module = _stand_in(rows, state.training) if state.training or rows else None
+        self._module = _stand_in(rows, state.training) if module is None and (state.training or rows) else module
+        self.methods = {name: BareHost(state.of_method(name), self.commons(), self._module) for name in state.methods}
+        self.generation = state.generation
+        self._language_model = _C.LanguageModel(state) if state.generation else None
         self._opaque = state.original
         names = {id(row.tensor): row.name for row in rows}
         self._opaque_names = [names.get(id(tensor), "") for tensor in self._opaque.tensors]
@@ -45,6 +65,11 @@ class BareHost(Host):
     @property
     def module(self) -> torch.nn.Module | None:
         return self._module
+
+    def new_decoder(self) -> _C.Decoder:
+        # Without a language model, this raises the error that says how to save one.
+        model = self._language_model or _C.LanguageModel(_C.State(self.report().name, self.options()))
+        return _C.Decoder(model, lambda name, tensors: _call_method(self.methods[name], *tensors))
 
     def parameters(self) -> str:
         return self.traced_parameters()
@@ -108,8 +133,8 @@ def _stand_in(rows: list[Row], modes: list[bool]) -> Traced:
     return root
 
 
-def restore_bare(state: _C.State) -> Wrapper:
-    host = BareHost(state)
+def restore_bare(state: _C.State, commons: _C.Commons | None = None) -> Wrapper:
+    host = BareHost(state, commons)
     wrapper = blank_module_wrapper(Traced) if host.module is not None else CompiledFunction()
     wrapper._kiln_attach(host)
     return wrapper

@@ -4,8 +4,8 @@ import functools
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,8 +14,12 @@ from .._errors import FallbackWarning, warn
 from .._floats.watch import FloatWatch, Varying
 from .._guards import checks
 from .._guards.watch import LastRun, Watch
+from .._transformers import is_language_model
 from .assignment import KEY, assignment_of, caller
 from .table import rows_of
+
+if TYPE_CHECKING:
+    from .._transformers.adapter import Adapter
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -29,8 +33,14 @@ live_hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
 
 
 class Host(_C.Dispatcher):
-    def __init__(self, state: _C.State, original: Any, loaded_checks: Iterable[checks.Check] = ()) -> None:
-        super().__init__(state, original is not None, list(loaded_checks))
+    def __init__(
+        self,
+        state: _C.State,
+        original: Any,
+        loaded_checks: Sequence[checks.Check] = (),
+        commons: _C.Commons | None = None,
+    ) -> None:
+        super().__init__(state, original is not None, list(loaded_checks), commons or _C.Commons())
         # A module or any other callable, or None where only the traces were loaded.
         self.original = original
         self.last_run = LastRun()
@@ -38,6 +48,16 @@ class Host(_C.Dispatcher):
         self.declared: tuple[Args, Kwargs, Any] | None = None
         # Traces that serve no call and have no guard. A save records their calls again.
         self.earlier_traces: list[_C.StoredTrace] = []
+        # Each method that is traced whole has a host of its own.
+        self.methods: dict[str, Host] = {
+            name: Host(state.of_method(name), getattr(original, name), loaded_checks, self.commons())
+            for name in state.methods
+            if inspect.ismethod(getattr(type(original), name, None) and getattr(original, name))
+        }
+        self.has_adapter = is_language_model(type(original))
+        self.adapter: Adapter | None = None
+        # A save then writes what a file needs to generate.
+        self.has_generated = state.generation is not None
         live_hosts.add(self)
 
     @property
@@ -106,6 +126,16 @@ class Host(_C.Dispatcher):
         if isinstance(self.original, torch.nn.Module) and "_initialize_hook" in vars(self.original):
             self.original._infer_parameters(self.original, args, kwargs)  # type: ignore[operator]
 
+    def language_adapter(self) -> "Adapter":
+        if self.adapter is None:
+            from .._transformers.adapter import Adapter
+
+            self.adapter = Adapter(self.original, self, functools.partial(PartHost, self))
+        return self.adapter
+
+    def adapt(self, args: Args, kwargs: Kwargs) -> Any:
+        return self.language_adapter().call(args, kwargs)
+
     def run_original(self, args: Args, kwargs: Kwargs) -> Any:
         return self.forward(*args, **kwargs)
 
@@ -122,6 +152,23 @@ class Host(_C.Dispatcher):
 
     def warn(self, message: str) -> None:
         warn(message, FallbackWarning)
+
+
+class PartHost(Host):
+    """Compiles a function of kiln's own that runs some of another host's module."""
+
+    def __init__(self, whole: Host, function: Callable[..., Any], commons: _C.Commons) -> None:
+        super().__init__(_C.State(type(whole.original).__name__, whole.options()), function, commons=commons)
+        self._module = whole.module
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        return self._module
+
+    def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool) -> Watch:
+        watch = super().watch(inputs, floats, revocable)
+        watch.reads.reach(self._module, "self")
+        return watch
 
 
 def is_training(module: torch.nn.Module) -> bool:

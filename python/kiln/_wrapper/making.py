@@ -1,5 +1,6 @@
 """Makes the right kind of wrapper for a target."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ def module_class_of(target: object) -> type[torch.nn.Module] | None:
     return type(target) if isinstance(target, torch.nn.Module) else None
 
 
-def wrap(target: Any, options: _C.Options) -> Wrapper:
+def wrap(target: Any, options: _C.Options, methods: Iterable[str] = (), commons: _C.Commons | None = None) -> Wrapper:
     is_module = isinstance(target, torch.nn.Module)
     name = type(target).__name__ if is_module else str(getattr(target, "__name__", type(target).__name__))
     wrapper = blank_wrapper(module_class_of(target))
-    wrapper._kiln_attach(Host(_C.State(name, options), target))
+    state = _C.State(name, options)
+    state.methods = list(methods)
+    wrapper._kiln_attach(Host(state, target, commons=commons))
     return wrapper
