@@ -13,7 +13,7 @@ BENCHMARKS = {
     "transforms": "speed.transforms",
     "following": "speed.following",
     "call_overhead": "speed.call_overhead",
-    "generate": "speed.generate",
+    "generate": "generation.main",
     "jobs": "sizes.jobs",
     "many_sizes": "sizes.many_sizes",
     "dynamic_plans": "sizes.dynamic_plans",

@@ -11,3 +11,6 @@ endforeach()
 
 add_executable(embed embed/embed.cpp)
 target_link_libraries(embed PRIVATE kiln::kiln)
+
+add_executable(chat chat/chat.cpp)
+target_link_libraries(chat PRIVATE kiln::kiln)

@@ -11,7 +11,7 @@ from ..support.machine import BUILD
 from ..support.settings import Settings
 from . import chart, report, runner
 from .engines import ENGINES
-from .process import EngineFailure
+from ..support.process import EngineFailure
 from .results import Run
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ..support.settings import Settings
 from .engines import ENGINES
-from .process import EngineFailure, Process
+from ..support.process import EngineFailure, Process
+from .process import start_worker
 from .reference import Reference
 from .results import EngineResult, WorkloadResult
 
@@ -21,7 +22,7 @@ def prepare(settings: Settings, workload: str, engines: Sequence[str], is_timed:
     with _locked(reference.folder):
         if not reference.exists():
             _say(f"{workload}: building the model")
-            with Process(settings, workload, "eager") as process:
+            with start_worker(settings, workload, "eager") as process:
                 process.ask("write_reference")
     results = {engine: EngineResult() for engine in engines}
     for engine, result in results.items():
@@ -49,7 +50,7 @@ def measure(settings: Settings, workload: str, engines: Sequence[str]) -> Worklo
                         processes[engine].close()
 
     def launch(engine: str) -> None:
-        processes[engine] = stack.enter_context(Process(settings, workload, engine))
+        processes[engine] = stack.enter_context(start_worker(settings, workload, engine))
         processes[engine].send("import_libraries", not ENGINES[engine].is_cached)
 
     def await_imports(engine: str) -> None:
@@ -76,7 +77,7 @@ def _prepare_artefact(settings: Settings, workload: str, engine: str, result: En
             return
         _say(f"{workload}: compiling for {ENGINES[engine].title}, which later runs skip")
         shutil.rmtree(folder, ignore_errors=True)
-        with Process(settings, workload, engine) as process:
+        with start_worker(settings, workload, engine) as process:
             process.ask("import_libraries", True)
             seconds = process.ask("compile")
         result.cold_seconds = seconds if is_timed else None
@@ -94,7 +95,7 @@ def _start(process: Process, engine: str, result: EngineResult) -> None:
 
 def _restart_kiln(settings: Settings, workload: str, result: EngineResult) -> None:
     """kiln is timed as `kiln.compile` gives it, guards and all, so the file that it saved needs another process."""
-    with Process(settings, workload, "kiln") as process:
+    with start_worker(settings, workload, "kiln") as process:
         process.ask("import_libraries", False)
         result.restart_seconds = process.ask("load")
         result.restart_phases = process.ask("compile_seconds")

@@ -14,11 +14,11 @@ from typing import Any
 
 from ..support import timing
 from ..support.machine import memory_bytes
+from ..support.process import serve
 from ..support.settings import Settings
 from .engines import ENGINES
 from .reference import Reference
 
-_PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -89,21 +89,8 @@ class Worker:
 
 
 def main() -> None:
-    # A stopped process would never see its input close.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # Libraries print, so the answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
     settings, workload, engine = json.loads(sys.argv[1])
-    worker = Worker(Settings(**{**settings, "cache": Path(settings["cache"])}), workload, engine)
-    for line in sys.stdin:
-        method, *arguments = json.loads(line)
-        try:
-            answer = {"value": getattr(worker, method)(*arguments)}
-        except Exception as error:
-            traceback.print_exc()
-            answer = {"failure": f"{type(error).__name__}: {error}".splitlines()[0][:300]}
-        print(json.dumps(answer), file=answers)
+    serve(Worker(Settings(**{**settings, "cache": Path(settings["cache"])}), workload, engine))
 
 
 if __name__ == "__main__":

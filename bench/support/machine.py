@@ -49,9 +49,9 @@ def measure_limits(threads: int, cpu: str) -> Limits:
     return Limits(**json.loads(subprocess.check_output([LIMITS_PROGRAM, str(threads)], env=environment)))
 
 
-def memory_bytes(field: str) -> int:
+def memory_bytes(field: str, process: int | str = "self") -> int:
     """VmRSS is what is resident, VmHWM its peak, and VmSize the address space."""
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    line = next(line for line in Path(f"/proc/{process}/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * 1024
 
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "python/binding/bindings.h"
+#include "python/binding/collector_pause.h"
 #include "python/binding/python_call.h"
 #include "runtime/plan/thread_limit.h"
 #include "runtime/record/interception.h"
@@ -205,6 +206,7 @@ py::object Dispatcher::follow(const std::string& reason, const py::object& code,
 void Dispatcher::with_example(const py::tuple& args, const py::dict& kwargs,
                               c10::function_ref<void(runtime::Call&)> use) {
   const py::object host = py::cast(this);
+  const CollectorPause pause;
   host.attr("initialise_lazy_root")(args, kwargs);
   keeps_falling_back_ = false;
   refresh(host);

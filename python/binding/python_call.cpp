@@ -7,6 +7,7 @@
 #include <exception>
 #include <utility>
 
+#include "python/binding/collector_pause.h"
 #include "runtime/support/host_lock.h"
 
 namespace kiln::python {
@@ -35,21 +36,6 @@ void without_gil(c10::function_ref<void()> work) {
   PyEval_RestoreThread(thread);
   if (error) std::rethrow_exception(error);
 }
-
-/// Guards are thousands of small objects. Making them would set off enough young collections to bring on a full one,
-/// which takes a process with large libraries longer than compiling does.
-class CollectorPause {
- public:
-  CollectorPause() : was_enabled_(PyGC_Disable() != 0) {}
-  ~CollectorPause() {
-    if (was_enabled_) PyGC_Enable();
-  }
-  CollectorPause(const CollectorPause&) = delete;
-  CollectorPause& operator=(const CollectorPause&) = delete;
-
- private:
-  bool was_enabled_;
-};
 
 [[maybe_unused]] const support::Unlocker registered_unlocker = support::without_host_lock() =
     [](c10::function_ref<void()> work) { PyGILState_Check() != 0 ? without_gil(work) : work(); };

@@ -6,7 +6,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, UserDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -124,6 +124,17 @@ def _is_made_of_attributes(cls: type) -> bool:
 
 def _mutable(kind: int, cls: type, items: dict[Any, Any]) -> Parts:
     return Parts(kind, _name_of(cls), tuple(items), tuple(items.values()), mutable=True)
+
+
+def outline(value: Any) -> Hashable:
+    """The containers and constants of a value that a trace can stand for. Of a tensor it has only the dtype."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    if type(value) in (list, tuple, dict):
+        items = value.items() if type(value) is dict else value
+        return type(value), *map(outline, items)
+    parts = split(value)
+    return (parts.type, *parts.keys, *map(outline, parts.children)) if parts else repr(value)
 
 
 def contents(container: Any) -> object:

@@ -64,7 +64,6 @@ void Decoder::reset() {
   cached_ = 0;
   // A masked position still spoils attention if an earlier conversation left a NaN in it.
   cache_.clear();
-  attended_.clear();
   source_.clear();
 }
 
@@ -96,10 +95,10 @@ void Decoder::encode(const std::vector<std::int64_t>& prompt) {
 at::Tensor Decoder::catch_up() {
   for (;;) {
     const auto [count, capacity] = model_.next_block(cached_, std::ssize(tokens_) - cached_);
-    attend_over(capacity);
+    resize_cache(capacity);
     std::vector<at::Tensor> inputs{row_of(c10::IntArrayRef(tokens_).slice(cached_, count)),
                                    at::full({}, cached_, at::kLong)};
-    inputs.insert(inputs.end(), attended_.begin(), attended_.end());
+    inputs.insert(inputs.end(), cache_.begin(), cache_.end());
     inputs.insert(inputs.end(), source_.begin(), source_.end());
     const std::vector<at::Tensor> outputs = run_(cached_ == 0 ? Generation::kBegin : Generation::kStep, inputs);
     const at::Tensor& logits = outputs.at(0);
@@ -109,22 +108,16 @@ at::Tensor Decoder::catch_up() {
   }
 }
 
-void Decoder::attend_over(std::int64_t capacity) {
-  if (!attended_.empty() && attended_.front().size(0) == capacity) return;
-  attended_.clear();
+void Decoder::resize_cache(std::int64_t capacity) {
   cache_.resize(model_.cache().size());
-  std::vector<at::Tensor> attended;
   for (std::size_t i = 0; i < cache_.size(); ++i) {
-    if (!cache_[i].defined() || cache_[i].size(0) < capacity) {
-      ir::Shape sizes = model_.cache()[i].sizes;
-      sizes.front() = std::max(capacity, cache_[i].defined() ? 2 * cache_[i].size(0) : 0);
-      const at::Tensor larger = at::zeros(sizes, static_cast<c10::ScalarType>(model_.cache()[i].dtype));
-      if (cached_ != 0) larger.narrow(0, 0, cached_).copy_(cache_[i].narrow(0, 0, cached_));
-      cache_[i] = larger;
-    }
-    attended.push_back(cache_[i].narrow(0, 0, capacity));
+    if (cache_[i].defined() && cache_[i].size(2) == capacity) continue;
+    const ir::InputSpec& spec = model_.cache()[i];
+    const at::Tensor resized =
+        at::zeros({1, spec.sizes[1], capacity, spec.sizes[3]}, static_cast<c10::ScalarType>(spec.dtype));
+    if (cached_ != 0) resized.narrow(2, 0, cached_).copy_(cache_[i].narrow(2, 0, cached_));
+    cache_[i] = resized;
   }
-  attended_ = std::move(attended);
 }
 
 }  // namespace kiln::generate

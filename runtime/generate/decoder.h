@@ -31,7 +31,7 @@ class Decoder {
   void encode(const std::vector<std::int64_t>& prompt);
   /// Runs the model on the tokens that the cache lacks, and gives its logits for the next.
   at::Tensor catch_up();
-  void attend_over(std::int64_t capacity);
+  void resize_cache(std::int64_t capacity);
 
   LanguageModel model_;
   Run run_;
@@ -39,8 +39,6 @@ class Decoder {
   /// How many of them the cache holds.
   std::int64_t cached_ = 0;
   std::vector<at::Tensor> cache_;
-  /// The start of each of those, as the last step was given it.
-  std::vector<at::Tensor> attended_;
   /// The encoder's result and its mask, and after the first step the keys and values for attending to them.
   std::vector<at::Tensor> source_;
 };

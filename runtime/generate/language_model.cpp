@@ -38,7 +38,7 @@ LanguageModel::LanguageModel(const std::string& name, const std::optional<Genera
       const auto first = guarded->signature.inputs.begin() + 2;
       cache_.assign(first, first + settings_.cache_tensors);
       const std::vector<std::int64_t> tokens = sizes_served(*guarded, 0, 1);
-      const std::vector<std::int64_t> capacities = sizes_served(*guarded, 2, 0);
+      const std::vector<std::int64_t> capacities = sizes_served(*guarded, 2, 2);
       for (std::size_t i = 0; i < tokens.size(); ++i) {
         if (tokens[i] > 0 && capacities[i] > 0) served[tokens[i]].insert(capacities[i]);
       }

@@ -26,7 +26,7 @@ class LanguageModel {
 
   [[nodiscard]] const serialize::Generation& settings() const { return settings_; }
   [[nodiscard]] bool has_encoder() const { return settings_.start_token.has_value(); }
-  /// The first size of each is the capacity.
+  /// Each is [1, heads, capacity, depth].
   [[nodiscard]] const std::vector<ir::InputSpec>& cache() const { return cache_; }
 
   [[nodiscard]] std::int64_t largest_capacity() const { return *capacities_.at(1).rbegin(); }

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/plan/tensors.h"
+#include "runtime/plan/huge_pages.h"
 
 namespace kiln::runtime {
 namespace {

@@ -1,4 +1,5 @@
 #include "runtime/plan/executable.h"
+#include "runtime/plan/huge_pages.h"
 
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>

@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
-#include <sys/mman.h>
 
 #include <memory>
 #include <utility>
@@ -11,17 +10,6 @@ namespace kiln::runtime {
 
 c10::Storage allocate_storage(std::int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), c10::SymInt(bytes), c10::GetCPUAllocator(), /*resizable=*/true};
-}
-
-c10::Storage allocate_resident_storage(std::int64_t bytes) {
-  constexpr std::size_t kHugePage = 2 << 20;
-  c10::Storage storage = allocate_storage(bytes);
-  void* first = storage.mutable_data();
-  std::size_t rest = storage.nbytes();
-  // Only advice: where the kernel declines, the pages are ordinary ones.
-  if (std::align(kHugePage, kHugePage, first, rest) != nullptr)
-    madvise(first, rest / kHugePage * kHugePage, MADV_HUGEPAGE);
-  return storage;
 }
 
 c10::Storage borrow_storage(void* data, std::int64_t bytes) {

@@ -8,8 +8,6 @@ namespace kiln::runtime {
 
 /// New memory from LibTorch's allocator.
 c10::Storage allocate_storage(std::int64_t bytes);
-/// The same, for memory that is kept and read in full again and again: a large one asks for huge pages.
-c10::Storage allocate_resident_storage(std::int64_t bytes);
 /// A storage over memory that it does not own.
 c10::Storage borrow_storage(void* data, std::int64_t bytes);
 

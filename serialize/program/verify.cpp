@@ -217,7 +217,7 @@ void verify_generation(const State& state, const Generation& generation) {
     if (guarded->method == Generation::kEncode) continue;
     require(std::ssize(inputs) - 2 >= generation.cache_tensors, "a step of its generation does not take the cache");
     for (std::int64_t i = 0; i < generation.cache_tensors; ++i)
-      require(!inputs[2 + i].sizes.empty(), "a tensor of its cache has no dimension");
+      require(inputs[2 + i].sizes.size() == 4, "a tensor of its cache does not have four dimensions");
   }
 }
 

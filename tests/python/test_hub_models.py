@@ -83,9 +83,10 @@ def test_sentence_transformers_encode_reaches_one_plan():
     model = SentenceTransformer(require(MINILM), device="cpu")
     fast = kiln.compile(model, strict=True)
     fast.encode(FIRST)
-    with compiled_calls(fast):
-        assert_agrees(fast.encode(SECOND), model.encode(SECOND))
-    assert_one_plan(fast)
+    assert_agrees(fast.encode(SECOND), model.encode(SECOND))
+    # The few ops that `encode` runs around `forward` are followed.
+    report = kiln.explain(fast)
+    assert (report.traces, report.compiled_calls - report.followed_calls, report.fallback_calls) == (1, 2, 0), report
 
 
 def test_minilm_saved_for_any_size_serves_sizes_that_it_never_saw():
@@ -161,7 +162,7 @@ def test_resnet_gives_eagers_top_five_on_photographs():
     assert kiln.explain(fast).aten_ops == {}
 
 
-def test_gpt2_agrees_with_eager_and_generates_its_tokens():
+def test_gpt2_agrees_with_eager():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(require(GPT2)), AutoTokenizer.from_pretrained(GPT2)
@@ -171,10 +172,6 @@ def test_gpt2_agrees_with_eager_and_generates_its_tokens():
     with compiled_calls(fast):
         assert_agrees(fast(**second, use_cache=False).logits, model(**second, use_cache=False).logits)
     assert_one_plan(fast)
-
-    settings = {"max_new_tokens": 8, "pad_token_id": tokenizer.eos_token_id}
-    with ignoring(kiln.FallbackWarning):
-        assert torch.equal(kiln.compile(model).generate(**second, **settings), model.generate(**second, **settings))
 
 
 def test_a_pipeline_reaches_one_plan():
@@ -207,3 +204,47 @@ def test_save_pretrained_writes_the_plain_models_files(tmp_path):
     )
     assert compiled == plain
     assert type(BertForMaskedLM.from_pretrained(tmp_path / "compiled")) is BertForMaskedLM
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("name", "loader"),
+    [
+        (SMOLLM2, "AutoModelForCausalLM"),
+        (GPT2, "AutoModelForCausalLM"),
+        ("google/flan-t5-small", "AutoModelForSeq2SeqLM"),
+        ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq"),
+    ],
+)
+def test_generate_gives_eagers_tokens_from_plans_alone(name, loader):
+    import transformers
+
+    model = getattr(transformers, loader).from_pretrained(require(name), dtype=torch.float32)
+    fast = kiln.compile(model, strict=True)
+    for text in ("Translate to German: the clay is very dry.", "My dog likes to"):
+        if "Speech" in loader:
+            inputs = {"input_features": torch.randn(1, 80, 3000), "language": "en"}
+        else:
+            inputs = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
+        settings = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
+        assert torch.equal(fast.generate(**inputs, **settings), model.generate(**inputs, **settings))
+    report = kiln.explain(fast)
+    assert report.compiled_calls >= 24
+    assert (report.followed_calls, report.fallback_calls, report.aten_ops) == (0, 0, {})
+    assert report.compilations == (3 if model.config.is_encoder_decoder else 2)
+
+
+def test_the_chat_example_streams_eagers_reply_from_a_file(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    require(SMOLLM2)
+    question = "What is the capital of France?"
+    ids = run_python(EXAMPLES / "chat" / "export.py", "model.pt", "tokens.txt", question, cwd=tmp_path).split()
+    reply = subprocess.check_output([BUILD / "examples" / "chat", "model.pt", "tokens.txt", *ids], cwd=tmp_path, text=True)
+    (tmp_path / "model.pt").unlink()
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    tokens = model.generate(torch.tensor([list(map(int, ids))]), max_new_tokens=200)[0, len(ids) :]
+    assert reply == AutoTokenizer.from_pretrained(SMOLLM2).decode(tokens, skip_special_tokens=True) + "\n"
+    assert "Paris" in reply

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kiln
-from support import compiled_calls, saved
+from support import compiled_calls, ignoring, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -418,4 +418,6 @@ def test_ragged_bags_are_generated_code_at_every_size_and_the_model_can_catch_th
     assert not report.aten_ops
     assert report.followed_calls > 40
     for wrong in [(indices + 50, offsets), (indices, offsets + 1)]:
-        assert torch.equal(fast(*wrong), torch.zeros(1))
+        # On a fast machine these sizes have a plan by now, whose error is a fallback.
+        with ignoring(kiln.FallbackWarning):
+            assert torch.equal(fast(*wrong), torch.zeros(1))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -94,12 +94,11 @@ def holding(places: list[Place], values: tuple[Any, ...]) -> Iterator[None]:
             place.write(value)
 
 
-def form_of(values: tuple[Any, ...]) -> str:
+def form_of(values: tuple[Any, ...]) -> Hashable:
     """All but the tensors' elements and strides: the containers, the constants, and which tensors are one."""
     tensors = _C.tensors_in(values)
     firsts = [list(map(id, tensors)).index(id(tensor)) for tensor in tensors]
-    layouts = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
-    return f"{_C.with_tensors(values, layouts)!r} {firsts}"
+    return _records.outline(values), *(tensor.shape for tensor in tensors), *firsts
 
 
 def with_own_memory(values: tuple[Any, ...]) -> tuple[Any, ...]:

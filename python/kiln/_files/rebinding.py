@@ -35,7 +35,7 @@ def state_in_place(whole: Host) -> Iterator[dict[Host, list[_C.State]]]:
         # The model can raise anything, for made-up values above all.
         with contextlib.suppress(Exception), torch.inference_mode(False), torch.no_grad():
             phases = _record_all(hosts)
-    with holding(phases.places, phases.values[0]) if phases else contextlib.nullcontext():
+    with holding(phases.places, phases.all[0].values) if phases else contextlib.nullcontext():
         yield phases.recordings if phases else {}
 
 
@@ -63,28 +63,36 @@ class _Recorder(QuietHost):
         return state, {} if _C.traces_of(state) else places_changed_by((self.last_run.changes or [[]])[0]) or None
 
 
+class _Phase:
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values = with_own_memory(values)
+        # A run may change the containers in the values, until it has ended.
+        self.form, self.tensors = form_of(self.values), _C.tensors_in(self.values)
+
+
 class _Phases:
     def __init__(self, places: list[Place]) -> None:
         self.places = places
-        self.values = [with_own_memory(values_of(places))]
+        self.all = [_Phase(values_of(places))]
         self.recordings: dict[Host, list[_C.State]] = {}
         self._number = torch.zeros((), dtype=torch.int64)
-        self._has_several = False
+        # Until that is known to be untrue.
+        self._has_several = True
 
     def record(self, calls: list[tuple[Host, Call]]) -> dict[object, Place] | None:
         """Returns the further places that some call changes, or None where the state cannot be saved."""
-        for phase, values in enumerate(self.values):
+        for number, phase in enumerate(self.all):
             for host, call in calls:
-                self._number.fill_(phase)
-                with holding(self.places, values):
-                    state, further = self._record_one(host, call, values)
+                self._number.fill_(number)
+                with holding(self.places, phase.values):
+                    state, further = self._record_one(host, call, phase.values)
                 if further != {}:
                     return further
                 self.recordings.setdefault(host, []).append(state)
         self._number.zero_()
-        if len(self.values) == 1 or self._has_several:
+        if len(self.all) > 1 or not self._has_several:
             return {}
-        self._has_several, self.recordings = True, {}
+        self._has_several, self.recordings = False, {}
         return self.record(calls)
 
     def _record_one(
@@ -100,19 +108,19 @@ class _Phases:
         try:
             return _Recorder(host, run).record(call)
         except _NewForm as form:
-            if len(self.values) == _MOST_PHASES:
+            if len(self.all) == _MOST_PHASES:
                 raise
-            self.values.append(with_own_memory(form.args[0]))
+            self.all.append(_Phase(form.args[0]))
         return _Recorder(host, run).record(call)
 
     def _advance(self, result: Any) -> Any:
         """Copies the places' new values into the tensors of their phase."""
         values = values_of(self.places)
-        forms = list(map(form_of, self.values))
+        forms = [phase.form for phase in self.all]
         if form_of(values) not in forms:
             raise _NewForm(_C.with_tensors(values, _C.tensors_in(values)))
-        phase = forms.index(form_of(values))
-        own = _C.tensors_in(tuple(self.values))
+        number = forms.index(form_of(values))
+        own = [tensor for phase in self.all for tensor in phase.tensors]
 
         def spared(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.clone() if any(_is_alias(tensor, one) for one in own) else tensor
@@ -121,11 +129,11 @@ class _Phases:
         copies = {id(output): spared(output) for output in outputs}
         if any(copies[id(output)] is not output for output in outputs):
             result = _C.with_tensors(result, [copies[id(output)] for output in outputs])
-        pairs = zip(_C.tensors_in(self.values[phase]), _C.tensors_in(values), strict=True)
+        pairs = zip(self.all[number].tensors, _C.tensors_in(values), strict=True)
         for old, new in [(old, spared(new)) for old, new in pairs if old is not new]:
             old.copy_(new)
         if self._has_several:
-            self._number.fill_(phase)
+            self._number.fill_(number)
         return result
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from .. import _C
 from .._errors import NotTraceable
@@ -17,9 +17,8 @@ from .encoder import CompiledEncoder, repeated
 from .rehearsing import Arguments, Refused, Rehearsed
 from .step import CACHE, Step, position, tensors_of
 
-# Rows that are added, tokens, capacity and source positions that are added, in the two calls that formulas are first
-# fitted to. No one of these follows from another.
-_OTHER_SIZES = ((1, 3, 11, 7), (4, 5, 8, 2))
+# What two made-up calls add to the rows, the tokens, the capacity and the encoder's positions. None follows from another.
+_DIFFERENCES = ((1, 1, 9, 7), (4, 3, 6, 2))
 _PER_TOKEN = ("position_ids", "decoder_position_ids", "token_type_ids", "cache_position")
 _CONSTANTS = (bool, int, str)
 # For a model whose configuration sets no limit.
@@ -47,19 +46,21 @@ class Adapter:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = dict(zip(self.step.parameters, args, strict=False)) | kwargs
-        caches = [name for name, value in arguments.items() if type(value) in (DynamicCache, EncoderDecoderCache)]
+        caches = [name for name, value in arguments.items() if isinstance(value, Cache)]
         if len(caches) != 1 or len(arguments) != len(args) + len(kwargs) or torch.is_grad_enabled():
             return NotImplemented
         cache = arguments.pop(caches[0])
         own = getattr(cache, "self_attention_cache", cache)
+        reason = "its cache changes with each token"
         try:
             if type(own) is DynamicCache and self._whole.options().compile_on_call:
                 return self._run({name: value for name, value in arguments.items() if value is not None}, cache, own)
         except Refused as refusal:
             self._backings.pop(own, None)
-            # A cache that grows would give each token sizes of its own to trace.
-            if own.get_seq_length() > 0 and not self._whole.options().strict:
-                return self._whole.follow(f"its cache must grow, since {refusal}", self.model.forward, args, kwargs)
+            reason = f"its cache must grow, since {refusal}"
+        # Each token would need a trace of its own.
+        if _changes_with_each_token(own) and not self._whole.options().strict:
+            return self._whole.follow(reason, self.model.forward, args, kwargs)
         return NotImplemented
 
     def _run(self, arguments: dict[str, Any], cache: Any, own: Any) -> Any:
@@ -68,6 +69,8 @@ class Adapter:
         batch, count = self._sizes_of(arguments, length)
         cross = self._cross_tensors(cache)
         self.check(arguments)
+        if length and step.mask in arguments and step.positions not in arguments and not step.takes_mask_alone:
+            raise Refused("it is given a mask and no position_ids")
         backing = self._backings.get(own)
         if backing is None or backing.batch != batch or not backing.is_behind(own) or not is_plain(own):
             backing = Backing(step.layout, batch)
@@ -80,7 +83,7 @@ class Adapter:
         capacity = tier_for(end, self.longest) if count == 1 and length else end
         if mask is not None and capacity > end:
             arguments[step.mask] = torch.nn.functional.pad(mask, (0, capacity - end))
-        buffers = backing.attend(own, length, capacity, tier_for(end + 1, self.longest))
+        buffers = backing.with_capacity(own, length, capacity)
         call = (_dense(arguments), position(length), buffers, cross)
         try:
             result, made = self._steps.host.call_compiled(call, {}) or self._prepare(call)
@@ -175,30 +178,47 @@ class Adapter:
         self._refuse_observers()
         return self._steps.prepare(call, functools.partial(self._at_other_sizes, call))
 
-    def _at_other_sizes(self, call: Arguments) -> Iterator[Arguments]:
+    def _at_other_sizes(self, call: Arguments) -> Iterator[list[Arguments]]:
+        """Small ones first, which cost little. The model may treat those differently, as it may what fits a window."""
+        count, capacity = self.step.tokens_in(call[0]).shape[1], call[2][0].shape[2]
+        for least in ((2, 2), (max(count - 4, 2), max(capacity - 10, 2)), (count, capacity)):
+            yield [self._resized(call, *least, differences) for differences in _DIFFERENCES]
+
+    def _resized(self, call: Arguments, tokens: int, capacity: int, differences: tuple[int, ...]) -> Arguments:
         """A size of 1 stays, since it gets a plan of its own anyway."""
         step, (arguments, begins_at, _, cross) = self.step, call
         batch, count = step.tokens_in(arguments).shape[:2]
-        for more_rows, tokens, capacity, more_source in _OTHER_SIZES:
-            rows, tokens = batch + more_rows * (batch > 1), tokens if count > 1 else 1
-            more_source *= self.reads_tokens
-            capacity = tokens if type(begins_at) is int else capacity
-            start, resized = capacity - tokens, {}
-            for name, value in arguments.items():
-                if name == step.mask:
-                    value = _mask_like(value, rows, capacity)
-                elif name in _PER_TOKEN:
-                    own_rows = {value.dim() - 2: rows} if value.dim() > 1 and value.shape[-2] == batch else {}
-                    value = repeated(torch.zeros_like(value), own_rows | {value.dim() - 1: tokens})
-                    value += torch.arange(start, start + tokens) * (name != "token_type_ids")
-                elif name in (step.ids, step.embeddings):
-                    value = repeated(value, {0: rows, 1: tokens})
-                elif type(value) not in _CONSTANTS:
-                    longer = [repeated(one, {0: rows, 1: one.shape[1] + more_source}) for one in _C.tensors_in(value)]
-                    value = _C.with_tensors(value, longer)
-                resized[name] = value
-            longer = [repeated(one, {0: rows, 2: one.shape[2] + more_source}) for one in cross]
-            yield resized, position(start), step.layout.buffers(capacity, rows), longer
+        rows = batch + differences[0] * (batch > 1)
+        tokens = tokens + differences[1] if count > 1 else 1
+        capacity = tokens if type(begins_at) is int else max(capacity + differences[2], tokens + 1)
+        start, more_source, resized = capacity - tokens, differences[3] * self.reads_tokens, {}
+        for name, value in arguments.items():
+            if name == step.mask:
+                value = _mask_like(value, rows, capacity)
+            elif name in _PER_TOKEN:
+                own_rows = {value.dim() - 2: rows} if value.dim() > 1 and value.shape[-2] == batch else {}
+                value = repeated(torch.zeros_like(value), own_rows | {value.dim() - 1: tokens})
+                value += torch.arange(start, capacity) * (name != "token_type_ids")
+            elif name in (step.ids, step.embeddings):
+                value = repeated(value, {0: rows, 1: tokens})
+            elif type(value) not in _CONSTANTS:
+                longer = [repeated(one, {0: rows, 1: one.shape[1] + more_source}) for one in _C.tensors_in(value)]
+                value = _C.with_tensors(value, longer)
+            resized[name] = value
+        longer = [repeated(one, {0: rows, 2: one.shape[2] + more_source}) for one in cross]
+        return resized, position(start), step.layout.buffers(capacity, rows), longer
+
+
+def _changes_with_each_token(cache: Any) -> bool:
+    """Whether it holds tokens, and counts them in its tensors' sizes or in a number."""
+    layers = [layer for layer in getattr(cache, "layers", ()) if getattr(layer, "keys", None) is not None]
+    return any(
+        layer.keys.numel() > 0 and (not layer.is_compileable or _has_count(layer)) for layer in layers
+    )
+
+
+def _has_count(layer: Any) -> bool:
+    return any(name.startswith("cumulative_length") and type(value) is int for name, value in vars(layer).items())
 
 
 def _mask_like(mask: torch.Tensor, rows: int, capacity: int) -> torch.Tensor:

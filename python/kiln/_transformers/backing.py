@@ -12,8 +12,8 @@ _SMALLEST_TIER = 64
 
 
 def tier_for(length: int, longest: int) -> int:
-    """The capacity to attend over: 64, 128, 192, 256, 384, 512 and so on. Each is confirmed once."""
-    grain = max(_SMALLEST_TIER, 1 << max((length - 1).bit_length() - 2, 0))
+    """The capacity to attend over: multiples of 64, and then four sizes for each doubling. Each is confirmed once."""
+    grain = max(_SMALLEST_TIER, 1 << max((length - 1).bit_length() - 3, 0))
     return max(min(-(-length // grain) * grain, longest), length)
 
 
@@ -37,7 +37,6 @@ class Backing:
     def __init__(self, layout: Layout, batch: int) -> None:
         self._layout, self.batch = layout, batch
         self._buffers: list[torch.Tensor] = []
-        self._attended: list[torch.Tensor] = []
         self._shown: list[torch.Tensor] = []
 
     def is_behind(self, cache: Any) -> bool:
@@ -59,32 +58,23 @@ class Backing:
             )
         )
 
-    def attend(self, cache: Any, length: int, capacity: int, room: int) -> list[torch.Tensor]:
-        """The first `capacity` positions, which begin with the `length` of `cache`. It makes `room` if they lack any."""
-        if not self._buffers or len(self._buffers[0]) < capacity:
-            self._buffers, self._attended = self._layout.buffers(room, self.batch), []
+    def with_capacity(self, cache: Any, length: int, capacity: int) -> list[torch.Tensor]:
+        """Tensors that begin with the `length` positions of `cache`."""
+        if not self._buffers or self._buffers[0].shape[2] != capacity:
+            self._buffers = self._layout.buffers(capacity, self.batch)
             for buffer, tensor in zip(self._buffers, tensors_of(cache) if length else (), strict=False):
-                buffer[length - tensor.shape[2] : length] = tensor.permute(2, 0, 1, 3)
-        if not self._attended or len(self._attended[0]) != capacity:
-            self._attended = [buffer[:capacity] for buffer in self._buffers]
-        return self._attended
+                buffer[:, :, length - tensor.shape[2] : length] = tensor
+        return self._buffers
 
     def show(self, cache: Any, length: int) -> None:
         if not self._shown:
             # The cache makes and initialises its layers in its own way.
             for number in range(len(self._buffers) // 2 if cache.get_seq_length() == 0 else 0):
-                cache.update(*(one[:0].permute(1, 2, 0, 3) for one in self._buffers[2 * number :][:2]), number)
+                cache.update(*(one[:, :, :0] for one in self._buffers[2 * number :][:2]), number)
         self._shown = []
         for layer, keys, values in zip(cache.layers, self._buffers[::2], self._buffers[1::2], strict=True):
             first = 0
             if layer.is_sliding:
                 first, layer.cumulative_length = max(length - layer.sliding_window + 1, 0), length
-            layer.keys, layer.values = _positions(keys, first, length), _positions(values, first, length)
+            layer.keys, layer.values = keys.narrow(2, first, length - first), values.narrow(2, first, length - first)
             self._shown += layer.keys, layer.values
-
-
-def _positions(buffer: torch.Tensor, first: int, end: int) -> torch.Tensor:
-    """`buffer[first:end].permute(1, 2, 0, 3)`, in one op."""
-    _, batch, heads, depth = buffer.shape
-    row = batch * heads * depth
-    return buffer.as_strided((batch, heads, end - first, depth), (heads * depth, depth, row, 1), first * row)

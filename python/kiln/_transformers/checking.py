@@ -1,5 +1,6 @@
 """Learns what a model keeps in its cache, and checks that it computes the same on one of fixed capacity."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -27,21 +28,34 @@ def check_fixed_cache(step: Step, source: dict[str, Any], longest: int, new_host
         ids, others = torch.tensor(_IDS), source | {"use_cache": True}
         expected = step.model.forward(**others, **{step.ids: ids})
         step.layout = _layout_of(expected.get(step.cache_name))
-        buffers, cross = step.layout.buffers(min(_CAPACITY, longest), 1), list[torch.Tensor]()
-        for start, end in ((0, 2), (2, 3)):
-            mask = (torch.arange(len(buffers[0])) < end).long().unsqueeze(0)
-            arguments = others | {step.ids: ids[:, start:end], step.mask: mask}
-            result, made = step.run(arguments, position(start), buffers, cross)
-            cross = cross or made
-            tolerance = 1e-4 if all(one.itemsize >= 4 for one in step.layout.dtypes) else 5e-2
-            if not (result.logits - expected.logits[:, start:end]).abs().max() <= tolerance * expected.logits.abs().max():
-                raise Refused("it computes something else on a cache of fixed capacity")
+        tolerance = 1e-4 if all(one.itemsize >= 4 for one in step.layout.dtypes) else 5e-2
+
+        def agrees(result: Any, tokens: slice) -> bool:
+            error = (result.logits - expected.logits[:, tokens]).abs().max()
+            return bool(error <= tolerance * expected.logits.abs().max())
+
+        buffers, capacity = step.layout.buffers(2, 1), min(_CAPACITY, longest)
+        first, cross = step.run(others | {step.ids: ids[:, :2]}, position(0), buffers, [])
+        buffers = [torch.nn.functional.pad(buffer, (0, 0, 0, capacity - 2)) for buffer in buffers]
+        last = others | {step.ids: ids[:, 2:]}
+        if not agrees(first, slice(2)) or not agrees(step.run(last, position(2), buffers, cross)[0], slice(2, 3)):
+            raise Refused("it computes something else on a cache of fixed capacity")
+        last[step.mask] = (torch.arange(capacity) < 3).long().unsqueeze(0)
+        step.takes_mask_alone = step.positions not in step.parameters
+        with contextlib.suppress(RuntimeError, IndexError):
+            step.takes_mask_alone = step.takes_mask_alone or agrees(
+                step.run(last, position(2), buffers, cross)[0], slice(2, 3)
+            )
         raise _Passed
 
-    try:
-        new_host(check, _C.Commons()).dry_run((), {})
-    except _Passed:
-        return
+    with contextlib.suppress(_Passed):
+        # A dry run hides the effects that the user's own code may have, but takes several times as long.
+        check() if all(map(_is_a_librarys, step.model.modules())) else new_host(check, _C.Commons()).dry_run((), {})
+
+
+def _is_a_librarys(module: torch.nn.Module) -> bool:
+    origins = (type(module).__module__, getattr(module.forward, "__module__", ""))
+    return "forward" not in vars(module) and all(origin.startswith(("torch.", "transformers.")) for origin in origins)
 
 
 def _layout_of(cache: Any) -> Layout:

@@ -9,8 +9,8 @@ import torch
 from .. import _C
 from .rehearsing import Arguments, Refused, Rehearsed
 
-# The rows and the positions that are added, in the two calls that formulas are first fitted to.
-_OTHER_SIZES = ((1, 7), (4, 2))
+# What two made-up calls add to the rows and to the positions.
+_DIFFERENCES = ((1, 7), (4, 2))
 _SHORT = 8
 
 
@@ -41,17 +41,22 @@ def _has_hooks(encoder: torch.nn.Module) -> bool:
     return any(module._forward_hooks or module._forward_pre_hooks for module in encoder.modules())
 
 
-def _at_other_sizes(call: Arguments) -> Iterator[Arguments]:
+def _at_other_sizes(call: Arguments) -> Iterator[list[Arguments]]:
+    """Short ones first, which cost little. The model may treat those differently."""
+    length = _C.tensors_in(call)[0].shape[1]
+    for least in (_SHORT, max(length - _SHORT, 2), length):
+        yield [_resized(call, more_rows, least + more_positions) for more_rows, more_positions in _DIFFERENCES]
+
+
+def _resized(call: Arguments, more_rows: int, length: int) -> Arguments:
     tensors = _C.tensors_in(call)
-    batch, length = tensors[0].shape[:2]
-    for more_rows, more_positions in _OTHER_SIZES:
-        positions = _SHORT + more_positions
-        sizes = {0: batch + more_rows * (batch > 1), 1: positions + (positions == length)}
-        (resized,) = _C.with_tensors(call, [repeated(tensor, sizes) for tensor in tensors])
-        # The model may ask whether anything is masked.
-        if (mask := call[0].get("attention_mask")) is not None:
-            resized["attention_mask"].fill_(1)[0, -1] = mask.min()
-        yield (resized,)
+    batch = len(tensors[0])
+    sizes = {0: batch + more_rows * (batch > 1), 1: length}
+    (resized,) = _C.with_tensors(call, [repeated(tensor, sizes) for tensor in tensors])
+    # The model may ask whether anything is masked.
+    if (mask := call[0].get("attention_mask")) is not None:
+        resized["attention_mask"].fill_(1)[0, -1] = mask.min()
+    return (resized,)
 
 
 def repeated(tensor: torch.Tensor, sizes: dict[int, int]) -> torch.Tensor:

@@ -76,11 +76,11 @@ def _first(*tokens: Any) -> int:
 def _record_blocks(adapter: Adapter) -> dict[str, _C.Dispatcher]:
     adapter.check({})
     longest = min(adapter.longest, _LONGEST)
-    # A rehearsal touches few of these.
-    buffers = adapter.step.layout.buffers(longest, 1, filled=False)
 
     def call(count: int, capacity: int) -> Arguments:
-        return _ids(count), torch.tensor(capacity - count), *(buffer[:capacity] for buffer in buffers)
+        # A rehearsal touches little of a large cache, which then takes no memory.
+        buffers = adapter.step.layout.buffers(capacity, 1, filled=capacity <= _BLOCKS[-1])
+        return _ids(count), torch.tensor(capacity - count), *buffers
 
     first, later = (_calls_of(adapter, one) for one in (adapter.step.begin_from_file, adapter.step.run_from_file))
     _rehearse_all(first, call, ((count, count) for count in (*_BLOCKS, 1) if count <= longest))

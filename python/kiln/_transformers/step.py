@@ -1,7 +1,4 @@
-"""One call of a language model on a cache of fixed capacity, in which the position is data. This code is traced.
-
-Each tensor of such a cache is [capacity, batch, heads, depth], so that the start of one is dense too.
-"""
+"""One call of a language model on a cache of fixed capacity, in which the position is data. This code is traced."""
 
 import inspect
 from collections.abc import Sequence
@@ -34,11 +31,12 @@ class Layout(NamedTuple):
     is_sliding: list[bool]
 
     def buffers(self, capacity: int, batch: int, *, filled: bool = True) -> list[torch.Tensor]:
+        """Each is [batch, heads, capacity, depth]."""
         make = torch.zeros if filled else torch.empty
         # A turn outside inference mode must be able to write to them.
         with torch.inference_mode(False):
             pairs = zip(self.heads_and_depths, self.dtypes, strict=True)
-            return [make(capacity, batch, *sizes, dtype=dtype) for sizes, dtype in pairs]
+            return [make(batch, heads, capacity, depth, dtype=dtype) for (heads, depth), dtype in pairs]
 
 
 class _FixedLayer(DynamicLayer):  # type: ignore[misc]
@@ -48,24 +46,24 @@ class _FixedLayer(DynamicLayer):  # type: ignore[misc]
 
     def __init__(self, buffers: Sequence[torch.Tensor], is_sliding: bool, span: "_Span") -> None:
         super().__init__()
-        self._buffers, self._span, self._length = buffers, span, span.start
+        self.keys, self.values = buffers
+        self._span, self._length = span, span.start
         self.is_sliding, self.is_initialized = is_sliding, True
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object) -> tuple[torch.Tensor, ...]:
-        for buffer, new in zip(self._buffers, (keys, values), strict=True):
-            buffer.index_copy_(0, self._span.positions, new.permute(2, 0, 1, 3))
+        self.keys.index_copy_(2, self._span.positions, keys)
+        self.values.index_copy_(2, self._span.positions, values)
         self._length = self._span.end
-        self.keys, self.values = (buffer.permute(1, 2, 0, 3) for buffer in self._buffers)
         return self.keys, self.values
 
     def get_seq_length(self) -> Position:
         return self._length
 
     def get_mask_sizes(self, _: object) -> tuple[int, int]:
-        return len(self._buffers[0]), 0
+        return self.get_max_length(), 0
 
     def get_max_length(self) -> int:
-        return len(self._buffers[0])
+        return int(self.keys.shape[2])
 
     get_max_cache_shape = get_max_length
 
@@ -88,8 +86,10 @@ class Step:
             "decoder_" * self.has_encoder + name
             for name in ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
         )
-        # The adapter learns it from a run on transformers' own cache.
+        # The adapter learns these by a comparison with transformers' own cache.
         self.layout = Layout([], [], [])
+        # Given a mask and no positions, it finds the right ones although the mask is longer than the tokens so far.
+        self.takes_mask_alone = False
 
     def tokens_in(self, arguments: dict[str, Any]) -> Any:
         ids = arguments.get(self.ids)
@@ -99,7 +99,7 @@ class Step:
         self, arguments: dict[str, Any], start: Position, buffers: list[torch.Tensor], cross: list[torch.Tensor]
     ) -> tuple[Any, list[torch.Tensor]]:
         """`cross` has the keys and values of the encoder's result. Where it is empty, they are returned."""
-        count = self.tokens_in(arguments).shape[1]
+        batch, count = self.tokens_in(arguments).shape[:2]
         span = _Span(start, torch.arange(count) + start, start + count)
         cache = _cache_of(
             [
@@ -111,7 +111,11 @@ class Step:
             layers = [_filled_layer(*cross[start : start + 2]) for start in range(0, len(cross), 2)]
             cache = EncoderDecoderCache(cache, _cache_of(layers) if layers else DynamicCache())
         arguments = arguments | {self.cache_name: cache}
-        # These would otherwise be made from the position as a number.
+        # The model would otherwise make these from the position as a number.
+        if type(start) is not int and self.mask not in arguments:
+            arguments[self.mask] = (torch.arange(buffers[0].shape[2]) < span.end).long().repeat(batch, 1)
+            if self.positions in self.parameters and self.positions not in arguments:
+                arguments[self.positions] = span.positions.unsqueeze(0)
         if "cache_position" in self.parameters and arguments.get("cache_position") is None:
             arguments["cache_position"] = span.positions
 
@@ -129,9 +133,6 @@ class Step:
         count = len(self.layout.dtypes)
         buffers, source = list(rest[:count]), list(rest[count:])
         arguments: dict[str, Any] = {self.ids: ids, "use_cache": True}
-        arguments[self.mask] = (torch.arange(len(buffers[0])) < start + ids.shape[1]).long().unsqueeze(0)
-        if self.positions in self.parameters:
-            arguments[self.positions] = (torch.arange(ids.shape[1]) + start).unsqueeze(0)
         if "logits_to_keep" in self.parameters:
             arguments["logits_to_keep"] = 1
         if source:
