@@ -62,8 +62,8 @@ bool needs_format_2(const std::shared_ptr<const ir::GuardedTrace>& guarded) {
 }  // namespace
 
 std::int64_t format_of(const State& state) {
-  const bool is_newer =
-      !state.methods.empty() || std::ranges::any_of(state.traces, needs_format_2) || PythonStateDict(state.original).differs_from_table();
+  const bool is_newer = !state.methods.empty() || std::ranges::any_of(state.traces, needs_format_2) ||
+                        PythonStateDict(state.original).differs_from_table();
   return is_newer ? 2 : 1;
 }
 

@@ -20,7 +20,9 @@ foreach(folder compiler serialize runtime)
                          ENVIRONMENT "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/support/known_leaks.txt'")
   endif()
 endforeach()
-target_compile_definitions(serialize_tests PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
+foreach(tests serialize_tests runtime_tests)
+  target_compile_definitions(${tests} PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
+endforeach()
 target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB)
 
 # The README's program, which tools/test_readme.py runs.

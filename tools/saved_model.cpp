@@ -159,7 +159,8 @@ PreparedCall call_on_files(const State& state, const CallOptions& options) {
   // Traces that differ only in strides, or in the side of a value guard, are the engine's to choose between.
   const auto is_another_call = [&](std::size_t index) {
     const ir::Signature& other = state.traces[index]->signature;
-    return state.traces[index]->method != first->method || !ir::identical(other.arguments, first->signature.arguments) ||
+    return state.traces[index]->method != first->method ||
+           !ir::identical(other.arguments, first->signature.arguments) ||
            !std::ranges::equal(other.inputs, first->signature.inputs, {}, dtype_of, dtype_of) ||
            other.training != first->signature.training || other.default_dtype != first->signature.default_dtype;
   };

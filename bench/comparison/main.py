@@ -8,10 +8,10 @@ from pathlib import Path
 from ..support import machine
 from ..support.arguments import Parser, at_least
 from ..support.machine import BUILD
+from ..support.process import EngineFailure
 from ..support.settings import Settings
 from . import chart, report, runner
 from .engines import ENGINES
-from ..support.process import EngineFailure
 from .results import Run
 
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from ..support.process import EngineFailure, Process
 from ..support.settings import Settings
 from .engines import ENGINES
-from ..support.process import EngineFailure, Process
 from .process import start_worker
 from .reference import Reference
 from .results import EngineResult, WorkloadResult

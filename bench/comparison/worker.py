@@ -1,14 +1,10 @@
 """The process of one engine. It answers each line of JSON on its input, which names a method, with one of its own."""
 
-import ctypes
 import importlib
 import json
-import os
-import signal
 import statistics
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +14,6 @@ from ..support.process import serve
 from ..support.settings import Settings
 from .engines import ENGINES
 from .reference import Reference
-
 
 
 class Worker:

@@ -29,8 +29,11 @@ nlohmann::json time_one(std::optional<kiln::Generator>& generator, const char* f
   std::vector<std::int64_t> prompt(length);
   for (std::int64_t position = 0; position < length; ++position) prompt[position] = 100 + position * 7919 % 20000;
   generator->reset();
-  const auto tokens = generator->generate(prompt, {.max_new_tokens = count, .min_new_tokens = count, .do_sample = false});
-  return {{"load", seconds_between(started, loaded)}, {"seconds", seconds_between(loaded, Clock::now())}, {"tokens", tokens}};
+  const auto tokens =
+      generator->generate(prompt, {.max_new_tokens = count, .min_new_tokens = count, .do_sample = false});
+  return {{"load", seconds_between(started, loaded)},
+          {"seconds", seconds_between(loaded, Clock::now())},
+          {"tokens", tokens}};
 }
 
 }  // namespace

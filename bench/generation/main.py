@@ -56,7 +56,9 @@ def main(parser: Parser) -> bool:
 
 def _start(name: str, engine: str, threads: int, *, writes: bool = False) -> Process:
     file = _CACHE / f"{name}-{engine}"
-    python = peers.python(_CACHE / "peers", Path(__file__).with_name("peers.txt")) if engine in _PEERS else sys.executable
+    python = (
+        peers.python(_CACHE / "peers", Path(__file__).with_name("peers.txt")) if engine in _PEERS else sys.executable
+    )
     command: list[str | Path] = [python, "-m", "bench.generation.worker", name, engine, file, str(threads)]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
     is_cpp = engine == "kiln-c++" and not writes

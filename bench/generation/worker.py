@@ -133,7 +133,9 @@ class Worker:
         if self._engine == "llama.cpp":
             return _through_llama_cpp(self._file, self._threads)
         module = self._model.load()
-        return _through_transformers(self._model, sys.modules["kiln"].compile(module) if self._engine == "kiln" else module)
+        return _through_transformers(
+            self._model, sys.modules["kiln"].compile(module) if self._engine == "kiln" else module
+        )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import kiln
 
 from .. import workloads
 from ..comparison import runner
-from ..comparison.process import Process
+from ..comparison.process import start_worker
 from ..comparison.reference import Reference, error_of
 from ..support import machine, table, timing
 from ..support.arguments import Parser
@@ -89,7 +89,7 @@ def _memory(name: str) -> Row:
     settings = Settings()
     runner.prepare(settings, name, [], is_timed=False)
     peaks = {}
-    with Process(settings, name, "kiln") as ours, Process(settings, name, "eager") as eager:
+    with start_worker(settings, name, "kiln") as ours, start_worker(settings, name, "eager") as eager:
         # Side by side, since nothing is timed.
         for step in (("import_libraries", True), ("compile",), ("settle",)):
             ours.send(*step)

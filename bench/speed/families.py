@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 from ..comparison import report, runner
-from ..comparison.process import EngineFailure
 from ..comparison.results import Run, WorkloadResult
 from ..support import machine, table
 from ..support.arguments import Parser
+from ..support.process import EngineFailure
 from ..support.settings import Settings
 
 # The smallest of each family.

@@ -15,7 +15,8 @@ namespace generate {
 class Decoder;
 }
 
-/// These mean what they do to transformers' `generate`. One that is not set has the value that the model was saved with.
+/// These mean what they do to transformers' `generate`. One that is not set has the value that the model was saved
+/// with.
 struct GenerationOptions {
   std::optional<std::int64_t> max_new_tokens = std::nullopt;
   std::optional<std::int64_t> min_new_tokens = std::nullopt;
@@ -42,11 +43,11 @@ class KILN_API Generator {
   ~Generator();
 
   /// Adds `prompt` to the conversation, and then the model's reply, which it returns. The reply ends with a stop token,
-  /// at `max_new_tokens`, when the context is full, or with a token for which `on_token` returns false. For a model with
-  /// an encoder, each prompt begins a new conversation.
+  /// at `max_new_tokens`, when the context is full, or with a token for which `on_token` returns false. For a model
+  /// with an encoder, each prompt begins a new conversation.
   ///
-  /// Throws `Error` for a prompt that is empty, is too long or has an id outside the vocabulary. After any exception the
-  /// conversation is as it was.
+  /// Throws `Error` for a prompt that is empty, is too long or has an id outside the vocabulary. After any exception
+  /// the conversation is as it was.
   std::vector<std::int64_t> generate(const std::vector<std::int64_t>& prompt, const GenerationOptions& options = {},
                                      const std::function<bool(std::int64_t)>& on_token = {});
 

@@ -49,7 +49,8 @@ py::object result_of(runtime::Outcome&& outcome, const PythonCall& call, const C
 
 }  // namespace
 
-Dispatcher::Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks, const runtime::Commons& commons)
+Dispatcher::Dispatcher(const serialize::State& state, bool has_original, const py::list& loaded_checks,
+                       const runtime::Commons& commons)
     : engine_(runtime::contents_of(state), has_original, commons, make_guard(loaded_checks)) {
   if (!has_original) stored_floats_ = varying_floats_of(engine_.traces());
   floats_.note_declared(engine_.traces());
@@ -189,7 +190,7 @@ py::object Dispatcher::follow_unlisted(const CallSite& site, const std::string& 
 }
 
 py::object Dispatcher::follow(const std::string& reason, const py::object& code, const py::tuple& args,
-                                     const py::dict& kwargs) {
+                              const py::dict& kwargs) {
   support::leave_parents_pool();
   std::vector<at::Tensor> inputs;
   const auto note_input = [&](py::handle value) {

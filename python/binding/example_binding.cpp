@@ -47,7 +47,9 @@ void record_example(Dispatcher& host, const py::tuple& args, const py::dict& kwa
 
 std::string rehearse(Dispatcher& host, const py::tuple& args, const py::dict& kwargs) {
   std::string clause;
-  const auto once = [&] { host.with_example(args, kwargs, [&](Call& call) { clause = host.engine().rehearse(call); }); };
+  const auto once = [&] {
+    host.with_example(args, kwargs, [&](Call& call) { clause = host.engine().rehearse(call); });
+  };
   once();
   if (host.has_met_new_path) once();
   return clause;

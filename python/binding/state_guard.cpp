@@ -145,6 +145,7 @@ bool probe_gave(PyObject* result, PyObject* expected) {
 }
 
 bool passes(const check::Probe& probe) {
+  if (probe.empty_set != nullptr) return PySet_GET_SIZE(probe.empty_set) == 0;
   return (probe.ambient && current_facts == nullptr) || probe_gave(PyObject_CallNoArgs(probe.read), probe.expected);
 }
 
@@ -205,6 +206,8 @@ void add_addresses(const check::Any& any, std::vector<const void*>& addresses) {
     addresses.insert(addresses.end(), {instance->value, static_cast<void*>(_PyObject_GetDictPtr(instance->value))});
   } else if (const auto* function = std::get_if<check::Function>(&any)) {
     addresses.push_back(static_cast<void*>(&reinterpret_cast<PyFunctionObject*>(function->function)->func_defaults));
+  } else if (const auto* probe = std::get_if<check::Probe>(&any); probe != nullptr && probe->empty_set != nullptr) {
+    addresses.push_back(probe->empty_set);
   }
 }
 
@@ -222,7 +225,7 @@ check::Any parse_check(py::handle source) {
                        py::len(field("expected")) == 0 ? nullptr : PyTuple_GetItem(field("expected"), 0)};
   if (kind == "Function")
     return check::Function{field("function"), field("code"), optional("defaults"), optional("keyword_defaults")};
-  if (kind == "Probe") return check::Probe{field("read"), field("expected"), flag("ambient")};
+  if (kind == "Probe") return check::Probe{field("read"), field("expected"), flag("ambient"), optional("empty_set")};
   if (kind == "InputIs")
     return check::InputIs{source.attr("position").cast<std::size_t>(), &tensor_of(field("tensor"))};
   if (kind == "InputProbe") return check::InputProbe{field("read"), field("expected")};

@@ -84,6 +84,8 @@ struct Probe {
   PyObject* read;
   PyObject* expected;
   bool ambient;
+  /// Or null.
+  PyObject* empty_set;
 };
 struct InputFlags {
   std::vector<std::array<bool, 4>> flags;

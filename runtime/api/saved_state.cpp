@@ -72,7 +72,8 @@ Weights weights_of(const std::vector<TableEntry>& table) {
 }
 
 Engine::Contents contents_of(const serialize::State& state, const std::string& method) {
-  Engine::Contents contents{state.options, method.empty() ? state.name : state.name + "." + method, weights_of(state.tensors)};
+  Engine::Contents contents{state.options, method.empty() ? state.name : state.name + "." + method,
+                            weights_of(state.tensors)};
   std::vector<std::int32_t> rows;
   rows.reserve(state.tensors.size());
   for (std::int32_t next = 0; const TableEntry& row : state.tensors) {

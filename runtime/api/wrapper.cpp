@@ -326,8 +326,6 @@ void Wrapper::train(bool on) {
   loaded_modes_.assign(loaded_modes_.size(), on);
 }
 
-bool Wrapper::is_empty() const {
-  return !original_ && traces().empty() && ModuleTree(members_).table().empty();
-}
+bool Wrapper::is_empty() const { return !original_ && traces().empty() && ModuleTree(members_).table().empty(); }
 
 }  // namespace kiln::runtime

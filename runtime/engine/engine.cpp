@@ -35,12 +35,14 @@ Store::Version first_version(const Engine::Contents& contents, Replayable origin
 
 }  // namespace
 
-Engine::Engine(const Contents& contents, bool has_original, Commons commons, const std::shared_ptr<const HostGuard>& loaded_guard)
+Engine::Engine(const Contents& contents, bool has_original, Commons commons,
+               const std::shared_ptr<const HostGuard>& loaded_guard)
     : has_original_(has_original),
       context_{checked(contents.options), contents.name,
                Store(first_version(contents, has_original ? Replayable::LoadedWithOriginal : Replayable::LoadedAlone,
                                    loaded_guard),
-                     contents.options.max_plans), std::move(commons)},
+                     contents.options.max_plans),
+               std::move(commons)},
       source_(has_original ? make_original_source(context_) : make_file_source(context_)) {}
 
 Outcome Engine::call(Call& call) {

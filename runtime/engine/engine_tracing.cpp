@@ -88,8 +88,8 @@ std::string Engine::rehearse(Call& call) {
     call.follow_recorded_run = skim;
     call.precedents = &precedents;
   }
-  RecordedCall recorded = is_first ? runtime::dry_run(call, context_.store, Example::Given).recorded
-                                   : rehearsal(call, *version->weights);
+  RecordedCall recorded =
+      is_first ? runtime::dry_run(call, context_.store, Example::Given).recorded : rehearsal(call, *version->weights);
   if (const Fallback* fallback = recorded.entry.fallback()) return fallback->reason;
   if (!recorded.effect.empty()) return recorded.effect;
   if (recorded.is_random) return "it draws random numbers";

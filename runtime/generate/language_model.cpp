@@ -2,7 +2,8 @@
 
 #include <kiln/error.h>
 
-#include "compiler/ir/open_sizes.h"
+#include "compiler/ir/expression.h"
+#include "serialize/support/limits.h"
 
 namespace kiln::generate {
 namespace {
@@ -40,11 +41,13 @@ LanguageModel::LanguageModel(const std::string& name, const std::optional<Genera
       const std::vector<std::int64_t> tokens = sizes_served(*guarded, 0, 1);
       const std::vector<std::int64_t> capacities = sizes_served(*guarded, 2, 2);
       for (std::size_t i = 0; i < tokens.size(); ++i) {
-        if (tokens[i] > 0 && capacities[i] > 0) served[tokens[i]].insert(capacities[i]);
+        if (tokens[i] > 0 && capacities[i] >= tokens[i] && capacities[i] <= serialize::limits::kElements)
+          served[tokens[i]].insert(capacities[i]);
       }
     }
   }
-  if (!capacities_.contains(1) || !first_capacities_.contains(1) || (has_encoder() && (source_lengths_.empty() || *source_lengths_.begin() < 1))) {
+  if (!capacities_.contains(1) || !first_capacities_.contains(1) ||
+      (has_encoder() && (source_lengths_.empty() || *source_lengths_.begin() < 1))) {
     throw Error(name + " has no trace to generate with. Its weights may have changed their dtype or shape.");
   }
 }

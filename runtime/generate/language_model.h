@@ -33,7 +33,8 @@ class LanguageModel {
   [[nodiscard]] std::int64_t longest_prompt() const;
   /// The largest with at most `pending` tokens, to follow the `cached` ones. They do not fill the largest capacity.
   [[nodiscard]] Block next_block(std::int64_t cached, std::int64_t pending) const;
-  /// What the encoder's input is padded to. There is always some padding, since a model may treat none as a special case.
+  /// What the encoder's input is padded to. There is always some padding, since a model may treat none as a special
+  /// case.
   [[nodiscard]] std::int64_t padded_length(std::int64_t prompt) const { return *source_lengths_.upper_bound(prompt); }
 
  private:

@@ -77,7 +77,8 @@ Sampler::Sampler(serialize::Generation saved, const GenerationOptions& options) 
   require_option(own.min_new_tokens >= 0, "min_new_tokens", "0 or more", real(own.min_new_tokens));
   require_option(own.repetition_penalty > 0, "repetition_penalty", "positive", own.repetition_penalty);
   if (!own.do_sample) return;
-  require_option(own.temperature > 0, "temperature", "positive (for greedy search, turn do_sample off)", own.temperature);
+  require_option(own.temperature > 0, "temperature", "positive (for greedy search, turn do_sample off)",
+                 own.temperature);
   require_option(own.top_k >= 0, "top_k", "0 or more", real(own.top_k));
   require_option(own.top_p >= 0 && own.top_p <= 1, "top_p", "from 0 to 1", own.top_p);
 }

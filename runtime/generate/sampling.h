@@ -12,11 +12,12 @@
 
 namespace kiln::generate {
 
-/// Rows of float32 scores, with minus infinity for the least likely tokens that together have at most `1 - top_p` of the
-/// probability. It sorts only the tokens that might stay.
+/// Rows of float32 scores, with minus infinity for the least likely tokens that together have at most `1 - top_p` of
+/// the probability. It sorts only the tokens that might stay.
 at::Tensor keep_top_p(const at::Tensor& scores, double top_p, std::int64_t fewest_kept);
 
-/// Chooses the tokens of one reply. It draws the random numbers that transformers does, so one seed gives both the same.
+/// Chooses the tokens of one reply. It draws the random numbers that transformers does, so one seed gives both the
+/// same.
 class Sampler {
  public:
   /// Throws `Error` for an option that is out of range.

@@ -167,11 +167,11 @@ json write_generation(const Generation& generation) {
 std::string write_program(const State& state) {
   verify(state);
   json program = {{"written_by", {{"kiln", KILN_VERSION}, {"torch", TORCH_VERSION}}},
-                        {"name", state.name},
-                        {"options", write_options(state.options)},
-                        {"modes", write_modes(state.training)},
-                        {"tensors", write_each(state.tensors, write_row)},
-                        {"traces", write_each(state.traces, write_trace)}};
+                  {"name", state.name},
+                  {"options", write_options(state.options)},
+                  {"modes", write_modes(state.training)},
+                  {"tensors", write_each(state.tensors, write_row)},
+                  {"traces", write_each(state.traces, write_trace)}};
   if (!state.methods.empty()) program["methods"] = state.methods;
   if (state.generation) program["generation"] = write_generation(*state.generation);
   std::string text;

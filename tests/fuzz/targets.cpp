@@ -6,6 +6,7 @@
 
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/open_sizes.h"
+#include "runtime/generate/language_model.h"
 #include "serialize/file.h"
 #include "serialize/program/program.h"
 #include "serialize/zip/writer.h"
@@ -35,6 +36,21 @@ void use_expressions(const ir::Trace& trace) {
   }
 }
 
+/// As a generator does before it runs any op.
+void use_generation(const serialize::State& state) {
+  std::optional<generate::LanguageModel> model;
+  try {
+    model.emplace(state.name, state.generation, state.traces);
+  } catch (const Error&) {
+    return;
+  }
+  for (const std::int64_t cached : {std::int64_t{0}, model->largest_capacity() - 1}) {
+    const auto [tokens, capacity] = model->next_block(cached, model->largest_capacity() - cached);
+    ir::check(tokens > 0 && cached + tokens <= capacity, "a block does not fit its cache");
+  }
+  if (model->has_encoder()) std::ignore = model->padded_length(model->longest_prompt());
+}
+
 }  // namespace
 
 bool zip(std::string_view bytes) {
@@ -62,6 +78,7 @@ bool program(std::string_view bytes) {
   const auto parsed = unless_refused([&] { return serialize::read_program(bytes); });
   if (!parsed) return false;
   for (const auto& guarded : parsed->state.traces) use_expressions(guarded->trace);
+  if (parsed->state.generation) use_generation(parsed->state);
   const std::string written = serialize::write_program(parsed->state);
   ir::check(serialize::write_program(serialize::read_program(written).state) == written,
             "a program changed on re-saving");

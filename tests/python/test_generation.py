@@ -152,7 +152,9 @@ def test_caches_that_were_copied_or_cropped_do_not_disturb_each_other():
 
     def assert_continues(cache, earlier, token):
         whole = torch.cat([earlier, torch.tensor([[token]])], 1)
-        assert_close(fast(whole[:, -1:], past_key_values=cache).logits, model(whole).logits[:, -1:], atol=1e-4, rtol=1e-4)
+        assert_close(
+            fast(whole[:, -1:], past_key_values=cache).logits, model(whole).logits[:, -1:], atol=1e-4, rtol=1e-4
+        )
         return whole
 
     cache = transformers.DynamicCache()

@@ -9,7 +9,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import kiln
-from support import BUILD, EXAMPLES, compiled_calls, ignoring, run_python, saved
+from support import BUILD, EXAMPLES, compiled_calls, run_python, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -242,7 +242,9 @@ def test_the_chat_example_streams_eagers_reply_from_a_file(tmp_path):
     require(SMOLLM2)
     question = "What is the capital of France?"
     ids = run_python(EXAMPLES / "chat" / "export.py", "model.pt", "tokens.txt", question, cwd=tmp_path).split()
-    reply = subprocess.check_output([BUILD / "examples" / "chat", "model.pt", "tokens.txt", *ids], cwd=tmp_path, text=True)
+    reply = subprocess.check_output(
+        [BUILD / "examples" / "chat", "model.pt", "tokens.txt", *ids], cwd=tmp_path, text=True
+    )
     (tmp_path / "model.pt").unlink()
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokens = model.generate(torch.tensor([list(map(int, ids))]), max_new_tokens=200)[0, len(ids) :]

@@ -1,4 +1,4 @@
-"""Files that kiln 0.1.0 wrote, which every later version must run. Never write them again: add new ones beside them.
+"""Files that kiln has written, which every later version must run. Never write them again: add new ones beside them.
 
 NAME.npz holds the inputs ("in.NAME") and eager's outputs ("out.NAME") for the files NAME_*.pt.
 """
@@ -140,6 +140,61 @@ def test_a_kept_original_has_its_compiled_child_and_its_attributes_after_another
     assert fast.names == {"a", "b"}
     assert "requests: a Queue that was left out" in repr(fast.requests)
     assert_gives_its_example(fast, "nested")
+
+
+FORMAT_2 = KEPT.with_name("format2")
+
+
+def replay_stream(model):
+    arrays = np.load(FORMAT_2 / "stream.npz")
+    with torch.no_grad():
+        for _ in range(2):
+            outputs = [model.decode(model.step(torch.from_numpy(x)))["y"] for x in arrays["in.x"]]
+            torch.testing.assert_close(torch.stack(outputs), torch.from_numpy(arrays["out.y"]))
+            model.reset()
+
+
+def replay_generation(name, model):
+    arrays = np.load(FORMAT_2 / f"{name}.npz")
+    assert model.generate(arrays["in.ids"], max_new_tokens=12).tolist() == arrays["out.ids"].tolist()
+
+
+REPLAYS = {
+    "stream": replay_stream,
+    "decoder": lambda model: replay_generation("decoder", model),
+    "encoder_decoder": lambda model: replay_generation("encoder_decoder", model),
+}
+
+
+@pytest.mark.parametrize("name", REPLAYS)
+def test_a_kept_file_with_methods_and_state_runs_from_its_traces(name):
+    model = kiln.load(FORMAT_2 / f"{name}_kiln_save.pt")
+    REPLAYS[name](model)
+    assert kiln.explain(model).compiled_calls > 0
+    assert kiln.explain(model).fallback_calls == 0
+
+
+@pytest.mark.parametrize("name", REPLAYS)
+def test_a_cut_or_flipped_file_with_methods_is_refused_or_gives_the_right_outputs(name):
+    whole = (FORMAT_2 / f"{name}_kiln_save.pt").read_bytes()
+    for position in range(0, len(whole), len(whole) // 50):
+        with pytest.raises(kiln.FormatError):
+            kiln.load(io.BytesIO(whole[:position]))
+        flipped = bytearray(whole)
+        flipped[position] ^= 1 << position % 8
+        try:
+            model = kiln.load(io.BytesIO(flipped))
+        except kiln.FormatError:
+            continue
+        REPLAYS[name](model)
+
+
+def test_the_command_runs_a_kept_method(command, tmp_path):
+    np.save(tmp_path / "state.npy", np.ones((1, 4), np.float32))
+    command("run", FORMAT_2 / "stream_kiln_save.pt", "--input=code=state.npy", "--output=y=y.npy")
+    with torch.no_grad():
+        expected = kiln.load(FORMAT_2 / "stream_kiln_save.pt").decode(torch.ones(1, 4))["y"]
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected)
 
 
 def test_a_kept_module_opens_with_the_wrappers_that_it_holds():

@@ -1,8 +1,8 @@
 """Saves a model that keeps state by rebinding, as `self.state = state` does.
 
 A trace can write to a tensor, but cannot assign to a variable. So a save records each call with the new values copied
-into the old ones' memory. State may take a few forms in turn, as one that starts as None does. Each such *phase* has its
-own tensors and traces, and a value guard on the number of the present phase chooses among them.
+into the old ones' memory. State may take a few forms in turn, as one that starts as None does. Each such *phase* has
+its own tensors and traces, and a value guard on the number of the present phase chooses among them.
 """
 
 import contextlib

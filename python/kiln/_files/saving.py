@@ -79,7 +79,8 @@ def _saved_state(
     lost: list[str] = []
     owners: list[object] = []
     pickled, appendix = None, b""
-    with state_in_place(host) if for_file else contextlib.nullcontext({}) as stateful:
+    with contextlib.ExitStack() as stack:
+        stateful = stack.enter_context(state_in_place(host)) if for_file else {}
         states = _snapshots(host)
         if any_size:
             open_varied_sizes(host, states)

@@ -64,6 +64,8 @@ class Probe(NamedTuple):
     ambient: bool = False
     # Makes `read()` give its argument again, where that can be done.
     write: Callable[[Any], object] | None = None
+    # Where it says no more than that this set is empty, as one of each module's is, the binding needs no call.
+    empty_set: set[Any] | None = None
 
 
 class InputFlags(NamedTuple):

@@ -56,6 +56,7 @@ def contents_of(value: Any) -> tuple[list[Check], Iterable[object]] | None:
         return [], []
     elif issubclass(cls, set | collections.deque):
         probe = checks.probe(functools.partial(tuple, value), functools.partial(_refill, value))
+        probe = probe._replace(empty_set=value if cls is set and not value else None)
     elif cls is contextvars.ContextVar:
         probe = checks.probe(
             functools.partial(value.get, MISSING), lambda old: old is MISSING or value.set(old), ambient=True

@@ -7,6 +7,7 @@ the guard, and comparing them with the state after the run shows what the run ch
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -35,7 +36,7 @@ from .native_state import native_state_of, read_attribute
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 _OP_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OperatorBase, torch._ops._Ops, torch._ops._OpNamespace)
 # Their state is guarded another way, or decides no result.
-_OPAQUE = (logging.Logger, io.IOBase, type(os.environ), *_OP_TYPES)
+_OPAQUE = (logging.Logger, io.IOBase, dataclasses.Field, type(os.environ), *_OP_TYPES)
 _SHOWN_BY_OPAQUE = ((logging.Logger, "level"), (io.IOBase, "closed"))
 _IMMUTABLE_TYPE = 1 << 8
 # Python looks these up without the code naming them.

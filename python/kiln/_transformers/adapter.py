@@ -17,7 +17,7 @@ from .encoder import CompiledEncoder, repeated
 from .rehearsing import Arguments, Refused, Rehearsed
 from .step import CACHE, Step, position, tensors_of
 
-# What two made-up calls add to the rows, the tokens, the capacity and the encoder's positions. None follows from another.
+# What two made-up calls add to the rows, tokens, capacity and encoder's positions. None follows from another.
 _DIFFERENCES = ((1, 1, 9, 7), (4, 3, 6, 2))
 _PER_TOKEN = ("position_ids", "decoder_position_ids", "token_type_ids", "cache_position")
 _CONSTANTS = (bool, int, str)
@@ -30,7 +30,9 @@ class Adapter:
         """`new_host` takes a function that runs a part of the model, and the `Commons` for its engine."""
         self.model, self.new_host, self._whole = model, new_host, whole
         self.step = Step(model)
-        self.longest: int = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or _ENDLESS
+        self.longest: int = (
+            getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or _ENDLESS
+        )
         self.reads_tokens = model.main_input_name == "input_ids"
         self._steps = Rehearsed(new_host(self.step.run, whole.commons()))
         self._encoder = Rehearsed(new_host(self.step.encode, whole.commons()))
@@ -78,9 +80,10 @@ class Adapter:
                 raise Refused("its cache is of another kind")
             self._backings[own] = backing
 
-        # A query that sees no key attends to all of them, so a block with padding must have no more keys than eager's.
+        # A query that sees no key attends to all of them, so a block with padding must have no key to spare.
         end, mask = length + count, arguments.get(step.mask)
-        capacity = tier_for(end, self.longest) if count == 1 and length else end
+        # A step always has some, since a model may treat a mask that hides nothing as a special case.
+        capacity = tier_for(end + (end < self.longest), self.longest) if count == 1 and length else end
         if mask is not None and capacity > end:
             arguments[step.mask] = torch.nn.functional.pad(mask, (0, capacity - end))
         buffers = backing.with_capacity(own, length, capacity)
@@ -181,8 +184,8 @@ class Adapter:
     def _at_other_sizes(self, call: Arguments) -> Iterator[list[Arguments]]:
         """Small ones first, which cost little. The model may treat those differently, as it may what fits a window."""
         count, capacity = self.step.tokens_in(call[0]).shape[1], call[2][0].shape[2]
-        for least in ((2, 2), (max(count - 4, 2), max(capacity - 10, 2)), (count, capacity)):
-            yield [self._resized(call, *least, differences) for differences in _DIFFERENCES]
+        for tokens, room in ((2, 2), (max(count - 4, 2), max(capacity - 10, 2)), (count, capacity)):
+            yield [self._resized(call, tokens, room, differences) for differences in _DIFFERENCES]
 
     def _resized(self, call: Arguments, tokens: int, capacity: int, differences: tuple[int, ...]) -> Arguments:
         """A size of 1 stays, since it gets a plan of its own anyway."""
@@ -212,9 +215,7 @@ class Adapter:
 def _changes_with_each_token(cache: Any) -> bool:
     """Whether it holds tokens, and counts them in its tensors' sizes or in a number."""
     layers = [layer for layer in getattr(cache, "layers", ()) if getattr(layer, "keys", None) is not None]
-    return any(
-        layer.keys.numel() > 0 and (not layer.is_compileable or _has_count(layer)) for layer in layers
-    )
+    return any(layer.keys.numel() > 0 and (not layer.is_compileable or _has_count(layer)) for layer in layers)
 
 
 def _has_count(layer: Any) -> bool:
