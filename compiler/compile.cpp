@@ -37,7 +37,8 @@ Compilation run_pipeline(const ir::Recording& recording, decompose::Geometry geo
   Compilation result{.geometry = std::move(geometry)};
   settings.begin_stage(Stage::Optimise);
   codegen::while_llvm_starts(target, settings.threads, [&] {
-    decompose::Functional functional = decompose::functionalize(recording, result.geometry, settings.default_dtype);
+    decompose::Functional functional =
+        decompose::functionalize(recording, result.geometry, settings.default_dtype, settings.encodings);
     result.output_storages = std::move(functional.output_storages);
     result.generated = std::move(functional.generated);
     passes::FoldedGraph optimized = optimize(std::move(functional.graph), settings.tuning, settings.without_pass);
@@ -63,6 +64,7 @@ passes::FoldedGraph optimize(ir::Graph graph, const passes::Tuning& tuning, std:
   };
   inspect("functionalize", graph);
 
+  run("skip_roundings", passes::skip_roundings);
   run("expand_layers", passes::expand_layers, tuning);
   // Functionalisation leaves a view for every read and write, and most are never used.
   run("dead_code", passes::eliminate_dead_code);

@@ -24,6 +24,8 @@ struct Settings {
   std::string_view without_pass;
   /// Told as each stage begins, which may be more than once.
   std::function<void(Stage)> begin_stage = [](Stage) {};
+  /// Beside the trace's captures, or empty.
+  std::vector<ir::Encoding> encodings = {};
 };
 
 struct Code {

@@ -105,7 +105,7 @@ bool is_on_default_allowlist(std::string_view op) {
     return OpNames(std::istream_iterator<std::string>(words), {});
   }();
   constexpr std::string_view kNamespace = "aten::";
-  if (!op.starts_with(kNamespace)) return false;
+  if (!op.starts_with(kNamespace)) return op == "kiln::decode_weight";
   op.remove_prefix(kNamespace.size());
   const std::string_view name = op.substr(0, op.find('.'));
   return names.contains(name) || (name.ends_with('_') && names.contains(name.substr(0, name.size() - 1)));

@@ -52,17 +52,18 @@ void apply_allowlist(State& state, UnlistedOps unlisted) {
   });
 }
 
-/// A reader of format 1 would ignore the two lists, and run the trace for a call that it does not hold for. It would
-/// take a range that starts at 0 for damage.
+/// A reader of format 1 would ignore the two lists and autocast, and run the trace for a call that it does not hold
+/// for. It would take a range that starts at 0 for damage.
 bool needs_format_2(const std::shared_ptr<const ir::GuardedTrace>& guarded) {
-  return !guarded->signature.distinct_inputs.empty() || !guarded->trace.confirmed.empty() ||
-         std::ranges::count(guarded->trace.symbols, 0, &ir::Symbol::lowest) > 0;
+  return !guarded->signature.distinct_inputs.empty() || guarded->signature.autocast ||
+         !guarded->trace.confirmed.empty() || std::ranges::count(guarded->trace.symbols, 0, &ir::Symbol::lowest) > 0;
 }
 
 }  // namespace
 
 std::int64_t format_of(const State& state) {
-  const bool is_newer = !state.methods.empty() || std::ranges::any_of(state.traces, needs_format_2) ||
+  const bool is_newer = !state.methods.empty() || state.options.precision != Precision::Full ||
+                        std::ranges::any_of(state.traces, needs_format_2) ||
                         PythonStateDict(state.original).differs_from_table();
   return is_newer ? 2 : 1;
 }

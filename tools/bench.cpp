@@ -5,6 +5,7 @@
 #include <functional>
 #include <sstream>
 
+#include "runtime/api/measure_precision.h"
 #include "runtime/plan/profile.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
@@ -48,6 +49,7 @@ struct Measurements {
   std::vector<double> calls;
   std::vector<runtime::StepTime> steps;
   Report report;
+  std::optional<PrecisionError> error;
 };
 
 Measurements measure(const CallOptions& options, double seconds) {
@@ -77,7 +79,15 @@ Measurements measure(const CallOptions& options, double seconds) {
   }
   measured.threads = std::min(at::get_num_threads(), state.options.threads > 0 ? state.options.threads : INT_MAX);
   measured.report = engine.report();
+  if (options.precision.value_or(Precision::Full) != Precision::Full)
+    measured.error = runtime::measure_precision(engine, [&] { return prepared(engine).outputs; });
   return measured;
+}
+
+nlohmann::json error_as_json(const PrecisionError& error) {
+  nlohmann::json layers = nlohmann::json::array();
+  for (const auto& [name, relative] : error.layers) layers.push_back({{"name", name}, {"relative", relative}});
+  return {{"relative", error.relative}, {"largest", error.largest}, {"layers", layers}};
 }
 
 nlohmann::json measurements_as_json(const Measurements& measured) {
@@ -99,6 +109,7 @@ nlohmann::json measurements_as_json(const Measurements& measured) {
           {"p99_ms", percentile(measured.calls, 99)},
           {"compiled_calls", measured.report.compiled_calls},
           {"fallback_calls", measured.report.fallback_calls},
+          {"precision_error", measured.error ? error_as_json(*measured.error) : nlohmann::json()},
           {"steps", steps}};
 }
 
@@ -115,9 +126,10 @@ void print_measurements(const Measurements& measured) {
              measured.calls.size(), " calls (least ", with_decimals(measured.calls.front(), 4), ", 99th percentile ",
              with_decimals(percentile(measured.calls, 99), 4), ")");
   for (const std::string& reason : measured.report.fallback_reasons) print_line("not compiled, because " + reason);
-  if (measured.steps.empty()) return;
 
-  std::istringstream table("\n" + runtime::to_text(measured.steps));
+  std::stringstream table;
+  if (measured.error) table << "\n" << *measured.error;
+  if (!measured.steps.empty()) table << "\n" << runtime::to_text(measured.steps);
   for (std::string row; std::getline(table, row);) print_line(row);
 }
 

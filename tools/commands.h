@@ -1,5 +1,7 @@
 #pragma once
 
+#include <kiln/options.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -26,6 +28,8 @@ struct CallOptions {
   /// 0 leaves it to LibTorch.
   int threads = 0;
   bool map = false;
+  std::optional<Precision> precision;
+  std::vector<std::string> full_precision;
 };
 
 void inspect(const InspectOptions& options);

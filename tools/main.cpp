@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "serialize/program/spelling.h"
 #include "serialize/support/text.h"
 #include "tools/commands.h"
 
@@ -21,6 +22,18 @@ void add_call_options(CLI::App& command, CallOptions& options) {
   command.add_option("--trace", options.trace, "Which trace to run, as `kiln inspect` numbers them");
   command.add_option("--threads", options.threads, "How many threads to use")->check(CLI::Range(1, 4096));
   command.add_flag("--map", options.map, "Map the file instead of reading it, and skip the weights' checksums");
+  const auto choose_precision = [&](const std::string& name) {
+    using serialize::spelling::kPrecisions;
+    options.precision = static_cast<Precision>(std::ranges::find(kPrecisions, name) - kPrecisions.begin());
+  };
+  command
+      .add_option_function<std::string>("--precision", choose_precision,
+                                        "Compute in this precision. bench says what it costs")
+      ->check(CLI::IsMember(
+          std::vector<std::string>(serialize::spelling::kPrecisions.begin(), serialize::spelling::kPrecisions.end())));
+  command.add_option("--full-precision", options.full_precision, "Leave this layer out of the lower precision")
+      ->type_name("LAYER")
+      ->allow_extra_args(false);
   command.add_option("--allow-op", options.allowed_ops, "Trust the file with an op that is not on the allowlist")
       ->type_name("OP")
       ->allow_extra_args(false);

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
@@ -17,6 +18,7 @@
 #include "compiler/ir/identical.h"
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/placement.h"
+#include "runtime/engine/layer_names.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
 #include "serialize/allowlist.h"
@@ -120,6 +122,9 @@ State load_to_run(const CallOptions& options) {
   for (const std::string& op : options.allowed_ops) serialize::allow_op(op);
   State state = serialize::load(options.file, {.map = options.map});
   state.options.compile_on_call = true;
+  state.options.precision = options.precision.value_or(state.options.precision);
+  if (!options.full_precision.empty()) state.options.full_precision = options.full_precision;
+  runtime::check_layer_names(state.options, runtime::weights_of(state.tensors));
   if (options.threads > 0) {
     at::set_num_threads(options.threads);
     state.options.threads = options.threads;
@@ -132,6 +137,9 @@ runtime::Outcome PreparedCall::operator()(runtime::Engine& engine) const {
   if (c10::get_default_dtype_as_scalartype() != default_dtype) {
     c10::set_default_dtype(c10::scalarTypeToTypeMeta(default_dtype));
   }
+  const std::optional<ir::DType>& autocast = trace->signature.autocast;
+  if (autocast) at::autocast::set_autocast_dtype(at::kCPU, static_cast<at::ScalarType>(*autocast));
+  at::autocast::set_autocast_enabled(at::kCPU, autocast.has_value());
   const c10::NoGradGuard no_grad;
   CallWithoutOriginal call(*this);
   return engine.call(call);
@@ -162,7 +170,8 @@ PreparedCall call_on_files(const State& state, const CallOptions& options) {
     return state.traces[index]->method != first->method ||
            !ir::identical(other.arguments, first->signature.arguments) ||
            !std::ranges::equal(other.inputs, first->signature.inputs, {}, dtype_of, dtype_of) ||
-           other.training != first->signature.training || other.default_dtype != first->signature.default_dtype;
+           other.training != first->signature.training || other.autocast != first->signature.autocast ||
+           other.default_dtype != first->signature.default_dtype;
   };
   if (std::any_of(fitting.begin() + 1, fitting.end(), is_another_call)) {
     throw InputMismatch("several traces take these inputs. Choose one with --trace:" + list_signatures(state, fitting));

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "compiler/codegen/dots.h"
+#include "compiler/codegen/halves.h"
 #include "compiler/codegen/vector_math.h"
 #include "compiler/ir/internal_error.h"
 
@@ -198,7 +200,16 @@ llvm::Constant* identity_of(Builder& builder, ScalarOp op, DType dtype) {
 
 Value* emit_scalar_op(Builder& builder, const ir::Target& target, ScalarOp op, DType from, DType to,
                       std::span<Value* const> operands) {
+  if (is_half(from)) return widen_half(builder, target, from, operands[0]);
+  if (is_half(to)) return round_to_half(builder, target, to, operands[0]);
   if (op == ScalarOp::Cast) return emit_cast(builder, from, to, operands[0]);
+  if (op == ScalarOp::Bits) return builder.CreateBitCast(operands[0], type_of(builder, to, width_of(operands[0])));
+  if (ir::traits(op).products > 0) {
+    Value* sum = llvm::Constant::getNullValue(type_of(builder, to, width_of(operands[0])));
+    for (std::size_t part = 0; part + 1 < operands.size(); ++part)
+      sum = emit_dot(builder, target, {op, part, operands[part], operands.back(), sum});
+    return sum;
+  }
   if (op == ScalarOp::Select) return builder.CreateSelect(operands[0], operands[1], operands[2]);
   if (ir::traits(op).library) return emit_math(builder, target, op, operands);
   return is_float(from) ? emit_float_op(builder, op, operands) : emit_integer_op(builder, op, from, operands);

@@ -11,7 +11,7 @@ namespace kiln::codegen {
 
 using Builder = llvm::IRBuilder<>;
 
-/// The type of a value in registers, where a bool is one bit. A `width` of 1 gives a scalar.
+/// The type of a value in registers, where a bool is one bit and a half is its bits. A `width` of 1 gives a scalar.
 llvm::Type* type_of(Builder& builder, ir::DType dtype, std::int64_t width = 1);
 llvm::Constant* constant_of(Builder& builder, ir::DType dtype, const ir::Number& value);
 std::int64_t width_of(const llvm::Value* value);

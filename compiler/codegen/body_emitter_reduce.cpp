@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "compiler/codegen/body_emitter.h"
+#include "compiler/codegen/dots.h"
 
 namespace kiln::codegen {
 namespace {
@@ -164,10 +165,18 @@ void BodyEmitter::accumulate(const lower::Instr& instr, std::span<llvm::Value*> 
   const lower::Instr& term = kernel_.body[instr.operands[0]];
   const bool sums_products =
       instr.op == ir::ScalarOp::Add && term.kind == lower::Instr::Kind::Scalar && term.op == ir::ScalarOp::Mul;
+  const bool sums_dots =
+      instr.op == ir::ScalarOp::Add && term.kind == lower::Instr::Kind::Scalar && ir::traits(term.op).products > 0;
   const std::vector<Slot> all = slots(loops);
-  for (std::size_t i = 0; i < all.size(); ++i) {
+  // A dot goes over the whole tile once for each of its parts, so that only one part's weights hold registers.
+  for (std::size_t step = 0; step < all.size() * (sums_dots ? term.operands.size() - 1 : 1); ++step) {
+    const std::size_t i = step % all.size();
     llvm::Value* sum = nullptr;
-    if (sums_products) {
+    if (sums_dots) {
+      const std::size_t part = step / all.size();
+      llvm::Value* words = wide_value(term.operands.back(), all[i], lanes);
+      sum = emit_dot(b_, target_, {term.op, part, wide_value(term.operands[part], all[i], lanes), words, sums[i]});
+    } else if (sums_products) {
       llvm::Value* b = wide_value(term.operands[1], all[i], lanes);
       const std::array operands{wide_value(term.operands[0], all[i], lanes), b, sums[i]};
       sum = emit_scalar_op(b_, target_, ir::ScalarOp::MulAdd, instr.dtype, instr.dtype, operands);
@@ -195,11 +204,16 @@ llvm::Value* BodyEmitter::combine(const lower::Instr& instr, llvm::Value* left, 
 // Weights come from memory more slowly than one tile uses them, so fetching a panel is spread over all the tiles of
 // the panel before it.
 void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
-  const std::int64_t turns = kernel_.loops[reduce.over.back()].unroll;
-  if (!kernel_.prefetch || tiles_[reduce.over.back()].offset % turns != 0) return;
+  if (!kernel_.prefetch || kernel_.prefetch->depth.back() != reduce.over.back()) return;
+  // A long run of turns fetches in several places, or its requests would queue.
+  const std::int64_t unroll = kernel_.loops[reduce.over.back()].unroll;
+  const std::int64_t turns = unroll > 8 && unroll % 4 == 0 ? 4 : unroll;
+  if (tiles_[reduce.over.back()].offset % turns != 0) return;
+  lower::LoopSet depth_loops = 0;
+  for (const lower::LoopId loop : kernel_.prefetch->depth) depth_loops |= lower::loop_bit(loop);
   const lower::Instr& load = kernel_.body[kernel_.prefetch->load];
   const std::int64_t size = ir::size_of(load.dtype);
-  const auto depth = static_cast<std::int64_t>(kernel_.iterations(reduce.own_loops()));
+  const auto depth = static_cast<std::int64_t>(kernel_.iterations(depth_loops));
 
   lower::LoopSet within_run = 0;
   for (std::size_t level = kernel_.prefetch->level; level < kernel_.nest.size(); ++level)
@@ -207,12 +221,11 @@ void BodyEmitter::prefetch_weights(const lower::Instr& reduce) {
   lower::Affine next_run{(load.index.constant + kernel_.prefetch->elements) * size, {}};
   for (const auto& term : load.index.terms) {
     const lower::LoopSet loops = kernel_.body[term.instr].loops;
-    if ((loops & (within_run | reduce.own_loops())) == 0)
-      next_run.terms.push_back({term.instr, term.coefficient * size});
+    if ((loops & (within_run | depth_loops)) == 0) next_run.terms.push_back({term.instr, term.coefficient * size});
   }
   lower::Affine turn;
   ir::Size stride = 1;
-  for (const lower::LoopId loop : std::views::reverse(reduce.over)) {
+  for (const lower::LoopId loop : std::views::reverse(kernel_.prefetch->depth)) {
     const auto counter = std::ranges::find(kernel_.body, lower::loop_bit(loop), &lower::Instr::loops);
     turn.terms.push_back({static_cast<lower::InstrId>(counter - kernel_.body.begin()), stride});
     stride *= kernel_.loops[loop].extent;

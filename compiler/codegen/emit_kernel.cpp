@@ -2,8 +2,6 @@
 
 #include <llvm/IR/Module.h>
 
-#include <algorithm>
-
 #include "compiler/codegen/body_emitter.h"
 
 namespace kiln::codegen {
@@ -178,14 +176,12 @@ class NestEmitter {
 
   /// What one turn of one tile prefetches, so that the tiles of a run fetch the next between them.
   llvm::Value* bytes_to_prefetch(const lower::Prefetch& prefetch) {
-    const auto reduce = std::ranges::find_if(
-        kernel_.body, [](const lower::Instr& instr) { return instr.kind == lower::Instr::Kind::Reduce; });
     llvm::Value* turns = number(1);
-    for (const lower::LoopId loop : reduce->over)
+    for (const lower::LoopId loop : prefetch.depth)
       turns = b_.CreateNSWMul(turns, parameters_.value_of(kernel_.loops[loop].extent));
     for (std::size_t depth = prefetch.level; depth < kernel_.nest.size(); ++depth)
       turns = b_.CreateNSWMul(turns, count_at(depth));
-    llvm::Value* bytes = divided_up(number(prefetch.elements * ir::size_of(reduce->dtype)), turns);
+    llvm::Value* bytes = divided_up(number(prefetch.elements * ir::size_of(kernel_.body[prefetch.load].dtype)), turns);
     // Where the count of tiles varies, a turn has room for one prefetch.
     return llvm::isa<llvm::Constant>(bytes) ? bytes : smaller(bytes, number(ir::kCacheLineBytes));
   }
@@ -219,8 +215,7 @@ void emit_kernel(llvm::Module& module, const std::string& name, const lower::Ker
   auto* function = llvm::Function::Create(signature, llvm::Function::ExternalLinkage, name, module);
   function->setDoesNotThrow();
   function->addFnAttr("target-cpu", target.architecture);
-  // Every CPU with AVX2 has this prefetch, or passes over it.
-  if (target.architecture != ir::Target().architecture) function->addFnAttr("target-features", "+prfchw");
+  function->addFnAttr("target-features", target.features);
   function->addFnAttr("tune-cpu", target.tune_for);
   // Without these, LLVM splits 512-bit vectors in two for the CPUs that it thinks prefer that.
   function->addFnAttr("prefer-vector-width", "512");

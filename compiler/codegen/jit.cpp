@@ -183,7 +183,8 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
   std::vector<const MachineCode*> wanted;
   std::vector<std::pair<const lower::Kernel*, Codes::value_type*>> missing;
   for (const lower::Kernel* kernel : kernels) {
-    const auto [entry, is_new] = codes.try_emplace(target.architecture + "\n" + lower::to_text(*kernel));
+    const auto [entry, is_new] =
+        codes.try_emplace(target.architecture + target.features + "\n" + lower::to_text(*kernel));
     if (is_new) entry->second = table.find(entry->first);
     if (is_new && !entry->second) missing.emplace_back(kernel, &*entry);
     wanted.push_back(&entry->second);

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <string_view>
+
 #include "compiler/ir/target.h"
 
 namespace kiln::codegen {
 
 /// This CPU, within `KILN_CPU` as it is set now. Throws `kiln::Error` where that names no instruction set.
 ir::Target host_target();
+
+/// One of `KILN_CPU`'s instruction sets, whether or not this CPU has it.
+ir::Target target_named(std::string_view name);
 
 /// The size of the vector registers that the target's instructions really have.
 std::int64_t register_bytes(const ir::Target& target);

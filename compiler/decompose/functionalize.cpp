@@ -26,12 +26,13 @@ ir::Sizes without_ones(ir::Sizes shape) {
 
 class Functionalizer {
  public:
-  Functionalizer(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype)
+  Functionalizer(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype,
+                 const std::vector<ir::Encoding>& encodings)
       : recording_(recording),
         geometry_(geometry),
         default_dtype_(default_dtype),
         written_(written_storages(recording)),
-        storages_(result_.graph, recording, geometry, unwritten_weights()) {}
+        storages_(result_.graph, recording, geometry, unwritten_weights(), by_storage(encodings)) {}
 
   Functional run() {
     for (index_ = 0; index_ < std::ssize(recording_.nodes); ++index_) {
@@ -70,6 +71,13 @@ class Functionalizer {
     for (const ValueId input : recording_.trace.inputs) foldable[storage_of(input)] = false;
     for (const ir::StorageId id : written_) foldable[id] = false;
     return foldable;
+  }
+
+  [[nodiscard]] std::vector<ir::Encoding> by_storage(const std::vector<ir::Encoding>& of_captures) const {
+    std::vector<ir::Encoding> encodings(recording_.storages.size(), ir::Encoding::None);
+    for (std::size_t i = 0; i < of_captures.size(); ++i)
+      encodings[storage_of(recording_.trace.captures[i].value)] = of_captures[i];
+    return encodings;
   }
 
   [[nodiscard]] Value in_memory(ir::StorageId id) const { return storable(storages_.contents(id)); }
@@ -133,7 +141,7 @@ class Functionalizer {
   /// Whether the op gives no elements, whatever values it is given. An index or a mask could change that, or be wrong.
   [[nodiscard]] bool gives_nothing() const {
     const auto is_empty = [&](ValueId id) { return count_of(geometry_.values[id].sizes) == 0; };
-    const auto is_inert = [&](ValueId id) { return is_empty(id) || is_float(recording_.values[id].dtype); };
+    const auto is_inert = [&](ValueId id) { return is_empty(id) || is_float(widened(recording_.values[id].dtype)); };
     return !results_.empty() && !observed().random && observed().writes.empty() &&
            std::ranges::all_of(results_, is_empty) && std::ranges::all_of(arguments_, is_inert);
   }
@@ -166,7 +174,7 @@ class Functionalizer {
       for (std::size_t i = 0; i < values.size(); ++i) {
         const ir::Sizes& expected = geometry_.values[results_[i]].sizes;
         support_only(agree(without_ones(values[i].shape()), without_ones(expected)));
-        values[i] = cast(reshape(values[i], expected), recording_.values[results_[i]].dtype);
+        values[i] = call.convert(reshape(values[i], expected), recording_.values[results_[i]].dtype);
       }
     } catch (const Unsupported&) {
       return false;
@@ -239,8 +247,9 @@ class Functionalizer {
 
 }  // namespace
 
-Functional functionalize(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype) {
-  return Functionalizer(recording, geometry, default_dtype).run();
+Functional functionalize(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype,
+                         const std::vector<ir::Encoding>& encodings) {
+  return Functionalizer(recording, geometry, default_dtype, encodings).run();
 }
 
 }  // namespace kiln::decompose

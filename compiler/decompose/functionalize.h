@@ -19,6 +19,8 @@ struct Functional {
 
 /// Turns a recording into pure values. Each storage is a variable that holds an array, each tensor is a view of one,
 /// and a write gives the variable a new array. So an op that only makes views needs no rule: its layouts were observed.
-Functional functionalize(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype);
+/// `encodings` are beside the trace's captures, or empty.
+Functional functionalize(const ir::Recording& recording, const Geometry& geometry, ir::DType default_dtype,
+                         const std::vector<ir::Encoding>& encodings = {});
 
 }  // namespace kiln::decompose

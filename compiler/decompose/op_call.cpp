@@ -3,6 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "compiler/decompose/op_table.h"
+
 namespace kiln::decompose {
 namespace {
 
@@ -21,10 +23,11 @@ double as_real(const ir::Number& number) {
   return std::visit([](auto value) { return static_cast<double>(value); }, number);
 }
 
-int category(DType dtype) { return is_float(dtype) ? 2 : dtype == DType::Bool ? 0 : 1; }
+int category(DType dtype) { return is_float(widened(dtype)) ? 2 : dtype == DType::Bool ? 0 : 1; }
 
 DType promote(DType a, DType b) {
   if (category(a) != category(b)) return category(a) > category(b) ? a : b;
+  if (a != b && is_half(a) && is_half(b)) return DType::Float32;
   if (a != b && size_of(a) == 1 && size_of(b) == 1) return DType::Int16;
   return size_of(a) > size_of(b) ? a : b;
 }
@@ -70,7 +73,33 @@ bool OpCall::is_text(std::string_view name) const {
 Value OpCall::read(const Argument& argument) const {
   const ir::ValueId id = held<ir::ValueRef>(argument.value).id;
   support_only(storages_.is_plain(id));
-  return storages_.read(id);
+  return convert(storages_.read(id), widened(recording_.values[id].dtype));
+}
+
+/// Whether the op computes halves from halves of the same kind. Any other that gives one is there to round, or makes a
+/// constant, and any other that takes one may compare it with what was stored.
+bool OpCall::stays_in_one_half() const {
+  const ir::TraceNode& node = recording_.trace.nodes[node_];
+  if (node.results.empty() || !std::holds_alternative<ir::ValueRef>(node.results[0].value)) return false;
+  const DType half = stored_dtype();
+  bool gives_others = false;
+  bool takes_one = node.op == kDecodeWeight;
+  for (const Argument& one : node.results) {
+    for_each_value(one, [&](ir::ValueId id) {
+      gives_others |= recording_.values[id].dtype != half && storages_.mentions(recording_.values[id].storage) > 0;
+    });
+  }
+  for (const ir::NamedArgument& one : node.arguments)
+    for_each_value(one.value, [&](ir::ValueId id) { takes_one |= recording_.values[id].dtype == half; });
+  const std::string_view name = table_name(node.op);
+  const bool assigns = name == "to" || name == "type_as" || name == "copy" || name == "fill" ||
+                       name.ends_with("_like") || name.starts_with("new_");
+  return takes_one && !gives_others && !assigns;
+}
+
+Value OpCall::convert(Value x, DType dtype) const {
+  const DType half = is_half(dtype) ? dtype : x.dtype();
+  return is_half(half) && stays_in_one_half() && half == stored_dtype() ? loose_cast(x, dtype) : cast(x, dtype);
 }
 
 Value OpCall::tensor(std::string_view name) const { return read(argument(name)); }
@@ -105,7 +134,7 @@ Value OpCall::operand(std::string_view name, DType dtype) const {
   return constant(graph_, number(name), dtype);
 }
 
-DType OpCall::promoted(std::initializer_list<std::string_view> names) const {
+DType OpCall::common_dtype(std::initializer_list<std::string_view> names) const {
   // Tensors with dimensions decide; then those without, and then numbers, but only by being of a higher category.
   std::array<std::optional<DType>, 3> by_priority;
   for (const std::string_view name : names) {
@@ -122,7 +151,7 @@ DType OpCall::promoted(std::initializer_list<std::string_view> names) const {
                std::holds_alternative<double>(number_in(given))) {
       dtype = default_dtype_;
     }
-    support_only(has_kernels(dtype));
+    support_only(has_kernels(widened(dtype)));
     by_priority.at(priority) = promote(by_priority.at(priority).value_or(dtype), dtype);
   }
   DType result = DType::Bool;

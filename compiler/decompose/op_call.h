@@ -20,6 +20,8 @@ inline void support_only(bool covered) {
 
 /// One node of a trace, as its decomposition sees it. Arguments go by their names in the op's schema, and asking for
 /// one that is missing or of another kind throws `Unsupported`. Eager has run the call, so its arguments are valid.
+///
+/// It shows float16 and bfloat16 as float32, unless a function says otherwise.
 class OpCall {
  public:
   OpCall(ir::Graph& graph, const Storages& storages, const ir::Recording& recording, std::int32_t node,
@@ -44,7 +46,13 @@ class OpCall {
   /// A tensor or a number, as `dtype`.
   [[nodiscard]] ir::Value operand(std::string_view name, ir::DType dtype) const;
   /// The dtype that eager computes in for these tensors and numbers. Those that are None do not count.
-  [[nodiscard]] ir::DType promoted(std::initializer_list<std::string_view> names) const;
+  [[nodiscard]] ir::DType promoted(std::initializer_list<std::string_view> names) const {
+    return widened(common_dtype(names));
+  }
+  /// The same, where that may be a half.
+  [[nodiscard]] ir::DType common_dtype(std::initializer_list<std::string_view> names) const;
+  /// `x` in another dtype, as the op reads an argument or stores a result.
+  [[nodiscard]] ir::Value convert(ir::Value x, ir::DType dtype) const;
 
   /// Those that return plain numbers fix the symbols of an argument that varies.
   [[nodiscard]] ir::Number number(std::string_view name) const;
@@ -60,7 +68,9 @@ class OpCall {
   [[nodiscard]] ir::Sizes sizes(std::string_view name, std::int64_t count) const;
   [[nodiscard]] std::vector<double> reals(std::string_view name) const;
 
-  [[nodiscard]] ir::DType result_dtype() const { return recording_.values[result()].dtype; }
+  [[nodiscard]] ir::DType result_dtype() const { return widened(stored_dtype()); }
+  /// The same, where that may be a half.
+  [[nodiscard]] ir::DType stored_dtype() const { return recording_.values[result()].dtype; }
   [[nodiscard]] const ir::Sizes& result_shape() const { return storages_.geometry().values[result()].sizes; }
   /// What an op that returns an integer or a bool gave when it was recorded.
   [[nodiscard]] std::int64_t recorded_integer() const;
@@ -73,7 +83,7 @@ class OpCall {
   void absorb(const OpCall& user) { absorbed_ = user.node_; }
   [[nodiscard]] std::optional<std::int32_t> absorbed() const { return absorbed_; }
 
-  /// For an op's in-place form: all of the storage that it writes, and where `self` lies in that.
+  /// For an op's in-place form: all of the storage that it writes, in `stored_dtype`, and where `self` lies in that.
   [[nodiscard]] std::optional<std::pair<ir::Value, ir::Placement>> written_storage() const;
   /// That storage is to hold `contents`, of which the result is a view.
   void replace_storage(ir::Value contents) { replaced_storage_ = contents; }
@@ -90,6 +100,7 @@ class OpCall {
   [[nodiscard]] const ir::Argument& argument(std::string_view name) const;
   [[nodiscard]] ir::Value read(const ir::Argument& argument) const;
   [[nodiscard]] ir::ValueId result() const;
+  [[nodiscard]] bool stays_in_one_half() const;
 
   [[nodiscard]] ir::Number number_in(const ir::Argument& argument) const;
   void add_guard(ir::Value condition, bool fault);

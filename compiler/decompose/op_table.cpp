@@ -24,6 +24,8 @@ const Decomposition* find_decomposition(std::string_view op) {
     }
     return all;
   }();
+  static const OpTable own{{kDecodeWeight, decode_weight}, {kEncodeWeight, encode_weight}};
+  if (const auto row = own.find(op); row != own.end()) return &row->second;
   // `torch.special` repeats many ops under their own names.
   constexpr std::string_view kSpecial = "special_";
   const std::string_view name = table_name(op);

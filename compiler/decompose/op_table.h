@@ -48,6 +48,12 @@ OpTable movement_ops();
 OpTable resampling_ops();
 OpTable factory_ops();
 
+/// kiln's own ops, for compact files. A saved trace calls the first, and a save runs the second as a plan.
+constexpr std::string_view kDecodeWeight = "kiln::decode_weight";
+constexpr std::string_view kEncodeWeight = "kiln::encode_weight";
+Results decode_weight(OpCall& call);
+Results encode_weight(OpCall& call);
+
 /// "add" for "aten::add_.Tensor", and nothing for an op of another namespace.
 std::string_view table_name(std::string_view op);
 

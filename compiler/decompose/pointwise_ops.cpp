@@ -34,14 +34,28 @@ Decomposition float_unary(const Unary& f) {
 }
 Decomposition float_unary(ScalarOp op) { return float_unary(of_one(op)); }
 
-Decomposition binary_in(const std::function<DType(const OpCall&)>& dtype_of, const Binary& f) {
-  return [=](OpCall& c) { return f(c.operand("self", dtype_of(c)), c.operand("other", dtype_of(c))); };
-}
 Decomposition binary(const Binary& f) {
-  return binary_in([](const OpCall& c) { return c.promoted({"self", "other"}); }, f);
+  return [f](OpCall& c) {
+    const DType common = c.common_dtype({"self", "other"});
+    const auto operand = [&](std::string_view name) {
+      const Value x = c.operand(name, widened(common));
+      // Eager rounds a number before it compares it with halves.
+      return is_half(c.stored_dtype()) ? x : cast(cast(x, common), x.dtype());
+    };
+    return f(operand("self"), operand("other"));
+  };
 }
 Decomposition binary(ScalarOp op) { return binary(of_two(op)); }
-Decomposition float_binary(const Binary& f) { return binary_in(float_dtype, f); }
+Decomposition float_binary(const Binary& f) {
+  return [f](OpCall& c) { return f(c.operand("self", float_dtype(c)), c.operand("other", float_dtype(c))); };
+}
+/// For an op whose result depends on the spacing or the range of its dtype.
+Decomposition unless_half(const Decomposition& op) {
+  return [op](OpCall& c) {
+    support_only(!is_half(c.common_dtype({"self", "other"})));
+    return op(c);
+  };
+}
 /// The operands take their common dtype first, in which one without dimensions can wrap or round to 0.
 Decomposition logical(ScalarOp op) {
   return binary([op](Value a, Value b) { return pointwise(op, {cast(a, DType::Bool), cast(b, DType::Bool)}); });
@@ -240,7 +254,7 @@ OpTable comparisons_and_logic() {
       {"le", binary(LessEqual)},
       {"gt", binary([](Value a, Value b) { return less(b, a); })},
       {"ge", binary([](Value a, Value b) { return less_equal(b, a); })},
-      {"isclose", is_close},
+      {"isclose", unless_half(is_close)},
       {"isnan", float_test(ir::is_nan)},
       {"isinf", float_test(ir::is_inf)},
       {"isposinf", float_test([](Value x) { return equal(x, kInfinity); })},
@@ -287,7 +301,7 @@ OpTable pointwise_ops() {
       {"clamp_max", clamp_between},
       {"where", choose},
       {"masked_fill", fill_masked},
-      {"nan_to_num", replace_non_finite},
+      {"nan_to_num", unless_half(replace_non_finite)},
       {"heaviside",
        [](OpCall& c) {
          return where(equal(c.self(), 0), c.tensor("values"), cast(less(0, c.self()), c.result_dtype()));
@@ -318,7 +332,7 @@ OpTable pointwise_ops() {
       {"atan2", float_binary(of_two(Atan2))},
       {"hypot", float_binary(of_two(Hypot))},
       {"copysign", float_binary(of_two(CopySign))},
-      {"nextafter", float_binary(of_two(NextAfter))},
+      {"nextafter", unless_half(float_binary(of_two(NextAfter)))},
       {"logaddexp", float_binary(log_add_exp)},
       {"xlogy", times_logarithm(Log)},
       {"xlog1py", times_logarithm(Log1p)},

@@ -33,6 +33,10 @@ struct Destination {
 Value scattered(OpCall& call, const Places& places, Value values, Combine combine, std::optional<Value> start = {}) {
   support_only(values.dtype() == call.result_dtype() && values.shape().size() <= places.shape.size());
   const auto storage = call.written_storage();
+  if (storage && is_half(storage->first.dtype())) {
+    support_only(!combine);
+    values = cast(values, storage->first.dtype());
+  }
   Destination destination = storage ? Destination{storage->first, storage->second} : Destination::copy_of(call.self());
   if (start) destination = destination.with(places, *start, {});
   destination = destination.with(places, values, combine);

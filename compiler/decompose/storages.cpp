@@ -7,7 +7,7 @@ namespace kiln::decompose {
 using ir::Value;
 
 Storages::Storages(ir::Graph& graph, const ir::Recording& recording, const Geometry& geometry,
-                   const std::vector<bool>& foldable)
+                   const std::vector<bool>& foldable, const std::vector<ir::Encoding>& encodings)
     : graph_(graph),
       recording_(recording),
       geometry_(geometry),
@@ -19,7 +19,7 @@ Storages::Storages(ir::Graph& graph, const ir::Recording& recording, const Geome
     if (anchor < 0) continue;
     ir::DType dtype = recording.values[anchor].dtype;
     if (geometry.storage_bytes[id] % size_of(dtype) != 0) dtype = ir::DType::UInt8;
-    contents_[id] = make(graph, {ir::Source{id, foldable[id]}, dtype, flat_shape(id, dtype), {}});
+    contents_[id] = make(graph, {ir::Source{id, foldable[id], encodings[id]}, dtype, flat_shape(id, dtype), {}});
   }
 }
 
@@ -41,7 +41,8 @@ Value Storages::contents_as(ir::StorageId id, ir::DType dtype) const {
 
 bool Storages::is_plain(ir::ValueId id) const {
   const ir::ObservedValue& value = recording_.values[id];
-  return has_kernels(value.dtype) && !value.conjugated && !value.negated && count_of(geometry_.values[id].sizes) != 0 &&
+  return has_kernels(widened(value.dtype)) && !value.conjugated && !value.negated &&
+         count_of(geometry_.values[id].sizes) != 0 &&
          geometry_.storage_bytes[value.storage] % size_of(value.dtype) == 0;
 }
 

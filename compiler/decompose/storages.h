@@ -13,7 +13,7 @@ namespace kiln::decompose {
 class Storages {
  public:
   Storages(ir::Graph& graph, const ir::Recording& recording, const Geometry& geometry,
-           const std::vector<bool>& foldable);
+           const std::vector<bool>& foldable, const std::vector<ir::Encoding>& encodings);
 
   [[nodiscard]] const Geometry& geometry() const { return geometry_; }
   [[nodiscard]] bool exists(ir::StorageId id) const { return contents_[id].has_value(); }

@@ -35,10 +35,13 @@ std::optional<DType> dtype_named(std::string_view name);
 std::optional<DType> dtype_numbered(int number);
 std::int64_t size_of(DType dtype);
 
-/// Whether generated kernels compute in this type. The others run as ATen steps.
+/// Whether generated kernels compute in this type. They also load and store the halves, and the rest run as ATen steps.
 bool has_kernels(DType dtype);
 
 constexpr bool is_float(DType dtype) { return dtype == DType::Float32 || dtype == DType::Float64; }
+constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
+/// The type in which arithmetic on `dtype` is done.
+constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
 constexpr bool is_signed_integer(DType dtype) { return dtype >= DType::Int8 && dtype <= DType::Int64; }
 constexpr bool is_integer(DType dtype) { return dtype == DType::UInt8 || is_signed_integer(dtype); }
 

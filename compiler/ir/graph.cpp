@@ -65,4 +65,13 @@ std::vector<bool> find_repeated(const Graph& graph) {
   return repeated;
 }
 
+std::vector<bool> find_tile_nodes(const Graph& graph) {
+  std::vector<bool> in_tile(graph.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (!in_tile[id] && !graph[id].is_contraction()) continue;
+    for (const NodeId operand : graph[id].operands) in_tile[operand] = graph[operand].is<Pointwise, Reduce>();
+  }
+  return in_tile;
+}
+
 }  // namespace kiln::ir

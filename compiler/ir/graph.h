@@ -17,6 +17,22 @@ using NodeId = std::int32_t;
 /// A double for the floating-point dtypes, an integer for the others.
 using Number = std::variant<std::int64_t, double>;
 
+/// The narrow form in which products may hold a weight. Each loses more than the one before.
+enum class Encoding : std::uint8_t {
+  None,
+  /// As bfloat16, which holds each of its values exactly. The other factor is not rounded.
+  Lossless,
+  BFloat16,
+  Int8,
+  Int4,
+};
+
+/// How the weights of one result lie in words: so many of them share a scale, or for bfloat16 a word.
+struct WordFormat {
+  Encoding encoding = Encoding::BFloat16;
+  std::int64_t group = 2;
+};
+
 // The primitives. A node is a pure array whose elements are numbered in row-major order; that number is a "position".
 
 /// The memory of an input or capture, as the call begins.
@@ -24,6 +40,7 @@ struct Source {
   StorageId storage = 0;
   /// A weight: what is computed from such sources alone may be computed once.
   bool foldable = false;
+  Encoding encoding = Encoding::None;
 };
 /// The result of a subgraph that is computed once, by its number.
 struct Folded {
@@ -46,7 +63,8 @@ struct Pointwise {
 struct Reduce {
   ScalarOp op = ScalarOp::Add;
   Size extent = 1;
-  /// Above 0, this is a contraction: it sums a product whose second factor is laid out for register tiles this wide.
+  /// Above 0, this is a contraction: it sums a product whose last factor is laid out for register tiles this wide.
+  /// The product may be a scale times a sum of further products. See `find_tile_nodes`.
   std::int64_t tile_width = 0;
 };
 /// Combines runs of the first operand's rows, [items, columns], into [runs, columns], each from its first row on. The
@@ -61,7 +79,16 @@ struct Prefix {
 };
 /// [batch, m, k] by [batch, k, n], where the second batch may be a factor of the first, and then repeats.
 /// `pack_contractions` turns it into a `Reduce`.
-struct MatMul {};
+struct MatMul {
+  /// Whether the second operand may take the encoding of the weights that it comes from.
+  bool may_encode = true;
+  /// For a convolution's product, the length of the runs along k that belong to one pixel.
+  std::int64_t channels = 0;
+};
+/// The matrix, [n, k], that its operand holds as `encode` lays it out. `pack_contractions` turns it into primitives.
+struct Decoded {
+  WordFormat format;
+};
 /// The first operand's elements at `layout`'s positions, each moved by one index for each further operand.
 struct Gather {
   struct Axis {
@@ -160,9 +187,9 @@ struct Recurrence {
   bool backwards = false;
 };
 
-using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, RaggedReduce, Prefix, MatMul, Gather,
-                        Scatter, Stack, Assemble, Update, Repair, Reinterpret, Aten, AtenResult, Guard, Carried, Turn,
-                        Scan, Convolution, Attention, Recurrence>;
+using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, RaggedReduce, Prefix, MatMul, Decoded,
+                        Gather, Scatter, Stack, Assemble, Update, Repair, Reinterpret, Aten, AtenResult, Guard, Carried,
+                        Turn, Scan, Convolution, Attention, Recurrence>;
 
 /// Nodes that a thread had better take through together, piece by piece, than compute one after another. Each falls
 /// into `tasks` equal runs of elements, of which the runs with one number need only each other. What nothing else uses
@@ -196,6 +223,8 @@ struct Node {
   /// Whether it must run even where nothing uses it. An `Aten` node may raise, draw numbers or give another size.
   [[nodiscard]] bool has_effect() const { return is<Aten, Guard>(); }
   [[nodiscard]] bool is_contraction() const { return is<Reduce>() && as<Reduce>()->tile_width > 0; }
+  [[nodiscard]] bool computes(ScalarOp scalar) const { return is<Pointwise>() && as<Pointwise>()->op == scalar; }
+  [[nodiscard]] bool is_cast() const { return computes(ScalarOp::Cast) || computes(ScalarOp::LooseCast); }
 };
 
 /// Whether to store `part` rather than keep a second copy of `whole`.
@@ -250,6 +279,10 @@ std::vector<NodeId> find_conditions(const Graph& graph);
 
 /// For each node, whether it has a value for each turn of a loop.
 std::vector<bool> find_repeated(const Graph& graph);
+
+/// For each node, whether a contraction reaches it through no view. Such a node has an element for every product, so it
+/// is only ever computed in the registers of a tile.
+std::vector<bool> find_tile_nodes(const Graph& graph);
 
 /// Throws `InternalError` where a node breaks its primitive's rules. Above all, no index leaves its operand.
 void verify(const Graph& graph);

@@ -53,7 +53,7 @@ bool identical(const TraceNode& a, const TraceNode& b) {
 
 bool identical(const Signature& a, const Signature& b) {
   return a.inputs == b.inputs && a.overlaps == b.overlaps && a.training == b.training &&
-         a.default_dtype == b.default_dtype && identical(a.arguments, b.arguments);
+         a.default_dtype == b.default_dtype && a.autocast == b.autocast && identical(a.arguments, b.arguments);
 }
 
 bool identical(const GuardedTrace& a, const GuardedTrace& b) {

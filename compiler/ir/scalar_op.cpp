@@ -7,15 +7,21 @@ namespace {
 
 using enum ScalarOp;
 
-constexpr ScalarOpTraits comparison(ScalarOp op, std::string_view name) { return {op, name, 2, 1, true}; }
+constexpr ScalarOpTraits comparison(ScalarOp op, std::string_view name) { return {op, name, 2, 1, DType::Bool}; }
+
+constexpr ScalarOpTraits dot(ScalarOp op, std::string_view name, int arity, DType gives, int products) {
+  return {.op = op, .name = name, .arity = arity, .cost = arity - 1, .gives = gives, .products = products};
+}
 
 constexpr ScalarOpTraits library(ScalarOp op, std::string_view name, int arity = 1, int cost = 40,
                                  std::string_view sleef_suffix = "_u10") {
-  return {op, name, arity, cost, false, true, sleef_suffix};
+  return {op, name, arity, cost, std::nullopt, true, sleef_suffix};
 }
 
 constexpr auto kScalarOps = std::to_array<ScalarOpTraits>({
     {Cast, "cast", 1},
+    {LooseCast, "loose_cast", 1},
+    {Bits, "bits", 1, 0},
     {Select, "select", 3},
     {Add, "add", 2},
     {Sub, "sub", 2},
@@ -72,6 +78,11 @@ constexpr auto kScalarOps = std::to_array<ScalarOpTraits>({
     library(Hypot, "hypot", 2, 40, "_u05"),
     library(Fmod, "fmod", 2, 40, ""),
     library(NextAfter, "nextafter", 2, 40, ""),
+    dot(DotBytes, "dot_bytes", 2, DType::Int32, 4),
+    dot(DotCentredBytes, "dot_centred_bytes", 2, DType::Int32, 4),
+    dot(DotNibbles, "dot_nibbles", 3, DType::Int32, 8),
+    dot(DotPairs, "dot_pairs", 2, DType::Float32, 2),
+    dot(DotWidePairs, "dot_wide_pairs", 3, DType::Float32, 2),
 });
 
 constexpr bool rows_follow_the_enum() {

@@ -1,14 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
+
+#include "compiler/ir/dtype.h"
 
 namespace kiln::ir {
 
-/// What a kernel can do to one element. Operands have one dtype, but for `Select`'s condition. None can trap: integer
-/// division by zero gives some value, and the graph guards against it apart.
+/// What a kernel can do to one element. Operands have one dtype, but for `Select`'s condition and a dot's words.
+/// None can trap: integer division by zero gives some value, and the graph guards against it apart.
 enum class ScalarOp : std::uint8_t {
   Cast,
+  /// A `Cast` between float32 and a half that is there only because eager stores each result. See `skip_roundings`.
+  LooseCast,
+  Bits,  ///< A float32's bits as an int32, or the reverse.
   Select,
   Add,
   Sub,
@@ -65,6 +71,13 @@ enum class ScalarOp : std::uint8_t {
   Hypot,
   Fmod,
   NextAfter,
+  // The dots sum a few products. Their last operand is a word, an int32 that holds several weights. A byte of the other
+  // operands is signed and not -128. Sums of integers are exact.
+  DotBytes,         ///< Four bytes by the word's, which are unsigned.
+  DotCentredBytes,  ///< The same, with 128 taken from each of the word's.
+  DotNibbles,       ///< Four bytes by the low halves of the word's, and four more by their high halves.
+  DotPairs,         ///< Two bfloat16s by the word's two. It may take denormal numbers for 0.
+  DotWidePairs,     ///< The word's two bfloat16s, the low one first, each by a float32.
 };
 
 struct ScalarOpTraits {
@@ -74,11 +87,14 @@ struct ScalarOpTraits {
   int arity;
   /// Roughly, in simple vector instructions. Fusion weighs recomputing a value against storing it by this.
   int cost = 1;
-  bool gives_bool = false;
+  /// Where that is not its operands' dtype.
+  std::optional<DType> gives = std::nullopt;
   /// A function of the math library, of floats only.
   bool library = false;
   /// What ends the name of its vector form in SLEEF, which LibTorch carries.
   std::string_view sleef_suffix = "_u10";
+  /// For a dot, how many products it sums.
+  int products = 0;
 };
 
 const ScalarOpTraits& traits(ScalarOp op);

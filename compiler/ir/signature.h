@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,8 @@ struct Signature {
   DType default_dtype = DType::Float32;
   /// The positions of inputs that must be different tensors, because the run asked whether they were the same.
   std::vector<std::int32_t> distinct_inputs;
+  /// The dtype of CPU autocast, if the call was made under it. The trace holds the casts that it made.
+  std::optional<DType> autocast;
   bool operator==(const Signature&) const = default;
 };
 

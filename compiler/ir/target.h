@@ -19,7 +19,11 @@ struct Target {
   std::int64_t threads = 1;
   /// LLVM's names for the instructions that may be used, and for the processor to tune for.
   std::string architecture = "x86-64";
+  std::string features = {};
   std::string tune_for = "generic";
+  /// Whether one instruction does a `DotBytes`, and one a `DotPairs`.
+  bool dots_bytes = false;
+  bool dots_pairs = false;
 
   [[nodiscard]] std::int64_t lanes(DType dtype) const { return vector_bytes / size_of(dtype); }
 };

@@ -40,6 +40,9 @@ std::string op_text(const Op& any) {
           [](const Prefix& op) { return "prefix " + std::string(traits(op.op).name) + " along " + to_string(op.dim); },
           [](const Stack&) { return std::string("stack"); },
           [](const MatMul&) { return std::string("matmul"); },
+          [](const Decoded& op) {
+            return "decoded " + to_string(static_cast<int>(op.format.encoding)) + " by " + to_string(op.format.group);
+          },
           [](const Gather& op) { return "gather " + places_text(op); },
           [](const Scatter& op) {
             return "scatter " + (op.combine ? std::string(traits(*op.combine).name) + " " : "") + places_text(op);

@@ -249,10 +249,21 @@ Value pointwise(ScalarOp op, const std::vector<Operand>& operands) {
                                    : constant(typed->graph(), operand.number, typed->dtype(), shape);
     values.push_back(broadcast_to(x, shape));
   }
-  return add_pointwise(op, traits(op).gives_bool ? DType::Bool : typed->dtype(), values);
+  return add_pointwise(op, traits(op).gives.value_or(typed->dtype()), values);
 }
 
-Value cast(Value x, DType dtype) { return x.dtype() == dtype ? x : add_pointwise(ScalarOp::Cast, dtype, {x}); }
+Value cast(Value x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  if ((is_half(x.dtype()) || is_half(dtype)) && dtype != DType::Float32) x = cast(x, DType::Float32);
+  return add_pointwise(ScalarOp::Cast, dtype, {x});
+}
+
+Value loose_cast(Value x, DType dtype) {
+  if (x.dtype() == dtype || !(is_half(x.dtype()) || is_half(dtype))) return cast(x, dtype);
+  return add_pointwise(ScalarOp::LooseCast, dtype, {is_half(dtype) ? cast(x, DType::Float32) : x});
+}
+
+Value bits(Value x) { return add_pointwise(ScalarOp::Bits, is_float(x.dtype()) ? DType::Int32 : DType::Float32, {x}); }
 
 Value reduce(ScalarOp op, Value x, const Dims& dims) {
   std::vector<bool> reduced(x.shape().size());
@@ -287,17 +298,25 @@ Value finite_peak(Value x, const Dims& dims) {
   return where(is_inf(peak), 0, peak);
 }
 
+Value in_tile(ScalarOp op, DType dtype, const std::vector<Value>& operands) {
+  Node node{Pointwise{op}, dtype, operands.front().shape(), {}};
+  for (const Value& operand : operands) node.operands.push_back(operand.id());
+  return make(operands.front().graph(), std::move(node));
+}
+
 Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width) {
   const Sizes all = broadcast_shapes(a.shape(), b.shape());
-  const Value product = make(Pointwise{ScalarOp::Mul}, all, {broadcast_to(a, all), broadcast_to(b, all)});
+  b = broadcast_to(b, all);
+  if (is_half(b.dtype())) b = in_tile(ScalarOp::Cast, a.dtype(), {b});
+  const Value product = in_tile(ScalarOp::Mul, a.dtype(), {broadcast_to(a, all), b});
   const Sizes shape(all.begin(), all.end() - dims);
   const Size extent = count_of({all.end() - dims, all.end()});
   if (extent == 1) return reshape(product, shape);
   return make(Reduce{ScalarOp::Add, extent, tile_width}, shape, {product});
 }
 
-Value matmul(Value a, Value b) {
-  return make(MatMul{}, {a.size(0), a.size(1), b.size(2)}, {a, reshape(b, {b.size(0), a.size(2), b.size(2)})});
+Value matmul(Value a, Value b, MatMul op) {
+  return make(op, {a.size(0), a.size(1), b.size(2)}, {a, reshape(b, {b.size(0), a.size(2), b.size(2)})});
 }
 
 Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const Sizes& shape, const Dims& kept) {

@@ -90,6 +90,9 @@ struct Operand {
 /// Broadcasts its operands.
 Value pointwise(ScalarOp op, const std::vector<Operand>& operands);
 Value cast(Value x, DType dtype);
+/// The same, with `LooseCast` between a half and float32.
+Value loose_cast(Value x, DType dtype);
+Value bits(Value x);
 
 /// Keeps arithmetic on sizes alone from being taken for an operation on arrays.
 template <typename A, typename B>
@@ -137,10 +140,13 @@ Value prefix(ScalarOp op, Value x, std::int64_t dim);
 /// The largest element, or 0 where it is infinite: what to subtract before `exp` so that a sum does not overflow.
 Value finite_peak(Value x, const Dims& dims);
 
+/// For a node of a register tile. The operands have one shape, and keep their order of dimensions.
+Value in_tile(ScalarOp op, DType dtype, const std::vector<Value>& operands);
 /// Sums `a * b` over its last `dims` dimensions in register tiles, `tile_width` wide along the last one that is left.
+/// `b` may be a half.
 Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width);
 /// [batch, m, k] by [batch, k, n].
-Value matmul(Value a, Value b);
+Value matmul(Value a, Value b, MatMul op = {});
 
 /// `x` at one index for each of `dims`. The indices broadcast to `shape`, whose dimension `d` runs along `x`'s
 /// dimension `kept[d]`, or along none where that is -1.

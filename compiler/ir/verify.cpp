@@ -16,17 +16,29 @@ bool stays_within(const Placement& layout, Size count) {
          layout.end() <= count;
 }
 
+bool conversion_is_valid(ScalarOp op, DType from, DType to) {
+  const auto is_between = [&](const auto& is_other) {
+    return (from == DType::Float32 && is_other(to)) || (to == DType::Float32 && is_other(from));
+  };
+  if (op == ScalarOp::Bits) return is_between([](DType dtype) { return dtype == DType::Int32; });
+  return is_between(is_half) || (op == ScalarOp::Cast && has_kernels(from) && has_kernels(to));
+}
+
 bool pointwise_is_valid(const Graph& graph, const Node& node, ScalarOp op) {
   const ScalarOpTraits& info = traits(op);
-  if (std::ssize(node.operands) != info.arity || !has_kernels(node.dtype)) return false;
+  if (std::ssize(node.operands) != info.arity) return false;
   const DType common = graph[node.operands.back()].dtype;
   for (std::size_t i = 0; i < node.operands.size(); ++i) {
     const Node& operand = graph[node.operands[i]];
-    const DType expected = op == ScalarOp::Select && i == 0 ? DType::Bool : common;
+    const DType expected = op == ScalarOp::Select && i == 0        ? DType::Bool
+                           : op == ScalarOp::DotWidePairs && i < 2 ? DType::Float32
+                                                                   : common;
     if (operand.shape != node.shape || operand.dtype != expected) return false;
   }
-  if (!has_kernels(common) || (info.library && !is_float(common))) return false;
-  return op == ScalarOp::Cast || node.dtype == (info.gives_bool ? DType::Bool : common);
+  if (node.is_cast() || op == ScalarOp::Bits) return conversion_is_valid(op, common, node.dtype);
+  if (!has_kernels(common) || (info.library && !is_float(common)) || (info.products > 0 && common != DType::Int32))
+    return false;
+  return node.dtype == info.gives.value_or(common);
 }
 
 /// For a `Gather` or a `Scatter`, whose last operands are the indices, into an array of `count` elements.
@@ -125,6 +137,7 @@ bool is_valid(const Graph& graph, const Node& node) {
                    operand(1).shape == Sizes{operand(1).shape[0], depth, node.shape[2]} &&
                    operand(0).dtype == node.dtype && operand(1).dtype == node.dtype;
           },
+          [&](const Decoded&) { return arity == 1 && operand(0).dtype == DType::Int32 && node.shape.size() == 2; },
           [&](const Stack&) {
             return !node.shape.empty() && node.shape[0] == arity && std::ranges::all_of(node.operands, [&](NodeId id) {
               return graph[id].dtype == node.dtype &&

@@ -40,7 +40,8 @@ bool is_computed(const ir::Node& node) {
 
 class Fuser {
  public:
-  Fuser(const ir::Graph& graph, const ir::Target& target) : graph_(graph), target_(target), uses_(graph.size()) {
+  Fuser(const ir::Graph& graph, const ir::Target& target)
+      : graph_(graph), target_(target), uses_(graph.size()), in_tile_(find_tile_nodes(graph)) {
     fusion_.stored.resize(graph.size());
     fusion_.kernels.resize(graph.size());
   }
@@ -82,10 +83,8 @@ class Fuser {
         store(node.operands[0]);
         overwriters_.try_emplace(graph_.under_views(node.operands[0]), id);
       }
-      if (node.is_contraction()) {
-        for (const NodeId factor : graph_[node.operands[0]].operands) {
-          if (is_computed(graph_[graph_.under_views(factor)])) store(factor);
-        }
+      for (const NodeId factor : node.operands) {
+        if (in_tile_[id] && !in_tile_[factor] && is_computed(graph_[graph_.under_views(factor)])) store(factor);
       }
     }
   }
@@ -259,7 +258,8 @@ class Fuser {
       // What a reduction sums can be far larger than anything that the model stores, so the limit spares it.
       const bool feeds_reduction = group.contains(id + 1) && graph_[id + 1].is<ir::Reduce>();
       const bool fits = group.size() < kLargestGroup || feeds_reduction;
-      const bool joins = !fusion_.stored[id] && fits && (seen == uses_[id] || is_free_to_repeat(node));
+      const bool joins =
+          in_tile_[id] || (!fusion_.stored[id] && fits && (seen == uses_[id] || is_free_to_repeat(node)));
       if (!is_computed(node) || (id != owner && !joins)) continue;
       group.insert(id);
       for (const NodeId operand : node.operands) ++uses_seen[graph_.under_views(operand)];
@@ -269,7 +269,7 @@ class Fuser {
 
   [[nodiscard]] NodeId smallest_middle_node(const Group& group, NodeId owner) const {
     std::vector<NodeId> nodes(group.begin(), group.end());
-    std::erase(nodes, owner);
+    std::erase_if(nodes, [&](NodeId id) { return id == owner || in_tile_[id]; });
     ir::check(!nodes.empty(), "one node is too large for a kernel");
     std::ranges::sort(nodes);
     const auto margin = std::ssize(nodes) / 4;
@@ -306,7 +306,7 @@ class Fuser {
     if (site != draft.sites.end()) {
       const auto [contraction, reduce] = *site;
       for (const auto& [id, instr] : draft.sites) {
-        if (is_reduction(graph_[id]) && instr != reduce) return id == owner ? contraction : id;
+        if (is_reduction(graph_[id]) && instr != reduce && !in_tile_[id]) return id == owner ? contraction : id;
       }
       if (graph_[owner].is<ir::Stack>()) return contraction;
       if (schedule_within_task(draft,
@@ -330,7 +330,8 @@ class Fuser {
     std::map<NodeId, double, std::greater<>> repeats;
     for (const auto& [id, instr] : draft.sites)
       repeats[id] += evaluations[instr] / static_cast<double>(graph_[id].count().typical());
-    std::erase_if(repeats, [&](const auto& entry) { return entry.second <= 1 || entry.first == owner; });
+    std::erase_if(
+        repeats, [&](const auto& entry) { return entry.second <= 1 || entry.first == owner || in_tile_[entry.first]; });
 
     for (const auto& [id, times] : repeats) {
       double work = 0;
@@ -360,7 +361,9 @@ class Fuser {
       return -1;
     const double stores = kernel.iterations(kernel.loops_of(kernel.destination));
     for (const auto& [id, instr] : draft.sites) {
-      if (is_reduction(graph_[id]) && id != owner && kernel.iterations(kernel.body[instr].loops) < stores) return id;
+      if (is_reduction(graph_[id]) && id != owner && !in_tile_[id] &&
+          kernel.iterations(kernel.body[instr].loops) < stores)
+        return id;
     }
     return -1;
   }
@@ -369,6 +372,7 @@ class Fuser {
   const ir::Target& target_;
   /// How many operands of other nodes each node is, through any views.
   std::vector<int> uses_;
+  std::vector<bool> in_tile_;
   std::vector<NodeId> epilogue_ends_;
   /// For a node that is copied to be written over, the first node that does so.
   std::map<NodeId, NodeId> overwriters_;

@@ -108,6 +108,8 @@ struct Prefetch {
   InstrId load = 0;
   std::int32_t level = 0;
   std::int64_t elements = 0;
+  /// The loops of the sum, outermost first.
+  std::vector<LoopId> depth;
 };
 
 /// Tasks for a scatter that has no loop to share. Each goes through all the indices, and writes at those in its own

@@ -265,11 +265,23 @@ class ProgramBuilder {
     for (const auto& site : draft.sites) {
       const ir::Node& inlined = graph_[site.first];
       step.origins.push_back(inlined.origin);
-      if (inlined.is_contraction()) step.flops += 2 * graph_[inlined.operands[0]].count();
+      if (inlined.is_contraction()) step.flops += 2 * count_products(inlined);
       if (inlined.count().typical() > step.work.typical()) step.work = inlined.count();
     }
     step.parts.emplace_back(call_of(owner, draft));
     return step;
+  }
+
+  /// Of a contraction, or of a node in its tile.
+  [[nodiscard]] Size count_products(const ir::Node& node) const {
+    const auto* op = node.as<ir::Pointwise>();
+    if (op != nullptr && ir::traits(op->op).products > 0) return node.count() * ir::traits(op->op).products;
+    Size most = node.count();
+    for (const ir::NodeId operand : node.operands) {
+      const Size count = graph_[operand].is<ir::Pointwise, ir::Reduce>() ? count_products(graph_[operand]) : 0;
+      if (count.typical() > most.typical()) most = count;
+    }
+    return most;
   }
 
   /// A local buffer holds one task's share of its node.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 #include <ranges>
 #include <utility>
 
@@ -10,12 +11,42 @@ namespace {
 /// Enough sums in flight to keep two FMA units busy.
 constexpr std::int64_t kSumsInFlight = 8;
 constexpr std::int64_t kMostRows = 14;
+/// A group's sum is written out up to this length.
+constexpr std::int64_t kLongestWrittenGroup = 16;
 
-/// The rows of a tile share the loads of `b`. `a` is the other factor.
+/// The innermost product of a contraction. The rows of a tile share the loads of `b`, and `a` is its first factor.
 struct Factors {
   const Instr& a;
   const Instr& b;
+  InstrId b_id = 0;
+  /// How many factors like `a` it has.
+  std::int64_t a_count = 1;
+  /// The sum within a group, where the contraction scales and adds such sums.
+  const Instr* group = nullptr;
+  /// The loops of both sums, outermost first.
+  std::vector<LoopId> depth;
+  LoopSet depth_set = 0;
 };
+
+std::optional<Factors> find_factors(const Kernel& kernel, const Instr& reduce) {
+  const auto is_sum = [&](const Instr& instr) { return instr.kind == Instr::Kind::Reduce; };
+  const Instr& innermost = *std::ranges::find_if(kernel.body, is_sum);
+  const Instr& product = kernel.body[innermost.operands[0]];
+  if (product.kind != Instr::Kind::Scalar || (product.op != ir::ScalarOp::Mul && ir::traits(product.op).products == 0))
+    return std::nullopt;
+  InstrId b = product.operands.back();
+  if (kernel.body[b].kind == Instr::Kind::Scalar && kernel.body[b].op == ir::ScalarOp::Cast)
+    b = kernel.body[b].operands[0];
+  Factors factors{kernel.body[product.operands[0]],          kernel.body[b], b,
+                  std::ssize(product.operands) - 1,          nullptr,        reduce.over,
+                  reduce.own_loops() | innermost.own_loops()};
+  if (factors.a.kind != Instr::Kind::Load || factors.b.kind != Instr::Kind::Load) return std::nullopt;
+  if (&innermost != &reduce) {
+    factors.group = &innermost;
+    factors.depth.insert(factors.depth.end(), innermost.over.begin(), innermost.over.end());
+  }
+  return factors;
+}
 
 /// The loop along which `b` lies in memory, with its lanes set; or -1.
 LoopId choose_lanes(Kernel& kernel, const Instr& reduce, const Factors& factors, const ir::Target& target) {
@@ -37,10 +68,11 @@ LoopId choose_lanes(Kernel& kernel, const Instr& reduce, const Factors& factors,
 
 /// The loop that fills tiles best among those that `b` does not depend on, with its rows set; or -1.
 LoopId choose_rows(Kernel& kernel, const Factors& factors, LoopId lanes, const ir::Target& target) {
-  const std::int64_t vectors = kernel.loops[lanes].lanes / target.lanes(factors.b.dtype);
+  const std::int64_t vectors = kernel.loops[lanes].lanes / kernel.loops[lanes].vector_width;
   // Beside the sums, registers hold one row of b and one element of a; without FMA, a product too.
   const std::int64_t spare = target.vector_registers - vectors - (target.vector_bytes == 16 ? 2 : 1);
-  const std::int64_t most = std::clamp<std::int64_t>(spare / vectors, 1, kMostRows);
+  const std::int64_t most =
+      std::clamp<std::int64_t>(spare / vectors / (factors.group != nullptr ? 2 : 1), 1, kMostRows);
 
   LoopId best = -1;
   std::int64_t best_rows = 1;
@@ -58,9 +90,11 @@ LoopId choose_rows(Kernel& kernel, const Factors& factors, LoopId lanes, const i
   return best;
 }
 
-void unroll_depth(Kernel& kernel, const Instr& reduce, std::int64_t sums) {
-  Loop& innermost = kernel.loops[reduce.over.back()];
-  if (innermost.extent.is_constant() && innermost.extent <= 7) {
+void unroll_depth(Kernel& kernel, const Factors& factors, std::int64_t sums) {
+  Loop& innermost = kernel.loops[factors.depth.back()];
+  if (factors.group != nullptr) {
+    innermost.unroll = std::min(innermost.extent.fixed(), kLongestWrittenGroup);
+  } else if (innermost.extent.is_constant() && innermost.extent <= 7) {
     innermost.unroll = innermost.extent.fixed();
   } else {
     innermost.chains = std::max<std::int64_t>(kSumsInFlight / sums, 1);
@@ -96,8 +130,13 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
   LoopSet row_loops = 0;
   for (const Level& level : row_levels) row_loops |= loop_bit(level.loop);
   for (const Level& level : columns) column_loops |= loop_bit(level.loop);
-  const auto depth_bytes = static_cast<std::int64_t>(kernel.iterations(reduce.own_loops())) * ir::size_of(reduce.dtype);
-  const std::int64_t b_bytes = depth_bytes * static_cast<std::int64_t>(kernel.iterations(column_loops));
+  const auto turns = static_cast<std::int64_t>(kernel.iterations(factors.depth_set));
+  const std::int64_t depth_bytes = turns * factors.a_count * ir::size_of(factors.a.dtype);
+  const auto column_count = static_cast<std::int64_t>(kernel.iterations(column_loops));
+  // Each group's weights follow their scale.
+  const std::int64_t b_depth =
+      turns + (factors.group != nullptr ? static_cast<std::int64_t>(kernel.iterations(reduce.own_loops())) : 0);
+  const std::int64_t b_bytes = b_depth * column_count * ir::size_of(factors.b.dtype);
   // Each block reads all of b. Where b stays in the cache that is cheap, and small blocks keep a nearer still.
   const bool b_is_small = b_bytes <= target.l2_bytes / 2;
   const auto a_bytes = static_cast<std::int64_t>(kernel.iterations(row_loops)) * depth_bytes;
@@ -111,8 +150,7 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
     tiles_in_group *= level.count;
   }
   if (batches.empty()) {
-    tiles_in_group = ceil_div(
-        tiles_in_group, row_groups(all_rows, depth_bytes / ir::size_of(reduce.dtype), b_bytes / depth_bytes, target));
+    tiles_in_group = ceil_div(tiles_in_group, row_groups(all_rows, turns, column_count, target));
   }
 
   std::vector<Level> block;
@@ -132,19 +170,17 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
     kernel.nest.insert(kernel.nest.end(), levels->begin(), levels->end());
 
   // The next panel, where panels go by once; or the next batch's b, where b is small enough to stay.
-  const InstrId load = kernel.body[reduce.operands[0]].operands[1];
-  const std::int64_t size = ir::size_of(reduce.dtype);
   const auto is_constant = [&](const Affine::Term& term) { return term.coefficient.is_constant(); };
   const auto has_constant_extent = [&](LoopId loop) { return kernel.loops[loop].extent.is_constant(); };
   if ((factors.a.loops & column_loops) != 0 || !std::ranges::all_of(factors.b.index.terms, is_constant) ||
-      !factors.b.index.constant.is_constant() || !std::ranges::all_of(reduce.over, has_constant_extent)) {
+      !factors.b.index.constant.is_constant() || !std::ranges::all_of(factors.depth, has_constant_extent)) {
     return;
   }
   if (!block.empty() && !columns.empty() && !has_small_blocks) {
-    kernel.prefetch = {load, static_cast<std::int32_t>(kernel.nest.size() - block.size()),
-                       reduce.number * depth_bytes / size};
+    kernel.prefetch = {factors.b_id, static_cast<std::int32_t>(kernel.nest.size() - block.size()),
+                       reduce.number * b_depth, factors.depth};
   } else if (!batches.empty() && !row_levels.empty()) {
-    kernel.prefetch = {load, static_cast<std::int32_t>(batches.size()), b_bytes / size};
+    kernel.prefetch = {factors.b_id, static_cast<std::int32_t>(batches.size()), b_depth * column_count, factors.depth};
   }
 }
 
@@ -152,15 +188,14 @@ void block_for_cache(Kernel& kernel, const Instr& reduce, const Factors& factors
 
 bool schedule_tiles(Kernel& kernel, InstrId reduce_id, const ir::Target& target) {
   const Instr& reduce = kernel.body[reduce_id];
-  const Instr& product = kernel.body[reduce.operands[0]];
-  if (product.kind != Instr::Kind::Scalar || product.op != ir::ScalarOp::Mul) return false;
-  const Factors factors{kernel.body[product.operands[0]], kernel.body[product.operands[1]]};
-  if (factors.a.kind != Instr::Kind::Load || factors.b.kind != Instr::Kind::Load) return false;
+  const std::optional<Factors> found = find_factors(kernel, reduce);
+  if (!found) return false;
+  const Factors& factors = *found;
 
   const LoopId lanes = choose_lanes(kernel, reduce, factors, target);
   if (lanes < 0) return false;
   const LoopId rows = choose_rows(kernel, factors, lanes, target);
-  unroll_depth(kernel, reduce,
+  unroll_depth(kernel, factors,
                (rows < 0 ? 1 : kernel.loops[rows].rows) * kernel.loops[lanes].lanes / kernel.loops[lanes].vector_width);
   block_for_cache(kernel, reduce, factors, rows, target);
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "compiler/ir/panels.h"
 #include "compiler/passes/layers.h"
 #include "compiler/passes/winograd.h"
 
@@ -34,14 +35,15 @@ Value depthwise(Value patches, Value weight, const ir::Target& target) {
 }
 
 /// A product of matrices, whose left one is a view of the image: no patch is ever copied.
-Value dense(Value patches, Value weight, std::int64_t groups) {
+Value dense(Value patches, Value weight, std::int64_t groups, bool may_encode = false) {
   const std::int64_t channel_dim = weight.rank() - 1;
   const Size depth = weight.count() / weight.size(0);
   const Value grouped =
       move_dim(move_dim(split_dim(patches, channel_dim, groups), channel_dim + 1, -1), channel_dim, 0);
   const Value rows = reshape(grouped, {groups, grouped.count() / groups / depth, depth});
   const Value columns = reshape(move_dim(weight, 1, -1), {groups, weight.size(0) / groups, depth});
-  const Value product = transpose(matmul(rows, transpose(columns, 1, 2)), 0, 1);
+  const ir::MatMul op{may_encode, may_encode ? weight.size(1).fixed() : 0};
+  const Value product = transpose(matmul(rows, transpose(columns, 1, 2), op), 0, 1);
 
   Sizes shape(patches.shape().begin(), patches.shape().begin() + channel_dim);
   shape.push_back(weight.size(0));
@@ -50,14 +52,25 @@ Value dense(Value patches, Value weight, std::int64_t groups) {
 
 /// Winograd's method needs weights that are transformed once, not on every call.
 bool allows_winograd(const ir::Convolution& op, Value weight, const ir::Windows& windows) {
-  const auto* source = weight.graph()[weight.graph().under_views(weight.id())].as<ir::Source>();
+  const ir::Graph& graph = weight.graph();
+  ir::NodeId base = graph.under_views(weight.id());
+  while (graph[base].is_cast()) base = graph.under_views(graph[base].operands[0]);
+  const auto* source = graph[base].as<ir::Source>();
   return source != nullptr && source->foldable && weight.dtype() == DType::Float32 && op.groups == 1 &&
          windows.kernel == Sizes{3, 3} && op.stride == Sizes{1, 1} && op.dilation == Sizes{1, 1};
 }
 
+/// Without an instruction for bfloat16, float32 is faster: filters are used too often to wait for memory.
+bool is_encoded(Value filters, std::int64_t groups, ir::Encoding encoding, const ir::Target& target) {
+  if (encoding < (target.dots_pairs ? ir::Encoding::BFloat16 : ir::Encoding::Int8)) return false;
+  const std::int64_t count = filters.size(0).fixed();
+  return format_for(encoding, count / groups, filters.count().fixed() / count, filters.size(1).fixed()).has_value();
+}
+
 }  // namespace
 
-Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Value>& operands, const Tuning& tuning) {
+Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Value>& operands, ir::Encoding of_filters,
+             const Tuning& tuning) {
   const Value image = operands[0];
   const Value filters = operands[1];
   Sizes by_filter(filters.rank(), 1);
@@ -65,6 +78,12 @@ Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Va
   const Value weight = operands.size() > 2 ? filters * reshape(operands[2], by_filter) : filters;
   const Sizes positions(shape.begin() + 1, shape.end() - 1);
   ir::Windows windows{{weight.shape().begin() + 2, weight.shape().end()}, op.stride, op.dilation, positions};
+  const auto scaled = [&](Value product) { return operands.size() > 2 ? product * operands[2] : product; };
+  if (is_encoded(filters, op.groups, of_filters, tuning.target)) {
+    const Value padded = storable(padded_image(image, op.padding, windows));
+    return scaled(dense(windows_of(padded, 1, windows), filters, op.groups, /*may_encode=*/true));
+  }
+
   const std::int64_t tile = tuning.winograd && allows_winograd(op, filters, windows)
                                 ? winograd_tile(shape, image.size(3).typical(), tuning)
                                 : 0;
@@ -78,8 +97,7 @@ Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Va
   const Value padded = padded_image(image, op.padding, windows);
   const Winograd fast = winograd_convolution(padded, weight, tile, positions, tuning.target);
   // From the filters as they lie, so that no second copy of them is kept.
-  Value direct = dense(windows_of(padded, 1, windows), filters, 1);
-  if (operands.size() > 2) direct = direct * operands[2];
+  const Value direct = scaled(dense(windows_of(padded, 1, windows), filters, 1));
   const Value whole = repair(fast.output, direct, fast.is_spoiled);
   return whole.shape() == shape ? whole : slice(slice(stored(whole), 1, 0, shape[1]), 2, 0, shape[2]);
 }

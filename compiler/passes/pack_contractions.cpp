@@ -1,14 +1,15 @@
 #include <algorithm>
+#include <functional>
+#include <map>
 #include <utility>
 
-#include "compiler/ir/value.h"
+#include "compiler/passes/encoded_product.h"
 #include "compiler/passes/passes.h"
 #include "compiler/passes/rewrite.h"
 
 namespace kiln::passes {
 namespace {
 
-using ir::Placement;
 using ir::Size;
 using ir::Value;
 
@@ -16,34 +17,27 @@ using ir::Value;
 constexpr std::int64_t kRowsWorthPacking = 16;
 
 /// It does not depend on the rows, so plans for different batches share their packed weights.
-std::int64_t tile_width(Size columns, ir::DType dtype, const ir::Target& target) {
-  const std::int64_t widest = target.vector_registers / 8 * target.lanes(dtype);
-  return columns.is_constant() ? std::min(widest, ir::round_up(columns.fixed(), target.lanes(dtype))) : widest;
+std::int64_t panel_width(Size columns, std::int64_t widest, std::int64_t lanes) {
+  return columns.is_constant() ? std::min(widest, ir::round_up(columns.fixed(), lanes)) : widest;
 }
 
-/// Stores b, [batch, k, n], as [batch, n / width, k, width], so that a tile reads one run of memory. Returns it as
-/// [batch, n, k].
-Value in_panels(Value b, std::int64_t width) {
-  const Size batch = b.size(0);
-  const Size depth = b.size(1);
-  const std::int64_t whole = b.size(2).fixed() / width;
-  const std::int64_t rest = b.size(2).fixed() % width;
-  const Placement panels = Placement::row_major({batch, ceil_div(b.size(2), width), depth, width});
+std::int64_t tile_width(Size columns, ir::DType dtype, const ir::Target& target) {
+  const std::int64_t lanes = target.lanes(widened(dtype));
+  return panel_width(columns, target.vector_registers / 8 * lanes, lanes);
+}
 
-  ir::Assemble op;
-  std::vector<Value> operands;
-  const auto place = [&](Value piece, Size offset) {
-    op.pieces.push_back({piece.shape(), panels.strides, offset});
-    operands.push_back(piece);
-  };
-  if (whole > 0) place(transpose(reshape(slice(b, 2, 0, whole * width), {batch, depth, whole, width}), 1, 2), 0);
-  if (rest > 0) {
-    const Size last = whole * panels.strides[1];
-    place(unsqueeze(slice(b, 2, whole * width, rest), 1), last);
-    place(constant(b.graph(), 0.0, b.dtype(), {batch, 1, depth, width - rest}), last + rest);
-  }
-  const Value packed = make(std::move(op), panels.sizes, operands);
-  return slice(reshape(transpose(packed, 2, 3), {batch, panels.sizes[1] * width, depth}), 1, 0, b.size(2));
+Value outside_strip(ir::Graph& graph, const std::function<Value()>& add_nodes) {
+  const ir::Strip strip = std::exchange(graph.strip, {});
+  const Value result = add_nodes();
+  graph.strip = strip;
+  return result;
+}
+
+/// Where `b` was widened from halves, those. A tile can widen them as it goes, and reads half as much.
+Value as_stored(Value b) {
+  const ir::Node& base = b.graph()[b.graph().under_views(b.id())];
+  if (!base.is_cast() || !is_half(b.graph()[base.operands[0]].dtype)) return b;
+  return with_views_of(b, Value(b.graph(), base.operands[0]));
 }
 
 /// Whether neighbours along `dim` are neighbours in memory, judged by the first two.
@@ -91,13 +85,40 @@ Value contraction(Value a, Value b, bool b_is_weight, const ir::Target& target) 
   const bool fits_cache = (b.size(1) * columns).typical() * ir::size_of(b.dtype()) <= target.l1_bytes;
   const bool is_in_strip = a.graph().strip.number != 0;
   if (columns.is_constant() && (b_is_weight || (rows >= kRowsWorthPacking && !fits_cache && !is_in_strip))) {
-    const ir::Strip strip = std::exchange(a.graph().strip, {});
-    const Value panels = in_panels(once_if_shared(b), width);
-    a.graph().strip = strip;
-    return dot(panels, width);
+    const Value packed = once_if_shared(b_is_weight ? as_stored(b) : b);
+    return dot(outside_strip(a.graph(), [&] { return by_column(to_panels(packed, width), columns); }), width);
   }
+  if (rows < kRowsWorthPacking && runs_along(as_stored(b), 2)) b = as_stored(b);
   if (!is_in_strip) b = once_if_shared(b);
   return dot(transpose(runs_along(b, 2) ? b : stored(b), 1, 2), width);
+}
+
+Value in_parts(Value a, Value b, bool b_is_weight, const ir::Target& target) {
+  const std::int64_t parts = b_is_weight && a.graph().strip.number == 0 ? depth_parts(a, as_stored(b), target) : 1;
+  const Size depth = a.size(2) / parts;
+  const auto part = [&](std::int64_t i) {
+    return contraction(slice(a, 2, i * depth, depth), slice(b, 1, i * depth, depth), b_is_weight, target);
+  };
+  Value sum = part(0);
+  for (std::int64_t i = 1; i < parts; ++i) sum = part(i) + sum;
+  return sum;
+}
+
+std::optional<EncodedMatrix> encoded(Value b, const ir::MatMul& op, ir::Encoding encoding, const ir::Target& target) {
+  if (encoding == ir::Encoding::None || !op.may_encode || b.dtype() != ir::DType::Float32) return std::nullopt;
+  const auto format = format_for(encoding, b.size(2).fixed(), b.size(1).fixed(), op.channels);
+  if (!format) return std::nullopt;
+  const std::int64_t width = panel_width(b.size(2), widest_tile(*format, target), target.lanes(b.dtype()));
+  const auto panels = [&] { return encode(transpose(once_if_shared(b), 1, 2), *format, width); };
+  return EncodedMatrix{outside_strip(b.graph(), panels), *format, b.size(2)};
+}
+
+/// The `Decoded` node of which `b` is the transpose, or -1.
+ir::NodeId decoded_under(const ir::Graph& graph, ir::NodeId b) {
+  const auto* view = graph[b].as<ir::View>();
+  if (view == nullptr || !graph[graph[b].operands[0]].is<ir::Decoded>()) return -1;
+  const ir::Sizes& shape = graph[graph[b].operands[0]].shape;
+  return view->layout == ir::Placement{{1, shape[1], shape[0]}, {0, 1, shape[1]}, 0} ? graph[b].operands[0] : -1;
 }
 
 }  // namespace
@@ -105,21 +126,25 @@ Value contraction(Value a, Value b, bool b_is_weight, const ir::Target& target) 
 ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target) {
   const std::vector<bool> foldable = find_foldable(graph);
   const std::vector<bool> repeated = find_repeated(graph);
+  const std::vector<ir::Encoding> encodings = find_encodings(graph);
+  std::map<ir::NodeId, EncodedMatrix> given;
   return rewrite(graph, [&](ir::Graph& result, ir::Node node, ir::NodeId id) {
-    if (!node.is<ir::MatMul>()) return result.add(std::move(node));
-    const ir::NodeId right = graph.under_views(graph[id].operands[1]);
-    // What every turn of a loop multiplies by is packed once, before the loop.
-    const bool b_is_weight = foldable[right] || (repeated[id] && !repeated[right]);
+    if (const auto* op = node.as<ir::Decoded>()) {
+      const Value panels(result, node.operands[0]);
+      given.emplace(id, EncodedMatrix{panels, op->format, node.shape[0]});
+      return storable(decode(panels, op->format, node.shape[0], node.shape[1])).id();
+    }
+    const auto* op = node.as<ir::MatMul>();
+    if (op == nullptr) return result.add(std::move(node));
     const Value a(result, node.operands[0]);
     const Value b(result, node.operands[1]);
-    const std::int64_t parts = b_is_weight && node.strip.number == 0 ? depth_parts(a, b, target) : 1;
-    const Size depth = a.size(2) / parts;
-    const auto part = [&](std::int64_t i) {
-      return contraction(slice(a, 2, i * depth, depth), slice(b, 1, i * depth, depth), b_is_weight, target);
-    };
-    Value sum = part(0);
-    for (std::int64_t i = 1; i < parts; ++i) sum = part(i) + sum;
-    return sum.id();
+    const ir::NodeId old_b = graph[id].operands[1];
+    const auto as_given = given.find(decoded_under(graph, old_b));
+    const auto weights = as_given != given.end() ? as_given->second : encoded(b, *op, encodings[old_b], target);
+    if (weights) return encoded_product(a, *weights, repeated[id], target).id();
+    // What every turn of a loop multiplies by is packed once, before the loop.
+    const ir::NodeId right = graph.under_views(old_b);
+    return in_parts(a, b, foldable[right] || (repeated[id] && !repeated[right]), target).id();
   });
 }
 

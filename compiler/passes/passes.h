@@ -15,6 +15,10 @@ struct Tuning {
   bool batch_varies = false;
 };
 
+/// Leaves a result in float32 where only arithmetic on halves reads it. One that anything else sees is rounded for all
+/// of its users, so that they agree on its value.
+ir::Graph skip_roundings(ir::Graph graph);
+
 /// Turns each convolution, attention and recurrent layer into the primitives that suit the target best.
 ir::Graph expand_layers(ir::Graph graph, const Tuning& tuning);
 
@@ -28,7 +32,7 @@ ir::Graph eliminate_common_subexpressions(const ir::Graph& graph);
 /// queries in the blocks of a strip, as `scaled_dot_product_attention` does.
 ir::Graph block_attention(ir::Graph graph);
 
-/// Turns each `MatMul` into a contraction, with its right operand laid out for the target's register tile.
+/// Turns each `MatMul` into a contraction, with its right operand encoded and laid out for the target's register tile.
 ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target);
 
 /// Gives a long reduction with few results two stages, so that threads can share the first.

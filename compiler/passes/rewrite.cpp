@@ -1,6 +1,7 @@
 #include "compiler/passes/rewrite.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 namespace kiln::passes {
@@ -33,6 +34,58 @@ ir::Graph rewrite(const ir::Graph& graph, const Rewrite& replace) {
   result.strip = {};
   for (const ir::NodeId output : graph.outputs) result.outputs.push_back(renamed[output]);
   return result;
+}
+
+ir::NodeId add_over_views(ir::Graph& graph, ir::Node node) {
+  if (const auto* op = node.as<ir::View>()) return view({graph, node.operands[0]}, op->layout).id();
+  const std::size_t in_memory = node.is<ir::Aten>()                                             ? node.operands.size()
+                                : node.is<ir::Scatter, ir::Update, ir::Reinterpret, ir::Turn>() ? 1
+                                                                                                : 0;
+  for (std::size_t i = 0; i < in_memory; ++i) node.operands[i] = storable(ir::Value(graph, node.operands[i])).id();
+  return graph.add(std::move(node));
+}
+
+void store_outputs(ir::Graph& graph) {
+  for (ir::NodeId& output : graph.outputs) {
+    graph.origin = graph[output].origin;
+    output = storable(ir::Value(graph, output)).id();
+  }
+}
+
+ir::Value with_views_of(ir::Value x, ir::Value base, std::int64_t unit) {
+  if (!x.node().is<ir::View>()) return base;
+  ir::Placement layout = x.layout();
+  if (unit > 1) {
+    layout = layout.coalesced();
+    layout.sizes.back() /= unit;
+    layout.offset /= unit;
+    for (std::size_t d = 0; d + 1 < layout.strides.size(); ++d) layout.strides[d] /= unit;
+  }
+  return view(with_views_of({x.graph(), x.node().operands[0]}, base, unit), layout);
+}
+
+std::vector<ir::Encoding> find_encodings(const ir::Graph& graph) {
+  using enum ir::Encoding;
+  const std::vector<bool> foldable = find_foldable(graph);
+  std::vector<ir::Encoding> encodings(graph.size(), None);
+  std::vector<bool> reads_weights(graph.size());
+  for (ir::NodeId id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    if (!foldable[id]) continue;
+    std::optional<ir::Encoding> finest;
+    for (const ir::NodeId operand : node.operands) {
+      if (reads_weights[operand]) finest = std::min(finest.value_or(Int4), encodings[operand]);
+    }
+    if (finest == Lossless && !node.is<ir::View>()) finest = None;
+    if (const auto* source = node.as<ir::Source>()) finest = source->encoding;
+    if (const auto* decoded = node.as<ir::Decoded>()) finest = decoded->format.encoding;
+    // A model that asks for float32 does not want its other factor rounded.
+    if (node.is_cast() && graph[node.operands[0]].dtype == ir::DType::BFloat16)
+      finest = std::max(finest.value_or(None), node.computes(ir::ScalarOp::LooseCast) ? BFloat16 : Lossless);
+    reads_weights[id] = finest.has_value();
+    encodings[id] = finest.value_or(None);
+  }
+  return encodings;
 }
 
 std::vector<bool> find_foldable(const ir::Graph& graph) {

@@ -183,7 +183,7 @@ Winograd winograd_convolution(Value image, Value weight, std::int64_t tile, cons
   // Within the strip, so that the image comes from memory once for both the check and the transform.
   const Value spoiled = spoiled_bands(image, gain, tile, rows.value_or(down), rows ? down / *rows : 1, positions);
   const Value inputs = stored_apart(transpose(reshape(transformed, {side * side, tasks, tiles, image.size(3)}), 0, 1));
-  const Value products = stored_apart(matmul(inputs, transpose(filters, 1, 2)));
+  const Value products = stored_apart(matmul(inputs, transpose(filters, 1, 2), {.may_encode = false}));
 
   const Value by_tile = permute(reshape(products, {tasks, side, side, tiles, channels}), {0, 3, 4, 1, 2});
   const Value outputs =

@@ -6,6 +6,7 @@
 #include <kiln/generator.h>
 #include <kiln/options.h>
 #include <kiln/original.h>
+#include <kiln/precision_error.h>
 #include <kiln/profile.h>
 #include <kiln/report.h>
 #include <kiln/state_dict.h>
@@ -25,7 +26,8 @@ namespace kiln {
 struct LoadOptions {
   /// Maps the file instead of reading it, so that processes share the weights. A stream is always read.
   bool map = false;
-  /// Replaces the saved options as a whole, except that a saved `winograd = false` stays, since it decides the results.
+  /// Replaces the saved options as a whole, except that its defaults do not undo a saved `winograd = false` or
+  /// `precision`, since those decide the results.
   std::optional<Options> options = std::nullopt;
 
   /// Each overrides the field of `Options` that has its name, and leaves the others.
@@ -36,6 +38,13 @@ struct LoadOptions {
   std::optional<bool> winograd = std::nullopt;
   std::optional<bool> compile_on_call = std::nullopt;
   std::optional<bool> assume_pure = std::nullopt;
+  std::optional<Precision> precision = std::nullopt;
+  std::optional<std::vector<std::string>> full_precision = std::nullopt;
+};
+
+struct SaveOptions {
+  /// Stores the weights in the model's `Options::precision`. Such a file runs only from its traces.
+  bool compact = false;
 };
 
 namespace detail {
@@ -59,8 +68,8 @@ Compiled compile(Target target, const Options& options = {}) {
 
 /// Writes the traces and weights as a `torch.save` file. A file that is there keeps its owner, permissions and links,
 /// and is replaced atomically wherever those allow. It warns where the file would not serve inference on its own.
-KILN_API void save(const Compiled& model, const std::filesystem::path& path);
-KILN_API void save(const Compiled& model, std::ostream& stream);
+KILN_API void save(const Compiled& model, const std::filesystem::path& path, const SaveOptions& options = {});
+KILN_API void save(const Compiled& model, std::ostream& stream, const SaveOptions& options = {});
 
 /// Loads a model that runs from its traces, so the program need not contain its class. It compiles nothing and runs no
 /// code from the file. Throws `FormatError` for a damaged, foreign or newer file.
@@ -86,6 +95,10 @@ KILN_API Report explain(const Compiled& model);
 /// Times each step of `model->run(inputs)` under `no_grad`. The call is repeated for about a third of a second, with
 /// whatever effects it has on the model and the inputs.
 KILN_API Profile profile(Compiled model, const std::vector<at::Tensor>& inputs);
+
+/// Compares `model->run(inputs)` with the same call in full precision. The call is repeated once for each layer, under
+/// `no_grad`, with whatever effects it has on the model and the inputs.
+KILN_API PrecisionError precision_error(Compiled model, const std::vector<at::Tensor>& inputs);
 
 /// Forgets the plans, and the traces too where there is an original.
 KILN_API void reset(const Compiled& model);

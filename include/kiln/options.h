@@ -1,6 +1,20 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
+#include <vector>
+
 namespace kiln {
+
+/// What matrix products, recurrent layers and convolutions compute in. Inputs and outputs keep their dtypes.
+enum class Precision : std::uint8_t {
+  /// The model's own dtypes.
+  Full,
+  BFloat16,
+  Int8,
+  /// For the weights of products. Convolutions, and products that score a vocabulary, take `Int8`.
+  Int4,
+};
 
 /// How a model is compiled and run. Options are saved with it.
 struct Options {
@@ -19,6 +33,10 @@ struct Options {
   /// Promises that a C++ original reads only its inputs, weights and modes, and has no effect outside tensors. A
   /// compiled call then does not run its code. The promise is about that code, so a file does not keep it.
   bool assume_pure = false;
+  /// Trades accuracy for speed. `precision_error` says how much.
+  Precision precision = Precision::Full;
+  /// The dotted names of modules or weights that `precision` leaves alone.
+  std::vector<std::string> full_precision = {};
 };
 
 }  // namespace kiln

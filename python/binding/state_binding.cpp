@@ -8,12 +8,15 @@
 
 #include "python/binding/bindings.h"
 #include "python/binding/file_stream.h"
+#include "runtime/api/compact.h"
 #include "runtime/api/saved_state.h"
 #include "runtime/api/sessions.h"
+#include "runtime/engine/layer_names.h"
 #include "serialize/allowlist.h"
 #include "serialize/appendix.h"
 #include "serialize/contents.h"
 #include "serialize/file.h"
+#include "serialize/program/spelling.h"
 
 namespace kiln::python {
 namespace {
@@ -157,6 +160,7 @@ void bind_state(py::module_& module) {
   module.attr("Row") = named_tuple("Row", "kind name tensor");
   module.attr("SavedOriginal") = named_tuple("SavedOriginal", "pickle appendix tensors");
 
+  using serialize::spelling::kPrecisions;
   py::class_<Options>(module, "Options")
       .def(py::init<>())
       .def_readwrite("frozen_weights", &Options::frozen_weights)
@@ -164,7 +168,19 @@ void bind_state(py::module_& module) {
       .def_readwrite("threads", &Options::threads)
       .def_readwrite("max_plans", &Options::max_plans)
       .def_readwrite("winograd", &Options::winograd)
-      .def_readwrite("compile_on_call", &Options::compile_on_call);
+      .def_readwrite("compile_on_call", &Options::compile_on_call)
+      .def_property(
+          "precision",
+          [](const Options& options) {
+            const std::string_view name = kPrecisions.at(static_cast<std::size_t>(options.precision));
+            return options.precision == Precision::Full ? std::nullopt : std::optional(name);
+          },
+          [](Options& options, const std::optional<std::string>& name) {
+            const auto* known = name ? std::ranges::find(kPrecisions, *name) : kPrecisions.begin();
+            if (known == kPrecisions.end()) throw py::value_error("there is no precision " + name.value_or(""));
+            options.precision = static_cast<Precision>(known - kPrecisions.begin());
+          })
+      .def_readwrite("full_precision", &Options::full_precision);
 
   py::class_<State>(module, "State")
       .def(py::init(
@@ -178,6 +194,10 @@ void bind_state(py::module_& module) {
       .def_readwrite("generation", &State::generation)
       .def("of_method", &of_method)
       .def("separate_written_tensors", &runtime::separate_written_tensors)
+      .def("make_compact", &runtime::make_compact)
+      .def("refuse_if_compact", &runtime::refuse_if_compact)
+      .def("check_layer_names",
+           [](const State& state) { runtime::check_layer_names(state.options, runtime::weights_of(state.tensors)); })
       .def("drop_traces", [](State& state) { state.traces.clear(); })
       .def("warnings", &runtime::save_warnings)
       .def("to_dict", &state_to_dict)

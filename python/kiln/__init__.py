@@ -3,12 +3,12 @@
 from . import _compatibility  # noqa: F401  It must run before the extension module is imported.
 from ._api import compile, original, reset
 from ._build import VERSION as __version__
-from ._C import Profile, allow_op
+from ._C import PrecisionError, Profile, allow_op
 from ._errors import Error, FallbackWarning, FormatError, InputMismatch, NotTraceable, SaveWarning
 from ._files.copying import session
 from ._files.loading import _rebuild, load  # noqa: F401  Pickles name `kiln._rebuild`.
 from ._files.saving import save
-from ._profile import profile
+from ._profile import precision_error, profile
 from ._report import Report, explain
 from ._warming import warm_up
 
@@ -18,6 +18,7 @@ __all__ = [
     "FormatError",
     "InputMismatch",
     "NotTraceable",
+    "PrecisionError",
     "Profile",
     "Report",
     "SaveWarning",
@@ -27,6 +28,7 @@ __all__ = [
     "explain",
     "load",
     "original",
+    "precision_error",
     "profile",
     "reset",
     "save",

@@ -36,6 +36,8 @@ class _Options(TypedDict, total=False):
     max_plans: int
     winograd: bool
     compile_on_call: bool
+    precision: str | None
+    full_precision: Iterable[str]
 
 
 @overload
@@ -56,6 +58,8 @@ def compile(
     max_plans: int = 64,
     winograd: bool = True,
     compile_on_call: bool = True,
+    precision: str | None = None,
+    full_precision: Iterable[str] = (),
     **unknown: Any,
 ) -> Any:
     """Returns a faster `target` that can still be pickled, copied and saved. It is also a decorator.
@@ -75,13 +79,16 @@ def compile(
         max_plans: How many compiled plans are kept.
         winograd: Lets 3x3 convolutions use Winograd's method, which is faster and rounds a little worse.
         compile_on_call: With False, only `kiln.warm_up` compiles, and a call that finds no plan falls back.
+        precision: "bfloat16", "int8" or "int4" trades accuracy for speed in products, recurrent layers and
+            convolutions. `kiln.precision_error` says how much.
+        full_precision: The dotted names of modules or weights that `precision` leaves alone.
     """
     for name in unknown:
         advice = f"it is torch.compile's; {_EQUIVALENTS[name]}" if name in _EQUIVALENTS else _EQUIVALENTS["options"]
         raise TypeError(f"kiln.compile has no option {name!r}: {advice}")
     if dynamic_shapes is not None and example_inputs is None:
         raise Error("kiln.compile: dynamic_shapes needs example_inputs, whose sizes it leaves open")
-    values = (frozen_weights, strict, threads, max_plans, winograd, compile_on_call)
+    values = (frozen_weights, strict, threads, max_plans, winograd, compile_on_call, precision, full_precision)
     options = set_options(_C.Options(), dict(zip(OPTION_NAMES, values, strict=True)), "compile")
     names = [name for name in dict.fromkeys([methods] if isinstance(methods, str) else methods) if name != "forward"]
     decorator = functools.partial(

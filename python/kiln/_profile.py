@@ -1,6 +1,9 @@
-"""`kiln.profile`."""
+"""`kiln.profile` and `kiln.precision_error`, which measure one call."""
 
 from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
 
 from . import _C
 from ._wrapper.base import host_of
@@ -13,3 +16,16 @@ def profile(fast: Any, /, *args: Any, **kwargs: Any) -> _C.Profile:
     """
     host_of(fast, "profile")
     return _C.profile_calls(lambda: fast(*args, **kwargs))
+
+
+def precision_error(fast: Any, /, *args: Any, **kwargs: Any) -> _C.PrecisionError:
+    """Compares `fast(*args, **kwargs)` with the same call in full precision, and finds the layers that add most error.
+
+    The call is repeated once for each layer, under `no_grad`, with whatever effects it has on the model and its
+    arguments.
+    """
+
+    def results() -> list[torch.Tensor]:
+        return [leaf for leaf in tree_leaves(fast(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    return _C.measure_precision(host_of(fast, "precision_error"), results)

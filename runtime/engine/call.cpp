@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "compiler/ir/identical.h"
+#include "runtime/record/autocast.h"
 #include "runtime/sizes/ranges.h"
 #include "runtime/support/fork_safety.h"
 
@@ -31,15 +32,15 @@ Call::Call(std::span<const at::Tensor> inputs, const std::vector<bool>& training
 bool Call::has_arguments(const ir::Tree& tree) { return ir::identical(arguments(), tree); }
 
 ir::Signature signature_of(Call& call) {
-  ir::Signature signature{call.arguments(), {}, {}, call.training(), default_dtype()};
+  ir::Signature signature{call.arguments(), {}, {}, call.training(), default_dtype(), {}, record::autocast_dtype()};
   for (const at::Tensor& input : call.inputs()) signature.inputs.push_back(spec_of(input));
   return signature;
 }
 
 bool fits_but_for_shapes(const ir::Signature& signature, Call& call) {
   return has_dtypes(call.inputs(), signature.inputs) && signature.training == call.training() &&
-         signature.default_dtype == default_dtype() && call.has_arguments(signature.arguments) &&
-         are_distinct(call.inputs(), signature.distinct_inputs);
+         signature.default_dtype == default_dtype() && signature.autocast == record::autocast_dtype() &&
+         call.has_arguments(signature.arguments) && are_distinct(call.inputs(), signature.distinct_inputs);
 }
 
 bool fits_but_for_strides(const ir::GuardedTrace& guarded, Call& call) {

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "runtime/engine/layer_names.h"
 #include "runtime/engine/replay.h"
+#include "runtime/plan/folds.h"
 #include "runtime/plan/thread_limit.h"
 #include "runtime/record/interception.h"
 #include "runtime/record/recorder.h"
@@ -43,7 +45,15 @@ Engine::Engine(const Contents& contents, bool has_original, Commons commons,
                                    loaded_guard),
                      contents.options.max_plans),
                std::move(commons)},
-      source_(has_original ? make_original_source(context_) : make_file_source(context_)) {}
+      source_(has_original ? make_original_source(context_) : make_file_source(context_)) {
+  spare_named_layers(contents.weights);
+}
+
+/// An engine that runs a part of a model has no weights of its own, and leaves this to that of the whole.
+void Engine::spare_named_layers(const Weights& weights) {
+  if (!weights.empty() && !options().full_precision.empty())
+    commons().memory->spared.assign(spared_weights(options(), weights));
+}
 
 Outcome Engine::call(Call& call) {
   const Store::VersionPtr version = context_.store.current();
@@ -99,7 +109,7 @@ std::optional<Outcome> Engine::try_plan(const Entry& stored, Call& call, const S
   if (!stored.plan()) {
     if (!context_.options.compile_on_call) return fall_back(call, *version, Fallback::for_lack_of_warm_up());
     touch(stored);
-    if (!options().strict && !context_.budget.compiles_when_it_recurs(stored))
+    if (!always_compiles(options()) && !context_.budget.compiles_when_it_recurs(stored))
       return fall_back(call, *version, Fallback::for_new_sizes());
     completed = planner_.complete(stored, call, *version, &stored);
     if (const Fallback* fallback = completed->fallback()) return fall_back(call, *version, *fallback);
@@ -311,7 +321,10 @@ void Engine::declare(Call& example, Declaration declaration) {
   const Store::VersionPtr outdated = context_.store.add(entry, rows.get());
 }
 
-void Engine::bind(Weights weights) { context_.store.bind(std::move(weights)); }
+void Engine::bind(Weights weights) {
+  spare_named_layers(weights);
+  context_.store.bind(std::move(weights));
+}
 
 void Engine::reset() {
   forget_traces();

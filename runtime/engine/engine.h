@@ -129,6 +129,7 @@ class Engine {
   void count_followed(Call& call, const follow::FollowedRun& run, const Fallback& fallback);
   void warm_up_segments(Call& reached, Example example);
   void drop_contradicted(const Entry& fresh);
+  void spare_named_layers(const Weights& weights);
 
   Outcome with_source(Call& call, const Store::Version& version, Source::Serve serve);
   std::optional<Entry> entry_from(const RecordedCall& recorded, const Call& call, const Store::Version& version);

@@ -19,7 +19,7 @@ Outcome Engine::follow_call(Call& call, const Fallback& fallback, Habit* habit) 
   const bool is_untraceable = fallback.kind == Fallback::Kind::Untraceable;
   if (is_untraceable && options().strict) announce(call, fallback);
   const ThreadLimit limit(options().threads);
-  if (!options().strict && pace_.rests()) {
+  if (!always_compiles(options()) && pace_.rests()) {
     // The model may change unseen meanwhile, and a save would then write what it no longer does.
     if (habit != nullptr) has_contradicted_itself_ = true;
     if (pace_.has_just_begun_to_rest())

@@ -125,7 +125,7 @@ EntryPtr Engine::keep(Entry fresh, Call& reached, const Store::Version& version,
 
   // A run that the host could not vouch for is kept only so that a save records it again.
   const bool wants_plan = !fresh.plan() && (!sizes_vary || (!ran_plans && fresh.is_current()));
-  if (wants_plan && (options().strict || context_.budget.compiles_at_first_sight(fresh, sizes_vary)))
+  if (wants_plan && (always_compiles(options()) || context_.budget.compiles_at_first_sight(fresh, sizes_vary)))
     return planner_.complete(std::move(fresh), reached, version);
   auto entry = std::make_shared<const Entry>(std::move(fresh));
   const Store::VersionPtr outdated = context_.store.add(entry, version.weights.get());

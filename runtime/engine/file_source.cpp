@@ -10,6 +10,7 @@
 #include "runtime/engine/replay.h"
 #include "runtime/engine/source.h"
 #include "runtime/plan/tensors.h"
+#include "runtime/record/autocast.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
 
@@ -30,6 +31,11 @@ std::vector<const BoundTrace*> loaded_traces_for(Call& call, const Store::Versio
         has_repeats_of(entry->trace.guarded->trace, call.inputs()) && entry->trace.captures_keep_their_shapes()) {
       fitting.push_back(&entry->trace);
     }
+  }
+  if (fitting.empty() && record::is_autocasting()) {
+    // Any other trace can be replayed under it, op by op.
+    const record::WithoutAutocast plain;
+    return loaded_traces_for(call, version);
   }
   std::ranges::stable_partition(
       fitting, [](const BoundTrace* one) { return one->guarded->differentiable == c10::GradMode::is_enabled(); });
@@ -161,8 +167,12 @@ class FileSource final : public Source {
   std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& /*candidates*/,
                                               const Store::Version& version) override {
     if (!context_->options.compile_on_call) return Fallback::for_lack_of_warm_up();
+    const auto has_autocast = [](const BoundTrace* one) { return one->guarded->signature.autocast.has_value(); };
+    if (record::is_autocasting() && std::ranges::none_of(loaded_traces_for(call, version), has_autocast))
+      return Fallback{.reason = "it is called under autocast, and was not saved so"};
     // A file has only so many signatures, but a range may need a plan for each of its sizes.
-    if (context_->options.strict || !DeclaredFor(call, version).source || context_->budget.admits(call, {})) return {};
+    if (always_compiles(context_->options) || !DeclaredFor(call, version).source || context_->budget.admits(call, {}))
+      return {};
     return Fallback::for_changing_signatures();
   }
 

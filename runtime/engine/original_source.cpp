@@ -123,7 +123,7 @@ class OriginalSource final : public Source {
       return *pause->fallback();
     }
     const Relatives relatives = relatives_of(call, version);
-    if (context_->options.strict || context_->budget.admits(call, relatives)) return std::nullopt;
+    if (always_compiles(context_->options) || context_->budget.admits(call, relatives)) return std::nullopt;
     if (relatives.any()) return Fallback::for_new_sizes();
     const auto differs_in_scalars_alone = [&](const EntryPtr& entry) {
       return !call.inputs().empty() && !entry->trace.has_symbols() &&

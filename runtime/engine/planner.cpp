@@ -7,6 +7,7 @@
 #include "compiler/codegen/target.h"
 #include "runtime/autograd/lazy_backward.h"
 #include "runtime/plan/build_failure.h"
+#include "runtime/record/autocast.h"
 #include "runtime/sizes/ranges.h"
 #include "runtime/support/fork_safety.h"
 
@@ -37,8 +38,7 @@ void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
 
 bool Planner::build(Entry& entry, std::span<const at::Tensor> inputs) {
   Planned& planned = *entry.planned();
-  PlanSettings settings{options_.frozen_weights, commons_->memory, options_.winograd};
-  settings.threads = options_.threads;
+  PlanSettings settings = settings_for(entry.trace.captures, options_, commons_->memory);
   if (entry.trace.has_symbols()) {
     settings.symbolic = &entry.trace.guarded->trace;
     settings.symbols = planned.symbols;
@@ -89,6 +89,7 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
                          std::ranges::find(entry.guards.requires_grad, true) == entry.guards.requires_grad.end();
   const bool ran = call.run_plan(entry.guards.host.get(), [&] {
     const c10::AutoGradMode mode(gradients);
+    const record::WithoutAutocast as_recorded;
     try {
       const int threads = support::in_forked_child() ? 1 : options_.threads;
       c10::SmallVector<std::int64_t, 4> symbols;

@@ -8,11 +8,14 @@
 #include "runtime/engine/dry_run.h"
 #include "runtime/engine/widen.h"
 #include "runtime/plan/interpreter.h"
+#include "runtime/record/autocast.h"
 #include "runtime/sizes/specs.h"
 
 namespace kiln::runtime {
 
 void ReplayCall::run_original() {
+  std::optional<record::WithoutAutocast> as_recorded;
+  if (trace_->guarded->signature.autocast) as_recorded.emplace();
   auto outputs = interpret(trace_->guarded->trace, traced_inputs(), trace_->captures, [&] { check_for_interrupt(); });
   if (!outputs) throw GuardMissed();
   outputs_ = std::move(*outputs);

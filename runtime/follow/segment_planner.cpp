@@ -86,10 +86,10 @@ bool SegmentPlanner::is_due(const Ending& ending, const Ending::Sighting& sighti
   if (sighting.count == 1) {
     // Only at the end of a call is it known at first sight which results are wanted.
     if (!cause.ends_call || occasion.sizes_vary) return false;
-    if (options_.strict || !occasion.defers) return true;
+    if (runtime::always_compiles(options_) || !occasion.defers) return true;
     return (occasion.is_recorded || ops <= kLongestAtFirstSight) && account_->allows(Guess, ops);
   }
-  if (options_.strict || occasion.is_warm_up || calls_ < kFirstCalls) return true;
+  if (runtime::always_compiles(options_) || occasion.is_warm_up || calls_ < kFirstCalls) return true;
   // A plan for all sizes that turned out to serve only some is no better a stake than one for these alone.
   const bool has_failed_them = std::ranges::any_of(ending.knowledge()->variants, [&](const auto& variant) {
     return variant->formulas && variant->formulas->explain(segment.operands.extents.integers) &&
@@ -129,8 +129,11 @@ std::shared_ptr<const Variant> SegmentPlanner::variant_for(const Segment& segmen
 void SegmentPlanner::build(Variant& variant, const Segment& segment) {
   const runtime::Account::Expense expense(*account_, &variant.usage->loan, segment.last->depth);
   const ir::Recording recording = recording_for(variant, segment);
-  runtime::PlanSettings settings{options_.frozen_weights, memory_, options_.winograd};
-  settings.threads = options_.threads;
+  std::vector<at::Tensor> weights;
+  weights.reserve(variant.weights.size());
+  for (const Variant::Weight& weight : variant.weights)
+    weights.push_back(segment.operands.tensors[weight.position].tensor);
+  runtime::PlanSettings settings = settings_for(weights, options_, memory_);
   ir::Trace symbolic;
   if (variant.formulas) {
     symbolic = variant.formulas->trace();

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "compiler/ir/identical.h"
+#include "runtime/plan/decode_weight.h"
 #include "runtime/record/arguments.h"
 #include "runtime/record/op_traits.h"
 #include "runtime/record/undo_log.h"
@@ -14,6 +15,7 @@
 namespace kiln::runtime {
 
 c10::OperatorHandle find_op(const std::string& op) {
+  if (op.starts_with("kiln::")) register_decode_weight();
   const std::size_t dot = op.find('.');
   const auto handle =
       c10::Dispatcher::singleton().findSchema({op.substr(0, dot), dot == std::string::npos ? "" : op.substr(dot + 1)});

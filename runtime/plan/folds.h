@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/plan/executable.h"
+#include "runtime/plan/precision.h"
 #include "runtime/plan/weight_watches.h"
 #include "runtime/support/published.h"
 
@@ -20,6 +21,7 @@ struct FoldedValue {
 struct PlanMemory {
   std::shared_ptr<PhaseTimes> times;
   ArenaPool arenas;
+  SparedWeights spared;
   /// By what they were computed from and how. Guarded by `support::brief_lock` on this object.
   std::unordered_map<std::string, std::weak_ptr<const FoldedValue>> folds;
 };
@@ -54,6 +56,8 @@ class Folds {
     std::vector<std::size_t> weights;
     /// The same in every plan that computes the same from its weights; empty where that cannot be told.
     std::string recipe;
+    /// The positions, among the captures, of the weights that it may take to fit bfloat16.
+    std::vector<std::size_t> lossless;
   };
 
   /// In these two, `watches` have just held.

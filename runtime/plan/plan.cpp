@@ -6,6 +6,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
 #include <optional>
 #include <utility>
 
@@ -32,7 +34,8 @@ OpCounts count_ops(const ir::Trace& trace, const std::vector<bool>& generated) {
 
 int compiling_threads(const PlanSettings& settings) {
   if (support::came_from_any_fork()) return 1;
-  return settings.threads > 0 ? std::min(settings.threads, at::get_num_threads()) : at::get_num_threads();
+  const int most = settings.options.threads;
+  return most > 0 ? std::min(most, at::get_num_threads()) : at::get_num_threads();
 }
 
 compiler::Compilation compile_for_this_process(const ir::Recording& recording, const PlanSettings& settings) {
@@ -41,17 +44,63 @@ compiler::Compilation compile_for_this_process(const ir::Recording& recording, c
   const auto time_stage = [&](compiler::Stage stage) {
     phase.emplace(*settings.memory->times, stage == compiler::Stage::Optimise ? Phase::Optimise : Phase::Generate);
   };
-  compiler::Settings wanted{{codegen::host_target(), settings.winograd, !settings.symbols.empty()},
+  compiler::Settings wanted{{codegen::host_target(), settings.options.winograd, !settings.symbols.empty()},
                             static_cast<ir::DType>(c10::get_default_dtype_as_scalartype()),
                             compiling_threads(settings),
                             settings.without_pass,
-                            time_stage};
+                            time_stage,
+                            settings.encodings};
   wanted.tuning.target.threads = at::get_num_threads();
   return settings.symbols.empty() ? compile(recording, wanted)
                                   : compile_for_ranges(recording, *settings.symbolic, settings.symbols, wanted);
 }
 
+/// What a plan with encoded weights was built from, so that it can be built with other encodings.
+class Recipe {
+ public:
+  Recipe(ir::Recording recording, PlanSettings settings)
+      : recording_(std::move(recording)), settings_(std::move(settings)) {
+    if (settings_.symbolic != nullptr) settings_.symbolic = &(symbolic_ = *settings_.symbolic);
+  }
+
+  [[nodiscard]] bool is_lossy() const { return settings_.options.precision != Precision::Full; }
+
+  /// `keeps` is asked for each capture's position.
+  [[nodiscard]] std::shared_ptr<const Plan> build(c10::function_ref<bool(std::size_t)> keeps) const {
+    PlanSettings settings = settings_;
+    for (std::size_t i = 0; i < settings.encodings.size(); ++i) {
+      if (!keeps(i)) settings.encodings[i] = ir::Encoding::None;
+    }
+    const auto no_fork = support::delay_fork();
+    return std::make_shared<const Plan>(recording_, settings, /*keeps_recipe=*/false);
+  }
+
+  /// Null until `outgrow` has been called.
+  [[nodiscard]] const Plan* unencoded() const { return is_outgrown_ ? unencoded_.get() : nullptr; }
+
+  void outgrow() {
+    const auto no_fork = support::delay_fork();
+    const std::lock_guard lock(building_);
+    if (!unencoded_) unencoded_ = build([](std::size_t) { return false; });
+    is_outgrown_ = true;
+  }
+
+ private:
+  ir::Recording recording_;
+  ir::Trace symbolic_;
+  PlanSettings settings_;
+  std::mutex building_;
+  std::shared_ptr<const Plan> unencoded_;
+  std::atomic<bool> is_outgrown_ = false;
+};
+
 }  // namespace
+
+PlanSettings settings_for(std::span<const at::Tensor> captures, const Options& options,
+                          std::shared_ptr<PlanMemory> memory) {
+  std::vector<ir::Encoding> encodings = choose_encodings(captures, options, memory->spared);
+  return {options, std::move(memory), std::move(encodings)};
+}
 
 struct Plan::Parts {
   std::shared_ptr<PlanMemory> memory;
@@ -61,12 +110,13 @@ struct Plan::Parts {
   /// One of the two is set.
   std::optional<Instance> only;
   std::optional<Instances> by_size;
+  std::shared_ptr<Recipe> recipe;
 };
 
-Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
+Plan::Plan(const ir::Recording& recording, const PlanSettings& settings, bool keeps_recipe) {
   compiler::Compilation compiled = compile_for_this_process(recording, settings);
   auto parts = std::make_unique<Parts>(Parts{settings.memory,
-                                             {settings.memory, settings.frozen_weights},
+                                             {settings.memory, settings.options.frozen_weights},
                                              count_ops(recording.trace, compiled.generated),
                                              std::ranges::any_of(recording.nodes, &ir::ObservedNode::random)});
   const std::vector<Anchor> anchors = find_anchors(recording);
@@ -82,6 +132,9 @@ Plan::Plan(const ir::Recording& recording, const PlanSettings& settings) {
     const InstancePattern pattern(compiled, recording, anchors);
     parts->only.emplace(pattern, std::move(compiled.main.program), SizedRecording(recording));
   }
+  if (keeps_recipe &&
+      std::ranges::any_of(settings.encodings, [](ir::Encoding one) { return one != ir::Encoding::None; }))
+    parts->recipe = std::make_shared<Recipe>(recording, settings);
   parts_ = std::move(parts);
 }
 
@@ -93,14 +146,29 @@ bool Plan::serves(std::span<const at::Tensor> inputs, std::span<const std::int64
   return instance && std::ranges::equal(inputs, instance->inputs, lies_as);
 }
 
+const Plan* Plan::stand_in(std::span<const at::Tensor> captures) const {
+  const Recipe& recipe = *parts_->recipe;
+  PrecisionTrial* trial = PrecisionTrial::current();
+  if (trial == nullptr || !recipe.is_lossy()) return recipe.unencoded();
+  std::shared_ptr<const Plan>& plan = trial->plans[parts_->recipe];
+  if (!plan) plan = recipe.build([&](std::size_t position) { return trial->narrows(captures[position]); });
+  return plan.get();
+}
+
 PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
                      std::span<const std::int64_t> symbols, c10::function_ref<void()> between_steps) const {
+  if (const Plan* other = parts_->recipe ? stand_in(captures) : nullptr)
+    return other->run(inputs, captures, threads, symbols, between_steps);
   const auto sized = parts_->by_size ? parts_->by_size->at(symbols) : nullptr;
   const Instance* instance = parts_->only ? &*parts_->only : sized.get();
   if (instance == nullptr) throw ir::InternalError("a plan is run at sizes that it does not serve");
   const CallArguments call{inputs, captures, threads, between_steps};
   PlanResult result;
   const auto folded = parts_->folds.current(call, result);
+  if (result.status == PlanResult::Status::Outgrown) {
+    parts_->recipe->outgrow();
+    return run(inputs, captures, threads, symbols, between_steps);
+  }
   if (!folded) return result;
 
   // An empty `optional` would have a log's kilobytes cleared on every call.

@@ -2,6 +2,7 @@
 
 #include <ATen/core/TensorBody.h>
 #include <c10/util/FunctionRef.h>
+#include <kiln/options.h>
 
 #include <cstdint>
 #include <map>
@@ -10,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "compiler/ir/graph.h"
 #include "compiler/ir/recording.h"
 #include "runtime/plan/phase_times.h"
 
@@ -20,18 +22,24 @@ struct PlanMemory;
 std::shared_ptr<PlanMemory> make_plan_memory(std::shared_ptr<PhaseTimes> times = std::make_shared<PhaseTimes>());
 
 struct PlanSettings {
-  bool frozen_weights = false;
+  Options options;
   std::shared_ptr<PlanMemory> memory;
-  bool winograd = true;
+  /// Beside the trace's captures, as `choose_encodings` gives them, or empty.
+  std::vector<ir::Encoding> encodings;
   /// The name of a pass to leave out, for tests.
   std::string without_pass;
-  /// The most that compiling uses, as in `Options`.
-  int threads = 0;
   /// For a plan that is to serve other sizes too: the trace with symbols of which the recording is a replay, and the
   /// values that they had in it.
   const ir::Trace* symbolic = nullptr;
   std::vector<std::int64_t> symbols;
 };
+
+/// Whether a plan is built even where it will not repay its time. With a lower precision, eager's results would differ.
+inline bool always_compiles(const Options& options) { return options.strict || options.precision != Precision::Full; }
+
+/// For a plan of these captures and no symbols.
+PlanSettings settings_for(std::span<const at::Tensor> captures, const Options& options,
+                          std::shared_ptr<PlanMemory> memory);
 
 /// How many of the trace's ops run as generated code, and how many through ATen, by name ("aten::linear").
 struct OpCounts {
@@ -48,6 +56,8 @@ struct PlanResult {
     Faulted,
     /// It did not run, because the model changed while the call waited for the model's lock.
     Outdated,
+    /// A weight no longer fits its lossless encoding. `Plan::run` deals with this, and never gives it.
+    Outgrown,
   };
   /// Unless it is `Done`, the call has had no effect: nothing was written, and the generator is as it was.
   Status status = Status::Done;
@@ -60,8 +70,9 @@ struct PlanResult {
 /// The compiled form of one Recording. Any number of threads may run it at once.
 class Plan {
  public:
-  /// Compiles for this CPU, within `KILN_CPU` as it is set now.
-  Plan(const ir::Recording& recording, const PlanSettings& settings);
+  /// Compiles for this CPU, within `KILN_CPU` as it is set now. One that encodes weights keeps what it was built from,
+  /// unless it stands in for another.
+  Plan(const ir::Recording& recording, const PlanSettings& settings, bool keeps_recipe = true);
   ~Plan();
   Plan(const Plan&) = delete;
   Plan& operator=(const Plan&) = delete;
@@ -82,6 +93,9 @@ class Plan {
 
  private:
   struct Parts;
+  /// The plan that runs in this one's place now, if any.
+  [[nodiscard]] const Plan* stand_in(std::span<const at::Tensor> captures) const;
+
   std::unique_ptr<const Parts> parts_;
 };
 

@@ -67,6 +67,8 @@ void run_fill(const lower::Fill& fill, char* data, Share share) {
     case ir::DType::Int32:
       return fill_runs<std::int32_t>(fill, data, share);
     case ir::DType::Int16:
+    case ir::DType::Float16:
+    case ir::DType::BFloat16:
       return fill_runs<std::int16_t>(fill, data, share);
     default:
       return fill_runs<std::uint8_t>(fill, data, share);

@@ -12,7 +12,6 @@ using c10::DispatchKeySet;
 
 const char* active_mode() {
   const auto local = c10::impl::tls_local_dispatch_key_set();
-  if (!local.excluded_.has(DispatchKey::AutocastCPU)) return "autocast";
   const DispatchKeySet extra = local.included_ - c10::default_included_set - DispatchKeySet(DispatchKey::DeferredInit);
   if (extra.empty()) return nullptr;
   if (extra.has(DispatchKey::FuncTorchDynamicLayerFrontMode)) return "a torch.func transform";

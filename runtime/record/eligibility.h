@@ -18,7 +18,7 @@ class Unsettled : public Untraceable {
   using Untraceable::Untraceable;
 };
 
-/// What changes the meaning of ATen calls on this thread ("autocast"), or null.
+/// What changes the meaning of ATen calls on this thread ("torch.jit.trace"), or null.
 const char* active_mode();
 
 /// What kind of tensor this is ("a sparse tensor"), or null for a dense one on the CPU, which a trace can hold.

@@ -9,6 +9,7 @@
 
 #include <string_view>
 
+#include "runtime/record/autocast.h"
 #include "runtime/record/draw_log.h"
 #include "runtime/support/account.h"
 
@@ -38,10 +39,18 @@ bool may_draw(const c10::OperatorHandle& op) {
 }
 
 void intercept_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard hidden(kKey);
   const auto redispatch = [&] {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
   };
+  const auto [recorder, follower, is_inside_op] = thread_observers;
+  // LibTorch copies the key to the threads that it starts, but not the observers.
+  const bool is_observed = (recorder != nullptr || follower != nullptr) && !is_inside_op;
+  std::optional<WithoutAutocast> as_replayed;
+  if (is_observed && is_autocasting()) {
+    if (autocast_reaches(op)) return without_cached_casts(redispatch);
+    as_replayed.emplace();
+  }
+  const c10::impl::ExcludeDispatchKeyGuard hidden(kKey);
   const auto run = [&] {
     if (!DrawLog::is_active() || !may_draw(op)) return redispatch();
     // An op such as `dropout` takes no generator, and leaves the drawing to one of the ops that it is made of.
@@ -49,9 +58,7 @@ void intercept_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
     const c10::impl::ForceDispatchKeyGuard shown(local.included_, local.excluded_.remove(kKey));
     DrawLog::run_op(op.schema(), *stack, redispatch);
   };
-  const auto [recorder, follower, is_inside_op] = thread_observers;
-  // LibTorch copies the key to the threads that it starts, but not the observers.
-  if ((recorder == nullptr && follower == nullptr) || is_inside_op) return run();
+  if (!is_observed) return run();
   const InsideOp inside;
   if (recorder == nullptr) return follower->on_op(op, *stack, run);
   ++thread_ops_recorded;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/record/arguments.h"
+#include "runtime/record/autocast.h"
 #include "runtime/record/autograd_watch.h"
 #include "runtime/record/eligibility.h"
 #include "runtime/record/generator_watch.h"
@@ -65,7 +66,10 @@ class Recorder::Impl final : public Interception::Recording {
     const Interception interception(*this);
     model();
     padded_batches_.clear();
-    refusing_into(findings_, [&] { check_surroundings(); });
+    refusing_into(findings_, [&] {
+      check_surroundings();
+      if (autocast_dtype() != autocast_) throw Untraceable("it leaves autocast changed");
+    });
   }
 
   Findings finish(std::span<const at::Tensor> outputs) {
@@ -306,6 +310,7 @@ class Recorder::Impl final : public Interception::Recording {
   GeneratorWatch generator_;
   PaddedBatches padded_batches_;
   caffe2::TypeMeta default_dtype_ = c10::get_default_dtype();
+  std::optional<ir::DType> autocast_ = autocast_dtype();
   /// Until `finish`, only its refusal is filled in.
   Findings findings_;
   PendingOp* running_ = nullptr;

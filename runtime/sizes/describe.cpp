@@ -67,6 +67,7 @@ std::string describe_modes(const std::vector<bool>& training) {
 std::string describe_call(const ir::Signature& signature, std::span<const std::string> inputs) {
   std::string text = describe_tree(signature.arguments, inputs) + describe_modes(signature.training);
   if (!signature.overlaps.empty()) text += ", with overlapping inputs";
+  if (signature.autocast) text += c10::str(", under autocast to ", ir::name_of(*signature.autocast));
   if (signature.default_dtype != ir::DType::Float32) {
     text += c10::str(", with ", ir::name_of(signature.default_dtype), " as the default dtype");
   }

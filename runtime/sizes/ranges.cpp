@@ -88,7 +88,7 @@ bool is_same_kind(const ir::Signature& a, const ir::Signature& b) {
   const auto is_same_type = [](const ir::InputSpec& x, const ir::InputSpec& y) {
     return x.dtype == y.dtype && x.sizes.size() == y.sizes.size();
   };
-  return a.training == b.training && a.default_dtype == b.default_dtype &&
+  return a.training == b.training && a.default_dtype == b.default_dtype && a.autocast == b.autocast &&
          std::ranges::equal(a.inputs, b.inputs, is_same_type) && ir::identical(a.arguments, b.arguments);
 }
 

@@ -107,7 +107,8 @@ ir::Signature read_signature(const Field& field) {
           .training = read_modes(field.member("modes")),
           .default_dtype = read_dtype(field.member("default_dtype")),
           .distinct_inputs = field.has("distinct_inputs") ? field.member("distinct_inputs").each(read_id)
-                                                          : std::vector<std::int32_t>()};
+                                                          : std::vector<std::int32_t>(),
+          .autocast = field.has("autocast") ? std::optional(read_dtype(field.member("autocast"))) : std::nullopt};
 }
 
 ir::NamedArgument read_named_argument(const Field& field) {
@@ -172,7 +173,12 @@ Options read_options(const Field& field) {
           .threads = field.member("threads").integer<int>(),
           .max_plans = field.member("max_plans").integer<int>(),
           .winograd = !field.has("winograd") || field.member("winograd").boolean(),
-          .compile_on_call = !field.has("compile_on_call") || field.member("compile_on_call").boolean()};
+          .compile_on_call = !field.has("compile_on_call") || field.member("compile_on_call").boolean(),
+          .precision = field.has("precision") ? field.member("precision").one_of<Precision>(spelling::kPrecisions)
+                                              : Precision::Full,
+          .full_precision = field.has("full_precision")
+                                ? field.member("full_precision").each([](const Field& name) { return name.text(); })
+                                : std::vector<std::string>()};
 }
 
 Generation read_generation(const Field& field) {

@@ -92,6 +92,7 @@ json write_signature(const ir::Signature& signature) {
                  {"modes", write_modes(signature.training)},
                  {"default_dtype", ir::name_of(signature.default_dtype)}};
   if (!signature.distinct_inputs.empty()) object["distinct_inputs"] = signature.distinct_inputs;
+  if (signature.autocast) object["autocast"] = ir::name_of(*signature.autocast);
   return object;
 }
 
@@ -142,6 +143,9 @@ json write_options(const Options& options) {
                  {"max_plans", options.max_plans},
                  {"winograd", options.winograd}};
   if (!options.compile_on_call) object["compile_on_call"] = false;
+  if (options.precision != Precision::Full)
+    object["precision"] = spelling::kPrecisions.at(static_cast<std::size_t>(options.precision));
+  if (!options.full_precision.empty()) object["full_precision"] = options.full_precision;
   return object;
 }
 

@@ -48,7 +48,9 @@ def load(
     source = path_or_file(file, "load", "read")
     state = _C.State.load(source, trusted=not weights_only, has_original=original is not None, mmap=mmap)
     set_options(state.options, options, "load")
+    state.check_layer_names()
     if original is not None:
+        state.refuse_if_compact()
         return _load_into(original, state, trusted=not weights_only)
     return restore_bare(state) if weights_only else _restore(state)
 

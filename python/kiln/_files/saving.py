@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .._pickling.pickler import PickledOriginal
 
 
-def save(fast: Any, file: str | os.PathLike[str] | IO[bytes], *, any_size: bool = False) -> None:
+def save(fast: Any, file: str | os.PathLike[str] | IO[bytes], *, any_size: bool = False, compact: bool = False) -> None:
     """Writes a wrapper to a path, atomically, or to a binary file object.
 
     `kiln.load` reads it in Python and in C++, and `torch.load(file)["state_dict"]` works without kiln.
@@ -31,12 +31,15 @@ def save(fast: Any, file: str | os.PathLike[str] | IO[bytes], *, any_size: bool 
     Args:
         any_size: The dimensions that varied between the wrapper's calls serve every size that the model allows. The
             save proves that with `torch.export`, which takes seconds.
+        compact: Stores the weights in the wrapper's `precision`, and no original. The file runs only from its traces.
     """
     host_of(fast, "save")
     if isinstance(file, io.TextIOBase):
         raise TypeError("kiln.save writes bytes: open the file with mode 'wb'")
     destination = path_or_file(file, "save", "write")
-    state, _ = _saved_state(fast, for_file=True, share_owners=False, any_size=any_size)
+    state, _ = _saved_state(fast, for_file=True, share_owners=False, any_size=any_size, compact=compact)
+    if compact:
+        state.make_compact()
     state.save(destination)
 
 
@@ -72,7 +75,7 @@ def _merged(host: Host, states: dict[Host, _C.State]) -> _C.State:
 
 
 def _saved_state(
-    wrapper: Wrapper, *, for_file: bool, share_owners: bool, any_size: bool = False
+    wrapper: Wrapper, *, for_file: bool, share_owners: bool, any_size: bool = False, compact: bool = False
 ) -> tuple[_C.State, list[object]]:
     host = wrapper._kiln
     notes: list[str] = []
@@ -87,8 +90,9 @@ def _saved_state(
         if host.original is not None:
             for one, own in states.items():
                 lost += _complete(one, own, stateful.get(one), for_file=for_file)
-            pickled, appendix, notes = _pickled(wrapper, for_file=for_file, share_owners=share_owners)
-            owners = pickled.owners
+            if not compact:
+                pickled, appendix, notes = _pickled(wrapper, for_file=for_file, share_owners=share_owners)
+                owners = pickled.owners
 
     # A plain pickle always brings the original back, so what its traces lack does not matter.
     runs_from_traces = for_file or not (pickled.data if pickled else cast(BareHost, host).opaque_original().pickle)

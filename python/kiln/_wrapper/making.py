@@ -28,4 +28,6 @@ def wrap(target: Any, options: _C.Options, methods: Iterable[str] = (), commons:
     state = _C.State(name, options)
     state.methods = list(methods)
     wrapper._kiln_attach(Host(state, target, commons=commons))
+    if options.full_precision:
+        wrapper._kiln.snapshot().check_layer_names()
     return wrapper

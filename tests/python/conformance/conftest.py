@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -20,3 +22,25 @@ def show(capsys):
             print(f"\n{text}")
 
     return show
+
+
+ROWS = {
+    "baseline": set(),
+    "avx2": {"avx2"},
+    "avx2-vnni": {"avx2", "avx_vnni"},
+    "avx512": {"avx512bw"},
+    "avx512-vnni": {"avx512_vnni"},
+    "avx512-bf16": {"avx512_bf16"},
+}
+
+
+@pytest.fixture(params=ROWS)
+def instruction_set(request, monkeypatch):
+    """Unlike `cpu`, it tells apart the sets that differ only in their instructions for low precision."""
+    if not ROWS[request.param] <= set(Path("/proc/cpuinfo").read_text().split()):
+        if request.param != "avx512":
+            pytest.skip(f"this CPU cannot run {request.param}")
+        monkeypatch.setenv("KILN_CPU", "avx512-emulated")
+    else:
+        monkeypatch.setenv("KILN_CPU", request.param)
+    return request.param

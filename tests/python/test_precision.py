@@ -1,0 +1,169 @@
+"""The `precision` option as users meet it: its report, its files and the weights behind it."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from support import compiled_calls, saved
+from torch import nn
+from torch.testing import assert_close
+
+import kiln
+
+PRECISIONS = ["bfloat16", "int8", "int4"]
+save_compact = functools.partial(kiln.save, compact=True)
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Sequential(nn.Linear(256, 256)), nn.Linear(256, 32)).eval()
+
+
+def cnn():
+    layers = [nn.Conv2d(3, 32, 3), nn.Conv2d(32, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Conv2d(128, 128, 3), nn.Conv2d(128, 64, 1)).eval()
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix, self.head = nn.Embedding(1100, 64), nn.Linear(64, 64), nn.Linear(64, 1100, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.mix(self.table(ids)))
+
+
+def error_of(result, exact):
+    return ((result.double() - exact.double()).norm() / exact.double().norm()).item()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_original_keeps_its_weights_and_a_change_is_packed_again(precision):
+    model, x = mlp(), torch.randn(8, 64)
+    before = copy.deepcopy(model.state_dict())
+    fast = kiln.compile(model, precision=precision)
+    fast(x)
+    assert_close(fast.state_dict(), before, rtol=0, atol=0)
+    fast.load_state_dict(mlp().state_dict())
+    with compiled_calls(fast):
+        result = fast(x)
+    assert torch.equal(result, kiln.compile(copy.deepcopy(model), precision=precision)(x))
+    assert 0 < error_of(result, model(x)) < 0.15
+
+
+def test_the_precision_is_saved_and_a_load_can_change_it():
+    model, x = mlp(), torch.randn(8, 64)
+    fast = kiln.compile(model, precision="int8", full_precision=["2"])
+    result = fast(x)
+    for twin in (kiln.load(saved(fast)), pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast)):
+        assert torch.equal(twin(x), result)
+    assert_close(kiln.load(saved(fast), precision=None)(x), model(x))
+    plain = kiln.compile(model, example_inputs=(x,))
+    assert torch.equal(kiln.load(saved(plain), precision="int8", full_precision="2.0.weight")(x), result)
+
+
+def test_a_followed_model_takes_the_precision_too():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.calls = mlp(), 0
+
+        def forward(self, x):
+            self.calls += 1
+            return self.net(x)
+
+    model, x = Counting().eval(), torch.randn(8, 64)
+    fast = kiln.compile(model, precision="int8", full_precision=["net.2"])
+    results = [fast(x) for _ in range(6)]
+    assert kiln.explain(fast).followed_calls > 0
+    assert torch.equal(results[-1], kiln.compile(model.net, precision="int8", full_precision=["2"])(x))
+    assert {layer.name for layer in kiln.precision_error(fast, x).layers} == {"net.0", "net.3"}
+
+
+def test_the_report_finds_the_layer_that_costs_most_and_it_can_be_left_out():
+    model, x = mlp(), torch.randn(8, 64)
+    model[0].bias[::16] = 3000
+    model[2][0].weight[:, ::16] = 0
+    fast = kiln.compile(model, precision="int8")
+    report = kiln.precision_error(fast, x)
+    assert report.relative == pytest.approx(error_of(fast(x), model(x)), rel=1e-3)
+    assert report.largest == pytest.approx((fast(x) - model(x)).abs().max().item(), rel=1e-3)
+    assert (report.layers[0].name, len(report.layers)) == ("2.0", 3)
+    assert "  2.0: " in str(report)
+
+    better = kiln.precision_error(kiln.compile(model, precision="int8", full_precision=["2.0"]), x)
+    assert better.relative < report.relative / 10
+    assert {layer.name for layer in better.layers} == {"0", "3"}
+
+
+def test_mistakes_name_their_cause():
+    model, x = mlp(), torch.randn(8, 64)
+    with pytest.raises(ValueError, match="precision must be one of None, 'bfloat16', 'int8', 'int4', not 'int2'"):
+        kiln.compile(model, precision="int2")
+    with pytest.raises(kiln.Error, match='full_precision names "head"'):
+        kiln.compile(model, precision="int8", full_precision=["head"])
+    plain = kiln.compile(model, example_inputs=(x,))
+    with pytest.raises(kiln.Error, match='full_precision names "1"'):
+        kiln.load(saved(plain), full_precision=["1"])
+    with pytest.raises(kiln.Error, match="no lower precision"):
+        kiln.precision_error(plain, x)
+    with pytest.raises(kiln.Error, match="compiled without one"):
+        saved(plain, save_compact)
+    with pytest.raises(kiln.Error, match="is compact"):
+        kiln.load(saved(kiln.compile(model, precision="int8", example_inputs=(x,)), save_compact), original=mlp())
+
+
+@pytest.mark.parametrize(("precision", "share"), [("bfloat16", 0.56), ("int8", 0.33), ("int4", 0.33)])
+@pytest.mark.parametrize(("build", "shape"), [(mlp, (8, 64)), (cnn, (2, 3, 12, 12))])
+def test_a_compact_file_is_small_and_gives_its_wrappers_results(build, shape, precision, share, monkeypatch):
+    model = build()
+    fast = kiln.compile(model, precision=precision)
+    fast(torch.randn(shape))
+    file, x = saved(fast, save_compact), torch.randn(shape)
+    assert len(file.getvalue()) < share * len(saved(fast).getvalue())
+    loaded = kiln.load(file)
+    for one in (loaded, kiln.load(saved(loaded)), kiln.load(saved(loaded, save_compact))):
+        with compiled_calls(one):
+            result = one(x)
+        assert kiln.explain(one).aten_ops == {}
+        # Without an instruction for bfloat16, the wrapper's filters stay in float32.
+        assert error_of(result, fast(x)) <= (0.006 if precision == "bfloat16" else 0)
+    for cpu in ("avx2", "baseline"):
+        monkeypatch.setenv("KILN_CPU", cpu)
+        assert error_of(kiln.load(saved(loaded))(x), result) < 0.006
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_compact_table_serves_lookups_and_products_at_any_size(precision, dtype):
+    model = Tied().eval().to(dtype)
+    sizes = ({0: torch.export.Dim("n", min=1, max=99)},)
+    fast = kiln.compile(model, precision=precision, example_inputs=(torch.arange(5),), dynamic_shapes=sizes)
+    loaded = kiln.load(saved(fast, save_compact))
+    assert loaded.head.weight.data_ptr() == loaded.table.weight.data_ptr()
+    for count in (1, 7, 60):
+        ids = torch.randint(1100, (count,))
+        with compiled_calls(loaded):
+            result = loaded(ids)
+        assert result.dtype == dtype
+        assert error_of(result, fast(ids)) < 0.02
+    with pytest.raises(IndexError):
+        loaded(torch.tensor([3, 1100]))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("build", "shape"), [(mlp, (8, 64)), (cnn, (2, 3, 12, 12))])
+def test_a_compact_file_also_runs_op_by_op(build, shape, precision):
+    x = torch.randn(shape)
+    fast = kiln.compile(build(), precision=precision, example_inputs=(x,))
+    loaded = kiln.load(saved(fast, save_compact), compile_on_call=False)
+    assert error_of(loaded(x), fast(x)) < 0.015
+    assert kiln.explain(loaded).fallback_calls == 1
