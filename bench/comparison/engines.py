@@ -1,9 +1,10 @@
-"""Each way to run a model, set up as its makers advise for the least latency in float32.
+"""Each way to run a model, set up as its makers advise for the least latency.
 
 An engine imports its libraries where it uses them, so that a process holds only its own.
 """
 
 import dataclasses
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -28,6 +29,8 @@ class Engine:
     # Whether it lives in the peers' environment and takes NumPy arrays.
     is_foreign: ClassVar[bool] = False
     obeys_cpu_cap: ClassVar[bool] = True
+    # Those of `Settings.precision` in which it is measured.
+    precisions: ClassVar[tuple[str, ...]] = ("",)
 
     settings: Settings
     reference: Reference
@@ -48,14 +51,29 @@ class Engine:
         return {}
 
 
+class Autocast(Engine):
+    title = "eager, autocast"
+    precisions = ("bfloat16",)
+
+    def compile(self, model: Any, example: Any) -> Call:
+        import torch
+
+        # It is never left, so its casts of the weights stay cached.
+        torch.autocast("cpu", torch.bfloat16).__enter__()
+        return lambda tensor: model(tensor).to(torch.float32)
+
+
 class Kiln(Engine):
     title = "kiln"
+    precisions = ("", "bfloat16", "int8")
     imports = ("torch", "kiln")
 
     def compile(self, model: Any, example: Any) -> Call:
         import kiln
 
-        call: Call = kiln.compile(model, strict=True, frozen_weights=self.settings.frozen_weights)
+        call: Call = kiln.compile(
+            model, strict=True, frozen_weights=self.settings.frozen_weights, precision=self.settings.precision or None
+        )
         return call
 
     def load(self) -> Call:
@@ -143,6 +161,7 @@ class AotInductor(Engine):
 class OnnxRuntime(Engine):
     title = "ONNX Runtime"
     imports = ("onnxruntime",)
+    precisions = ("", "int8")
     is_cached = is_foreign = True
     obeys_cpu_cap = False
 
@@ -150,7 +169,27 @@ class OnnxRuntime(Engine):
         import torch
 
         torch.onnx.export(model, (example,), self.folder / "model.onnx", input_names=["input"], dynamo=True)
+        if self.settings.precision:
+            self._quantize()
         return self.load()
+
+    def _quantize(self) -> None:
+        """Its makers advise calibration for convolutions, and dynamic scales for the rest."""
+        import onnx
+        from onnxruntime import quantization
+
+        path = self.folder / "model.onnx"
+        graph = onnx.load(path)
+        # The quantizer infers the shapes again, and stumbles over the exporter's.
+        del graph.graph.value_info[:]
+        if sum(node.op_type == "Conv" for node in graph.graph.node) > 1:
+            samples = iter({"input": self.reference.input(index)} for index in range(2))
+            reader = types.SimpleNamespace(get_next=lambda: next(samples, None))
+            quantization.quantize_static(
+                graph, path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+            )
+        else:
+            quantization.quantize_dynamic(graph, path, op_types_to_quantize=["MatMul", "LSTM"], per_channel=True)
 
     def load(self) -> Call:
         import onnxruntime
@@ -164,6 +203,7 @@ class OnnxRuntime(Engine):
 class OpenVino(Engine):
     title = "OpenVINO"
     imports = ("openvino",)
+    precisions: ClassVar[tuple[str, ...]] = ("", "bfloat16", "int8")
     is_cached = is_foreign = True
     obeys_cpu_cap = False
 
@@ -171,8 +211,19 @@ class OpenVino(Engine):
         import openvino
 
         converted = openvino.convert_model(_trace(model, example), example_input=(example,), input=[example.shape])
+        if self.settings.precision == "int8":
+            converted = self._quantized(converted)
         openvino.save_model(converted, self.folder / "model.xml", compress_to_fp16=False)
         return self.load()
+
+    def _quantized(self, converted: Any) -> Any:
+        import nncf
+
+        attends = any(op.get_type_name() == "ScaledDotProductAttention" for op in converted.get_ops())
+        samples = nncf.Dataset([self.reference.input(index) for index in range(2)])
+        return nncf.quantize(
+            converted, samples, subset_size=2, model_type=nncf.ModelType.TRANSFORMER if attends else None
+        )
 
     def load(self) -> Call:
         import openvino
@@ -180,9 +231,10 @@ class OpenVino(Engine):
         config = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": self.settings.threads,
-            # It would choose bfloat16 where the CPU has it.
-            "INFERENCE_PRECISION_HINT": "f32",
         }
+        # It chooses bfloat16 where the CPU has it, which also suits what int8 leaves over.
+        if self.settings.precision != "int8":
+            config["INFERENCE_PRECISION_HINT"] = "bf16" if self.settings.precision else "f32"
         infer = openvino.Core().compile_model(self.folder / "model.xml", "CPU", config).create_infer_request().infer
         return lambda array: infer(array, share_inputs=True, share_outputs=True)[0]
 
@@ -201,6 +253,7 @@ def _trace(model: Any, example: Any) -> Any:
 ENGINES: dict[str, type[Engine]] = {
     "kiln": Kiln,
     "eager": Engine,
+    "autocast": Autocast,
     "torchscript": TorchScript,
     "compile": TorchCompile,
     "tuned": TunedTorchCompile,

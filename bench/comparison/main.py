@@ -36,6 +36,8 @@ def _measure(settings: Settings, arguments: argparse.Namespace) -> int:
     run = Run(machine.cpu_name(), settings)
     if not machine.LIMITS_PROGRAM.exists():
         print("No shares of the machine's limits: `./dev build machine_limits` is needed for them", file=sys.stderr)
+    if settings.precision == "bfloat16" and "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        print("This CPU has no bfloat16 instructions, so the engines emulate them", file=sys.stderr)
     for workload in arguments.models:
         run.workloads.append(runner.measure(settings, workload, arguments.engines))
         if machine.LIMITS_PROGRAM.exists():
@@ -64,10 +66,11 @@ def _parse_arguments(parser: Parser) -> argparse.Namespace:
     parser.set_defaults(**vars(Settings()))
     add = parser.add_argument
     parser.add_workloads()
-    add("--engines", metavar="A,B", help=f"some of {', '.join(ENGINES)} (all that --cpu can cap)")
+    add("--engines", metavar="A,B", help=f"some of {', '.join(ENGINES)} (all that --cpu and --precision allow)")
     parser.add_threads()
     parser.add_count("--batch-scale", 1, "multiply each workload's batch")
     parser.add_cpu()
+    parser.add_precision("bfloat16", "int8")
     add("--shared-weights", action="store_true", help="put kiln's and eager's weights in shared memory")
     add("--frozen-weights", action="store_true", help="give kiln frozen_weights=True")
     parser.add_count("--rounds", Settings.rounds, "how many turns each engine takes", least=2)
@@ -80,12 +83,15 @@ def _parse_arguments(parser: Parser) -> argparse.Namespace:
     add("--prepare", action="store_true", help="only fill the cache, timing nothing, as on a busy machine")
     arguments = parser.parse_args()
 
-    usable = [name for name, engine in ENGINES.items() if engine.obeys_cpu_cap or not arguments.cpu]
+    with_precision = [name for name, engine in ENGINES.items() if arguments.precision in engine.precisions]
+    usable = [name for name in with_precision if ENGINES[name].obeys_cpu_cap or not arguments.cpu]
     arguments.engines = list(dict.fromkeys(arguments.engines.split(","))) if arguments.engines else usable
     for name in arguments.engines:
         if name not in usable:
-            problem = (
-                f"{name} cannot be capped to {arguments.cpu}" if name in ENGINES else f"there is no engine {name!r}"
-            )
+            problem = f"there is no engine {name!r}"
+            if name in with_precision:
+                problem = f"{name} cannot be capped to {arguments.cpu}"
+            elif name in ENGINES:
+                problem = f"{name} is not measured in {arguments.precision or 'float32'}"
             parser.error(f"{problem}; choose from {', '.join(usable)}")
     return arguments

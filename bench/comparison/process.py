@@ -33,6 +33,8 @@ def _environment(settings: Settings, workload: str, engine: str) -> dict[str, st
         "TMPDIR": str(temporary),
         "TORCHINDUCTOR_CACHE_DIR": str(settings.engine_folder(workload, engine) / "inductor"),
         "ORT_DISABLE_TELEMETRY": "1",
+        # NNCF's switch for its telemetry.
+        "NNCF_CI": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",
     }

@@ -9,15 +9,17 @@ import numpy as np
 
 # Of the largest value in eager's output.
 TOLERANCE = 1e-4
+# Random weights make more of a rounding than trained ones do. These only tell a result from garbage.
+TOLERANCES = {"": TOLERANCE, "bfloat16": 0.1, "int8": 0.5}
 
 
-def error_of(output: Any, eager_output: Any) -> float:
+def error_of(output: Any, eager_output: Any, tolerance: float = TOLERANCE) -> float:
     """The largest error as a share of the largest value. Raises where it is above the tolerance."""
     actual, expected = np.asarray(output), np.asarray(eager_output)
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         raise ValueError(f"it gave {actual.dtype}{actual.shape} where eager gives {expected.dtype}{expected.shape}")
     error = float(np.abs(actual - expected).max() / np.abs(expected).max())
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         raise ValueError(f"its output differs from eager's by {error:.1e} of the largest value")
     return error
 
@@ -51,8 +53,8 @@ class Reference:
         """Engines trace and export with input 0, so input 1 shows whether they kept any of its values."""
         return np.load(self.folder / f"input{index}.npy")
 
-    def check(self, index: int, output: Any) -> float:
-        return error_of(output, np.load(self.folder / f"output{index}.npy"))
+    def check(self, index: int, output: Any, precision: str) -> float:
+        return error_of(output, np.load(self.folder / f"output{index}.npy"), TOLERANCES[precision])
 
     def write(self, name: str, batch_scale: int) -> None:
         import torch

@@ -86,7 +86,7 @@ class Run:
         parts = [
             self.cpu,
             "1 thread" if settings.threads == 1 else f"{settings.threads} threads",
-            "float32",
+            settings.precision or "float32",
             f"capped to {settings.cpu}" if settings.cpu else "",
             f"batch times {settings.batch_scale}" if settings.batch_scale != 1 else "",
             "weights in shared memory" if settings.shared_weights else "",

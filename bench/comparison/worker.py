@@ -73,7 +73,8 @@ class Worker:
         return peak
 
     def check(self) -> float:
-        return max(self.reference.check(index, self.call(argument)) for index, argument in enumerate(self.arguments))
+        outputs = enumerate(map(self.call, self.arguments))
+        return max(self.reference.check(index, output, self.settings.precision) for index, output in outputs)
 
     def time_round(self) -> float:
         """The median milliseconds of a call."""

@@ -1,5 +1,6 @@
-"""Writes a model of the Llama family for llama.cpp, in float32 and without a tokenizer."""
+"""Writes a model of the Llama family for llama.cpp, without a tokenizer."""
 
+import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -31,3 +32,16 @@ def write(model: Any, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantize(path: Path, precision: str) -> None:
+    """Replaces the file by llama.cpp's own BF16, Q8_0 or Q4_0 form of it."""
+    import llama_cpp as llama
+
+    kinds = gguf.LlamaFileType
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = {"bfloat16": kinds.MOSTLY_BF16, "int8": kinds.MOSTLY_Q8_0, "int4": kinds.MOSTLY_Q4_0}[precision]
+    narrow = path.with_name(f"{path.name}-{precision}")
+    if llama.llama_model_quantize(bytes(path), bytes(narrow), ctypes.byref(settings)) != 0:
+        raise RuntimeError("llama_model_quantize failed")
+    narrow.replace(path)

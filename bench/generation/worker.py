@@ -31,14 +31,14 @@ def _through_transformers(model: Model, module: Any) -> Generate:
     return generate
 
 
-def _through_ctranslate2(model: Model, folder: Path, threads: int) -> Generate:
+def _through_ctranslate2(model: Model, folder: Path, threads: int, precision: str) -> Generate:
     import json
 
     import ctranslate2
 
     words = json.loads(next(folder.glob("*vocabulary.json")).read_text())
     numbers = {word: number for number, word in enumerate(words)}
-    settings = {"compute_type": "float32", "intra_threads": threads}
+    settings = {"compute_type": precision or "float32", "intra_threads": threads}
     if model.is_speech:
         whisper = ctranslate2.models.Whisper(str(folder), **settings)
         features = ctranslate2.StorageView.from_array(speech().numpy())
@@ -91,8 +91,9 @@ def _through_llama_cpp(file: Path, threads: int) -> Generate:
 
 
 class Worker:
-    def __init__(self, model: str, engine: str, file: str, threads: str) -> None:
+    def __init__(self, model: str, engine: str, file: str, threads: str, precision: str) -> None:
         self._model, self._engine, self._file, self._threads = MODELS[model], engine, Path(file), int(threads)
+        self._precision = precision
         self._generate: Generate | None = None
 
     def write_file(self) -> int:
@@ -101,17 +102,21 @@ class Worker:
         if self._engine == "kiln-c++":
             import kiln
 
-            fast = kiln.compile(model)
+            fast = kiln.compile(model, precision=self._precision or None)
             _through_transformers(self._model, fast)(8, 2)
-            kiln.save(fast, self._file)
+            kiln.save(fast, self._file, compact=bool(self._precision))
         elif self._engine == "ctranslate2":
             from ctranslate2.converters import TransformersConverter
 
-            TransformersConverter(self._model.name).convert(str(self._file), quantization="float32", force=True)
+            TransformersConverter(self._model.name).convert(
+                str(self._file), quantization=self._precision or "float32", force=True
+            )
         elif self._engine == "llama.cpp":
             from . import gguf_file
 
             gguf_file.write(model, self._file)
+            if self._precision:
+                gguf_file.quantize(self._file, self._precision)
         return bytes_for_a_token(model)
 
     def import_libraries(self) -> None:
@@ -129,12 +134,15 @@ class Worker:
 
     def _load(self) -> Generate:
         if self._engine == "ctranslate2":
-            return _through_ctranslate2(self._model, self._file, self._threads)
+            return _through_ctranslate2(self._model, self._file, self._threads, self._precision)
         if self._engine == "llama.cpp":
             return _through_llama_cpp(self._file, self._threads)
         module = self._model.load()
         return _through_transformers(
-            self._model, sys.modules["kiln"].compile(module) if self._engine == "kiln" else module
+            self._model,
+            sys.modules["kiln"].compile(module, precision=self._precision or None)
+            if self._engine == "kiln"
+            else module,
         )
 
 

@@ -29,6 +29,9 @@ class Parser(argparse.ArgumentParser):
         cap = os.environ["KILN_CPU"] if os.environ.get("KILN_CPU") in CPU_CAPS else ""
         self.add_argument("--cpu", choices=CPU_CAPS, default=cap, help="cap the instruction set of kiln and PyTorch")
 
+    def add_precision(self, *choices: str) -> None:
+        self.add_argument("--precision", choices=choices, default="", help="for every engine that has it")
+
     def add_workloads(self) -> None:
         from .. import workloads
 

@@ -19,6 +19,8 @@ class Settings:
     batch_scale: int = 1
     # A cap on the instruction set, as KILN_CPU takes it, or "" for none.
     cpu: str = ""
+    # As kiln's option, or "" for float32.
+    precision: str = ""
     shared_weights: bool = False
     frozen_weights: bool = False
     rounds: int = 7
@@ -31,7 +33,7 @@ class Settings:
 
     def engine_folder(self, workload: str, engine: str) -> Path:
         """Inductor builds the number of threads into its code."""
-        return self.workload_folder(workload) / f"{engine}-t{self.threads}{self.cpu}"
+        return self.workload_folder(workload) / f"{engine}-t{self.threads}{self.cpu}{self.precision}"
 
 
 def _edition() -> str:

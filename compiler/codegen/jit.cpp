@@ -174,6 +174,10 @@ void while_llvm_starts(const ir::Target& target, int threads, const std::functio
   });
 }
 
+std::string assembly_of(const lower::Kernel& kernel, const ir::Target& target, const std::string& name) {
+  return ObjectCompiler(/*as_text=*/true).compile(kernel, target, name)->getBuffer().str();
+}
+
 std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> kernels, const ir::Target& target,
                                          int threads) {
   if (kernels.empty()) return {};
@@ -198,10 +202,7 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
     for (std::size_t i = next++; i < missing.size(); i = next++) {
       const auto& [kernel, entry] = missing[i];
       const std::string name = table.new_name();
-      if (ir::dumping()) {
-        const auto assembly = ObjectCompiler(/*as_text=*/true).compile(*kernel, target, name);
-        ir::dump(name + ".s", entry->first + "\n" + assembly->getBuffer().str());
-      }
+      if (ir::dumping()) ir::dump(name + ".s", entry->first + "\n" + assembly_of(*kernel, target, name));
       entry->second = table.load(entry->first, name, compiler->compile(*kernel, target, name));
     }
     table.keep_compiler(std::move(compiler));

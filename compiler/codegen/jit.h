@@ -29,4 +29,6 @@ void while_llvm_starts(const ir::Target& target, int threads, const std::functio
 std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> kernels, const ir::Target& target,
                                          int threads);
 
+std::string assembly_of(const lower::Kernel& kernel, const ir::Target& target, const std::string& name);
+
 }  // namespace kiln::codegen

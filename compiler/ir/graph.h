@@ -78,7 +78,7 @@ struct Prefix {
   std::int64_t dim = 0;
 };
 /// [batch, m, k] by [batch, k, n], where the second batch may be a factor of the first, and then repeats.
-/// `pack_contractions` turns it into a `Reduce`.
+/// Operands of int32 are `pairs_along` k, and give float32. `pack_contractions` turns it into a `Reduce`.
 struct MatMul {
   /// Whether the second operand may take the encoding of the weights that it comes from.
   bool may_encode = true;
@@ -173,6 +173,8 @@ struct Convolution {
 struct Attention {
   double scale = 1;
   bool causal = false;
+  /// The model holds the operands in bfloat16.
+  bool is_bfloat16 = false;
 };
 class Value;
 /// All the states of a recurrent layer in one direction, [steps + 1, parts, batch, units]. The operands are the initial

@@ -1,6 +1,7 @@
 #include "compiler/ir/panels.h"
 
 #include <cfloat>
+#include <cmath>
 #include <utility>
 
 #include "compiler/ir/target.h"
@@ -50,10 +51,25 @@ Value encode_bytes(Value groups) {
   return concat({bits(scales), words}, -1);
 }
 
-/// A group's first half goes into the low halves of its bytes. Its levels run from its least value to its largest.
+/// The offset and the scale of a group's 16 levels: the least-squares line through levels that just clip its extremes.
+std::pair<Value, Value> fit_levels(Value groups) {
+  constexpr double kClipped = 0.35;
+  const auto total = [](Value x) { return reduce(Add, x, {-1}); };
+  const Value least = reduce(Min, groups, {-1});
+  const Value above = groups - least;
+  const Value inverse_step = inverse_or_zero(reduce(Max, above, {-1}) * (1 / (15 + 2 * kClipped)));
+  const Value levels = (mul_add(above, inverse_step, -kClipped) + 0x1.8p23) - 0x1.8p23;
+  const Value mean_level = total(levels) / groups.size(-1);
+  const Value centred = levels - mean_level;
+  const Value scales = as_bfloat16(abs(total(centred * above) * inverse_or_zero(total(centred * centred))));
+  return {as_bfloat16(least + (total(above) / groups.size(-1) - scales * mean_level)), scales};
+}
+
+/// A group's first half goes into the low halves of its bytes.
 Value encode_nibbles(Value groups) {
-  const Value offsets = as_bfloat16(reduce(Min, groups, {-1}));
-  const Value scales = as_bfloat16(abs(reduce(Max, groups, {-1}) - offsets) * (1.0 / 15));
+  const std::pair<Value, Value> line = fit_levels(groups);
+  const Value offsets = line.first;
+  const Value scales = line.second;
   const Size half = groups.size(-1) / 2;
   const auto levels = [&](Size first) {
     const Value above = minimum(maximum(slice(groups, -1, first, half) - offsets, 0), scales * 15);
@@ -114,6 +130,17 @@ Value pad_to_multiple(Value x, std::int64_t multiple) {
   Sizes after(x.rank(), 0);
   after.back() = round_up(x.size(-1), multiple) - x.size(-1);
   return pad(x, Sizes(x.rank(), 0), after, 0.0);
+}
+
+Value pairs_along(Value x, std::int64_t dim, bool once) {
+  const Size half = ceil_div(x.size(dim), 2);
+  const Size shared = 2 * half - x.size(dim);
+  Value second = slice(x, dim, half - shared, half);
+  if (once && shared != 0) second = where(less(index_along(x.graph(), second.shape(), x.dim(dim)), shared), 0, second);
+  // Halves round up, which is quicker than to the even neighbour. A NaN must not carry into the sign.
+  const auto rounded = [](Value part) { return bits(where(is_nan(part), double{NAN}, part)) + 0x8000; };
+  return masked(pointwise(ShiftRight, {rounded(slice(x, dim, 0, half)), 16}), 0xffff) |
+         masked(rounded(second), kHighHalf);
 }
 
 ScaledBytes scaled_bytes(Value groups) { return offset_bytes(groups, 0); }

@@ -39,6 +39,10 @@ struct ScaledBytes {
 /// The groups run along the last dimension. One with a NaN or an infinity gets it as its scale.
 ScaledBytes scaled_bytes(Value groups);
 
+/// Floats as words of two bfloat16s, half as many along `dim`: its first half beside its second. Where the halves
+/// share the middle element, one of a product's factors must take it `once`.
+Value pairs_along(Value x, std::int64_t dim, bool once);
+
 /// `x` with zeros after its last dimension, up to a multiple of `multiple`.
 Value pad_to_multiple(Value x, std::int64_t multiple);
 

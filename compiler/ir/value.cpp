@@ -308,7 +308,9 @@ Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width) {
   const Sizes all = broadcast_shapes(a.shape(), b.shape());
   b = broadcast_to(b, all);
   if (is_half(b.dtype())) b = in_tile(ScalarOp::Cast, a.dtype(), {b});
-  const Value product = in_tile(ScalarOp::Mul, a.dtype(), {broadcast_to(a, all), b});
+  a = broadcast_to(a, all);
+  const Value product = is_float(a.dtype()) ? in_tile(ScalarOp::Mul, a.dtype(), {a, b})
+                                            : in_tile(ScalarOp::DotPairs, DType::Float32, {a, b});
   const Sizes shape(all.begin(), all.end() - dims);
   const Size extent = count_of({all.end() - dims, all.end()});
   if (extent == 1) return reshape(product, shape);
@@ -316,7 +318,10 @@ Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width) {
 }
 
 Value matmul(Value a, Value b, MatMul op) {
-  return make(op, {a.size(0), a.size(1), b.size(2)}, {a, reshape(b, {b.size(0), a.size(2), b.size(2)})});
+  b = reshape(b, {b.size(0), a.size(2), b.size(2)});
+  return make(
+      a.graph(),
+      {op, is_float(a.dtype()) ? a.dtype() : DType::Float32, {a.size(0), a.size(1), b.size(2)}, {a.id(), b.id()}});
 }
 
 Value gather(Value x, const Dims& dims, const std::vector<Value>& indices, const Sizes& shape, const Dims& kept) {

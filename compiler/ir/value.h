@@ -143,7 +143,7 @@ Value finite_peak(Value x, const Dims& dims);
 /// For a node of a register tile. The operands have one shape, and keep their order of dimensions.
 Value in_tile(ScalarOp op, DType dtype, const std::vector<Value>& operands);
 /// Sums `a * b` over its last `dims` dimensions in register tiles, `tile_width` wide along the last one that is left.
-/// `b` may be a half.
+/// `b` may be a half, or both may be pairs as in `MatMul`.
 Value contract(Value a, Value b, std::int64_t dims, std::int64_t tile_width);
 /// [batch, m, k] by [batch, k, n].
 Value matmul(Value a, Value b, MatMul op = {});

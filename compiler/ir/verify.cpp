@@ -135,7 +135,8 @@ bool is_valid(const Graph& graph, const Node& node) {
             const Size depth = operand(0).shape[2];
             return operand(0).shape == Sizes{node.shape[0], node.shape[1], depth} &&
                    operand(1).shape == Sizes{operand(1).shape[0], depth, node.shape[2]} &&
-                   operand(0).dtype == node.dtype && operand(1).dtype == node.dtype;
+                   operand(0).dtype == operand(1).dtype &&
+                   node.dtype == (is_float(operand(0).dtype) ? operand(0).dtype : DType::Float32);
           },
           [&](const Decoded&) { return arity == 1 && operand(0).dtype == DType::Int32 && node.shape.size() == 2; },
           [&](const Stack&) {

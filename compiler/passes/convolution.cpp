@@ -84,6 +84,13 @@ Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Va
     return scaled(dense(windows_of(padded, 1, windows), filters, op.groups, /*may_encode=*/true));
   }
 
+  // An image's few channels fill no group of integers.
+  if (of_filters >= ir::Encoding::BFloat16 && tuning.target.dots_pairs && op.groups == 1 && filters.size(1) > 1 &&
+      filters.dtype() == DType::Float32) {
+    const Value padded = padded_image(pairs_along(image, -1, /*once=*/false), op.padding, windows);
+    return scaled(dense(windows_of(padded, 1, windows), pairs_along(filters, 1, /*once=*/true), 1));
+  }
+
   const std::int64_t tile = tuning.winograd && allows_winograd(op, filters, windows)
                                 ? winograd_tile(shape, image.size(3).typical(), tuning)
                                 : 0;

@@ -17,7 +17,7 @@ ir::Graph expand_layers(ir::Graph graph, const Tuning& tuning) {
     for (const ir::NodeId operand : node.operands) operands.emplace_back(result, operand);
     if (const auto* op = node.as<ir::Convolution>())
       return expand(*op, node.shape, operands, encodings[graph[id].operands[1]], tuning).id();
-    if (const auto* op = node.as<ir::Attention>()) return expand(*op, node.shape, operands).id();
+    if (const auto* op = node.as<ir::Attention>()) return expand(*op, node.shape, operands, tuning).id();
     if (const auto* op = node.as<ir::Recurrence>()) return expand(*op, node.shape, operands, tuning).id();
     return add_over_views(result, std::move(node));
   });

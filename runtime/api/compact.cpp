@@ -12,6 +12,7 @@
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/panels.h"
 #include "compiler/passes/encoded_product.h"
+#include "runtime/api/decoding_traces.h"
 #include "runtime/api/saved_state.h"
 #include "runtime/engine/layer_names.h"
 #include "runtime/plan/precision.h"
@@ -36,12 +37,6 @@ Role role_in(const ir::TraceNode& node, std::string_view argument) {
   const auto row = roles.find({name, argument});
   return row == roles.end() || node.op.ends_with("_") ? Other : row->second;
 }
-
-struct EncodedWeight {
-  at::Tensor panels;
-  /// Those of `kiln::decode_weight`, but for the first and the last.
-  std::vector<ir::NamedArgument> arguments;
-};
 
 /// Runs the kernels that pack a weight for a plan, so that a compact file gives the same results as its wrapper.
 class Encoder {
@@ -112,69 +107,10 @@ std::optional<EncodedWeight> encoded(const at::Tensor& weight, Role role, ir::En
                                  weight.numel() / columns, role == Role::Filters ? weight.size(1) : 0);
   if (!format) return std::nullopt;
   const at::Tensor matrix = weight.detach().movedim(column_dim, 0).movedim(1, -1).reshape({columns, -1});
-  ir::Argument::List size;
-  for (const std::int64_t one : weight.sizes()) size.push_back({one});
-  return EncodedWeight{encoder(matrix.to(at::kFloat).contiguous(), *format),
-                       {{"bits", {bits_of(format->encoding)}},
-                        {"group", {format->group}},
-                        {"size", {size}},
-                        {"column_dim", {column_dim}},
-                        {"channels_last", {channels_last}},
-                        {"dtype", {std::string(name_of(static_cast<ir::DType>(weight.scalar_type())))}}}};
+  return EncodedWeight{
+      encoder(matrix.to(at::kFloat).contiguous(), *format), *format, weight.sizes().vec(), column_dim, channels_last,
+      static_cast<ir::DType>(weight.scalar_type())};
 }
-
-/// Decodes each weight just before each of its uses, so that a replay holds few of them at a time.
-class TraceRewriter {
- public:
-  explicit TraceRewriter(ir::Trace& trace) : trace_(&trace) {}
-
-  void note(ir::ValueId value, const EncodedWeight& weight) {
-    weights_[value] = {&weight, trace_->sizes.empty() ? std::vector<ir::Expression>() : trace_->sizes[value]};
-    if (trace_->sizes.empty()) return;
-    trace_->sizes[value].clear();
-    for (const std::int64_t size : weight.panels.sizes())
-      trace_->sizes[value].push_back({.kind = ir::Expression::Kind::Constant, .value = size});
-  }
-
-  void run() {
-    for (ir::TraceNode& node : std::exchange(trace_->nodes, {})) {
-      const auto* table =
-          node.op == "aten::embedding" ? std::get_if<ir::ValueRef>(&node.arguments[0].value.value) : nullptr;
-      if (table != nullptr && weights_.contains(table->id)) {
-        add_decoding(table->id, node.arguments[1].value, node.results[0]);
-        continue;
-      }
-      for (ir::NamedArgument& argument : node.arguments) decode_within(argument.value);
-      trace_->nodes.push_back(std::move(node));
-    }
-  }
-
- private:
-  struct Known {
-    const EncodedWeight* weight = nullptr;
-    std::vector<ir::Expression> sizes;
-  };
-
-  void decode_within(ir::Argument& argument) {
-    if (auto* list = std::get_if<ir::Argument::List>(&argument.value)) {
-      for (ir::Argument& item : *list) decode_within(item);
-    } else if (auto* ref = std::get_if<ir::ValueRef>(&argument.value); ref != nullptr && weights_.contains(ref->id)) {
-      if (!trace_->sizes.empty()) trace_->sizes.push_back(weights_.at(ref->id).sizes);
-      const ir::ValueId panels = std::exchange(ref->id, trace_->value_count++);
-      add_decoding(panels, {}, argument);
-    }
-  }
-
-  void add_decoding(ir::ValueId panels, const ir::Argument& rows, const ir::Argument& result) {
-    ir::TraceNode node{std::string(decompose::kDecodeWeight), weights_.at(panels).weight->arguments, {result}};
-    node.arguments.insert(node.arguments.begin(), {"panels", {ir::ValueRef{panels}}});
-    node.arguments.push_back({"rows", rows});
-    trace_->nodes.push_back(std::move(node));
-  }
-
-  ir::Trace* trace_;
-  std::map<ir::ValueId, Known> weights_;
-};
 
 }  // namespace
 
@@ -208,11 +144,11 @@ void make_compact(serialize::State& state) {
 
   for (auto& guarded : state.traces) {
     auto compact = std::make_shared<ir::GuardedTrace>(*guarded);
-    TraceRewriter rewriter(compact->trace);
+    std::map<ir::ValueId, const EncodedWeight*> captured;
     for (const ir::Capture& capture : compact->trace.captures) {
-      if (by_row[capture.tensor] != nullptr) rewriter.note(capture.value, *by_row[capture.tensor]);
+      if (by_row[capture.tensor] != nullptr) captured[capture.value] = by_row[capture.tensor];
     }
-    rewriter.run();
+    add_decoding(compact->trace, captured);
     compact->differentiable = false;
     guarded = std::move(compact);
   }

@@ -10,6 +10,8 @@
 #include "runtime/plan/tensors.h"
 #include "runtime/support/fork_safety.h"
 
+#include "compiler/ir/target.h"
+
 namespace kiln::runtime {
 namespace {
 

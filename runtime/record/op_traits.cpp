@@ -157,7 +157,7 @@ OpTraits traits_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arg
   if (traits.custom) {
     traits.role = role_of(schema);
     traits.random = op.hasTag(at::Tag::nondeterministic_seeded);
-    traits.sizes_depend_on_values = true;
+    traits.sizes_depend_on_values = !full_name.starts_with("kiln::");
   } else {
     traits.role = role_in(call);
     traits.random = draws(call);

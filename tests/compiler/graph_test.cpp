@@ -224,7 +224,8 @@ TEST(Environment, AnUnknownKilnCpuIsAnErrorThatListsTheChoicesAndTheWrapperStill
   Compiled fast = compile_chain();
   {
     const ScopedEnvironment cpu("KILN_CPU", "neon");
-    EXPECT_NE(first_call_error(fast).find("\"neon\"; set it to avx512, avx2 or baseline"), std::string::npos);
+    EXPECT_NE(first_call_error(fast).find("\"neon\"; set it to one of avx512-bf16, avx512-vnni, avx512, "),
+              std::string::npos);
   }
   EXPECT_EQ(first_call_error(fast), "");
   EXPECT_EQ(explain(fast).compiled_calls, 1);

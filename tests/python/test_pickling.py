@@ -237,8 +237,8 @@ def test_options_and_a_patched_forward_survive():
     fast.forward = lambda x: previous(x) + 1
     loaded = pickle.loads(pickle.dumps(fast))
     assert_as_eager(loaded, torch.randn(2, 4), eager=fast)
-    with pytest.raises(kiln.NotTraceable), torch.autocast("cpu"):
-        loaded(torch.randn(2, 4))
+    with pytest.raises(kiln.NotTraceable):
+        loaded(torch.randn(2, 4).to_sparse())
 
 
 def test_a_report_pickles():

@@ -6,11 +6,11 @@ import pickle
 
 import pytest
 import torch
-from support import compiled_calls, saved
 from torch import nn
 from torch.testing import assert_close
 
 import kiln
+from support import compiled_calls, saved
 
 PRECISIONS = ["bfloat16", "int8", "int4"]
 save_compact = functools.partial(kiln.save, compact=True)
@@ -134,8 +134,9 @@ def test_a_compact_file_is_small_and_gives_its_wrappers_results(build, shape, pr
         with compiled_calls(one):
             result = one(x)
         assert kiln.explain(one).aten_ops == {}
-        # Without an instruction for bfloat16, the wrapper's filters stay in float32.
-        assert error_of(result, fast(x)) <= (0.006 if precision == "bfloat16" else 0)
+        # The wrapper merges a batch norm into its convolution, and without an instruction for bfloat16 it keeps its
+        # filters in float32.
+        assert error_of(result, fast(x)) <= (0 if build is mlp else 0.006 if precision == "bfloat16" else 1e-5)
     for cpu in ("avx2", "baseline"):
         monkeypatch.setenv("KILN_CPU", cpu)
         assert error_of(kiln.load(saved(loaded))(x), result) < 0.006
@@ -153,10 +154,18 @@ def test_a_compact_table_serves_lookups_and_products_at_any_size(precision, dtyp
         ids = torch.randint(1100, (count,))
         with compiled_calls(loaded):
             result = loaded(ids)
-        assert result.dtype == dtype
+        assert (result.dtype, kiln.explain(loaded).aten_ops) == (dtype, {})
         assert error_of(result, fast(ids)) < 0.02
     with pytest.raises(IndexError):
         loaded(torch.tensor([3, 1100]))
+
+
+def test_a_compact_matrix_that_is_decoded_in_pieces_gives_the_same():
+    x = torch.randn(3, 2048)
+    fast = kiln.compile(nn.Linear(2048, 4111).eval(), precision="int8", example_inputs=(x * 2,))
+    loaded = kiln.load(saved(fast, save_compact))
+    with compiled_calls(loaded):
+        assert torch.equal(loaded(x), fast(x))
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -165,5 +174,6 @@ def test_a_compact_file_also_runs_op_by_op(build, shape, precision):
     x = torch.randn(shape)
     fast = kiln.compile(build(), precision=precision, example_inputs=(x,))
     loaded = kiln.load(saved(fast, save_compact), compile_on_call=False)
-    assert error_of(loaded(x), fast(x)) < 0.015
+    with pytest.warns(kiln.FallbackWarning, match="op by op"):
+        assert error_of(loaded(x), fast(x)) < 0.015
     assert kiln.explain(loaded).fallback_calls == 1

@@ -26,8 +26,8 @@ def test_profile_tells_generated_steps_from_aten_steps_and_counts_their_operatio
 
 def test_profile_of_a_call_that_falls_back_has_no_steps():
     fast = kiln.compile(lambda x: x * 2)
-    with ignoring(kiln.FallbackWarning), torch.autocast("cpu"):
-        profile = kiln.profile(fast, torch.randn(4))
+    with ignoring(kiln.FallbackWarning):
+        profile = kiln.profile(fast, torch.randn(4).to_sparse())
     assert (profile.steps, profile.generated_share) == ([], 0)
     assert "No step of a plan ran" in str(profile)
 

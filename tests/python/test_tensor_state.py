@@ -98,13 +98,13 @@ def test_training_mode_of_the_whole_or_of_one_child_takes_effect():
     assert (report.traces, report.fallback_calls) == (4, 0)
 
 
-def test_autocast_runs_the_original():
+def test_autocast_gets_a_trace_of_its_own():
     model = models.mlp().eval()
     fast = kiln.compile(model)
     x = torch.randn(2, 4)
     fast(x)
-    with one_warning(kiln.FallbackWarning, "autocast"), torch.autocast("cpu"):
-        assert_close(fast(x), model(x))
+    with compiled_calls(fast), torch.autocast("cpu"):
+        assert_close(fast(x), model(x), atol=1e-2, rtol=1e-2)
     assert_as_eager(fast, x)
 
 

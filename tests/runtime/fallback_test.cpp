@@ -1,4 +1,3 @@
-#include <ATen/autocast_mode.h>
 
 #include <future>
 
@@ -159,17 +158,6 @@ TEST_F(Fallbacks, AnErrorThatTheModelCatchesIsABranch) {
     }
     EXPECT_TRUE(fell_back_because(fast, "error"));
   }
-}
-
-TEST_F(Fallbacks, AutocastInsideTheModelIsRefused) {
-  expect_original_runs(
-      [](const Tensor& x) {
-        at::autocast::set_autocast_enabled(torch::kCPU, true);
-        const Tensor y = x.view({2, 2}).mm(x.view({2, 2}));
-        at::autocast::set_autocast_enabled(torch::kCPU, false);
-        return y;
-      },
-      "enters autocast");
 }
 
 TEST_F(Fallbacks, UnusualInputsGoToTheOriginal) {

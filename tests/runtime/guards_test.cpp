@@ -118,17 +118,22 @@ TEST_F(Guards, TheDefaultDtypeCounts) {
   EXPECT_TRUE(ran_compiled(fast, 2));
 }
 
-TEST_F(Guards, AutocastRunsTheOriginal) {
+TEST_F(Guards, AutocastIsCompiledApart) {
   Mlp net = in_eval_mode(Mlp());
   Compiled fast = compile(net);
   const Tensor x = torch::randn({2, 6});
   fast(x);
   at::autocast::set_autocast_enabled(torch::kCPU, true);
+  for (int i = 0; i < 3; ++i) fast(torch::randn({2, 6}));
+  const std::int64_t compiled = explain(fast).compiled_calls;
   const Tensor y = fast(x);
+  const Tensor expected = net(x);
   at::autocast::set_autocast_enabled(torch::kCPU, false);
   at::autocast::clear_cache();
   EXPECT_EQ(y.dtype(), torch::kBFloat16);
-  EXPECT_TRUE(fell_back_because(fast, "autocast"));
+  EXPECT_TRUE(y.allclose(expected, 2e-2, 1e-2));
+  EXPECT_TRUE(fast(x).allclose(net(x), 1e-5, 1e-6));
+  EXPECT_EQ(explain(fast).compiled_calls, compiled + 2);
 }
 
 TEST_F(Guards, ChangedWeightsTakeEffectWithoutANewTrace) {

@@ -22,7 +22,8 @@ Options options_after_load(const Options& saved, const LoadOptions& given) {
 }
 
 auto fields_of(const Options& options) {
-  const auto& [frozen_weights, strict, threads, max_plans, winograd, compile_on_call, never_saved, precision, layers] = options;
+  const auto& [frozen_weights, strict, threads, max_plans, winograd, compile_on_call, never_saved, precision, layers] =
+      options;
   return std::tuple(frozen_weights, strict, threads, max_plans, winograd, compile_on_call);
 }
 

@@ -5,7 +5,16 @@ from typing import Any
 
 from .. import _C
 
-OPTION_NAMES = ("frozen_weights", "strict", "threads", "max_plans", "winograd", "compile_on_call", "precision", "full_precision")
+OPTION_NAMES = (
+    "frozen_weights",
+    "strict",
+    "threads",
+    "max_plans",
+    "winograd",
+    "compile_on_call",
+    "precision",
+    "full_precision",
+)
 _LEAST = {"threads": 0, "max_plans": 1}
 _PRECISIONS = (None, "bfloat16", "int8", "int4")
 

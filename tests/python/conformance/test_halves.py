@@ -37,7 +37,7 @@ class Block(nn.Module):
 def cnn():
     layers = [nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1)]
     layers += [nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.Conv2d(32, 32, 3, groups=32), nn.AdaptiveAvgPool2d(1)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 20))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 2000, bias=False))
 
 
 MODELS = {
@@ -82,18 +82,20 @@ def test_a_model_of_halves_is_as_close_to_float64_as_eager(name, dtype, instruct
 @torch.no_grad()
 def test_autocast_is_compiled_with_eagers_dtypes(name, dtype):
     build, shape = MODELS[name]
-    model = build().eval()
-    fast = kiln.compile(model)
-    x = torch.randn(shape)
-    exact = copy.deepcopy(model).double()(x.double())
-    with torch.autocast("cpu", dtype):
-        expected = model(x)
-        fast(torch.randn(shape))
-        result = fast(x)
-    assert result.dtype == expected.dtype
-    assert error_of(result, exact) <= error_of(expected, exact)
-    assert_close(fast(x), model(x))
-    assert_generated(fast, 3)
+    errors = torch.zeros(2, dtype=torch.float64)
+    # Both share the error of rounding the weights, beside which chance would decide for a single model.
+    for _ in range(8):
+        model, x = build().eval(), torch.randn(shape)
+        fast, exact = kiln.compile(model), copy.deepcopy(model).double()(x.double())
+        with torch.autocast("cpu", dtype):
+            expected = model(x)
+            fast(torch.randn(shape))
+            result = fast(x)
+        assert result.dtype == expected.dtype
+        errors += torch.stack([error_of(result, exact), error_of(expected, exact)])
+        assert_close(fast(x), model(x))
+        assert_generated(fast, 3)
+    assert errors[0] <= errors[1]
 
 
 @torch.no_grad()

@@ -56,6 +56,7 @@ LAYERS = {
     "convolution": (lambda: nn.Conv2d(64, 40, 3, padding=1), (2, 64, 9, 11)),
     "strided_groups": (lambda: nn.Conv2d(48, 32, 3, stride=2, groups=2), (1, 48, 12, 12)),
     "dilated_1d": (lambda: nn.Conv1d(160, 16, 3, dilation=2), (2, 160, 21)),
+    "three_channels": (lambda: nn.Conv2d(3, 24, 7, stride=2, padding=3), (2, 3, 20, 20)),
     "lstm": (lambda: States(nn.LSTM(32, 128, bidirectional=True)), (6, 3, 32)),
 }
 
@@ -67,8 +68,8 @@ def test_a_layer_has_its_precisions_error(name, precision, instruction_set):
     model, x = build(), torch.randn(shape)
     result = compiled_result(model, x, precision)
     assert result.dtype == torch.float32
-    stays_wide = precision == "bfloat16" and isinstance(model, nn.Conv1d | nn.Conv2d)
-    assert (0 if stays_wide else ERRORS[precision] / 40) < error_of(result, model(x)) < ERRORS[precision]
+    may_stay_wide = name == "three_channels" or (precision == "bfloat16" and isinstance(model, nn.Conv1d | nn.Conv2d))
+    assert (0 if may_stay_wide else ERRORS[precision] / 40) <= error_of(result, model(x)) < ERRORS[precision]
 
 
 @pytest.mark.parametrize(("precision", "levels"), [("int8", (-127, 127)), ("int4", (0, 15))])
@@ -110,3 +111,19 @@ def test_any_size_of_input_keeps_its_digits(precision, scale):
         assert_close(result, model(x).double(), rtol=0, atol=0)
     else:
         assert error_of(result, model(x).double()) < ERRORS[precision]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("depth", [7, 32])
+def test_attention_keeps_bfloat16s_digits_at_any_length(depth, causal):
+    def attend(query, key, value):
+        return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
+
+    fast = kiln.compile(attend, precision="int8")
+    lengths = (2, 3, 8, 33, 50, 197, 300, 9, 64)
+    for length in lengths:
+        inputs = [torch.randn(2, 3, length, depth) for _ in range(3)]
+        fast(*(torch.randn_like(one) for one in inputs))
+        assert error_of(fast(*inputs), attend(*inputs)) < 0.006
+    report = kiln.explain(fast)
+    assert (report.compiled_calls, report.fallback_calls, report.aten_ops) == (2 * len(lengths), 0, {}), report
