@@ -17,15 +17,18 @@ using NodeId = std::int32_t;
 /// A double for the floating-point dtypes, an integer for the others.
 using Number = std::variant<std::int64_t, double>;
 
-/// The narrow form in which products may hold a weight. Each loses more than the one before.
+/// The narrow form in which products may hold a weight. Each loses at least as much as the one before.
 enum class Encoding : std::uint8_t {
   None,
-  /// As bfloat16, which holds each of its values exactly. The other factor is not rounded.
-  Lossless,
+  /// These two types hold each of its values exactly, and the other factor is not rounded.
+  LosslessFloat16,
+  LosslessBFloat16,
   BFloat16,
   Int8,
   Int4,
 };
+
+constexpr bool is_lossless(Encoding encoding) { return encoding > Encoding::None && encoding < Encoding::BFloat16; }
 
 /// How the weights of one result lie in words: so many of them share a scale, or for bfloat16 a word.
 struct WordFormat {

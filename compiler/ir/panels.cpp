@@ -109,7 +109,7 @@ Value by_column(Value panels, Size columns) {
 
 std::optional<WordFormat> format_for(Encoding encoding, std::int64_t columns, std::int64_t depth,
                                      std::int64_t channels) {
-  if (encoding == Encoding::None || depth < kShortestGroup || columns < kFewestColumns) return std::nullopt;
+  if (encoding < Encoding::LosslessBFloat16 || depth < kShortestGroup || columns < kFewestColumns) return std::nullopt;
   if (encoding < Encoding::Int8) return channels % 2 == 0 ? std::optional(WordFormat{encoding, 2}) : std::nullopt;
   if (channels > 0 || columns >= kVocabularyRatio * depth) encoding = Encoding::Int8;
 
@@ -137,10 +137,12 @@ Value pairs_along(Value x, std::int64_t dim, bool once) {
   const Size shared = 2 * half - x.size(dim);
   Value second = slice(x, dim, half - shared, half);
   if (once && shared != 0) second = where(less(index_along(x.graph(), second.shape(), x.dim(dim)), shared), 0, second);
+  return as_pair(rounded_as_pairs(slice(x, dim, 0, half)), rounded_as_pairs(second));
+}
+
+Value rounded_as_pairs(Value x) {
   // Halves round up, which is quicker than to the even neighbour. A NaN must not carry into the sign.
-  const auto rounded = [](Value part) { return bits(where(is_nan(part), double{NAN}, part)) + 0x8000; };
-  return masked(pointwise(ShiftRight, {rounded(slice(x, dim, 0, half)), 16}), 0xffff) |
-         masked(rounded(second), kHighHalf);
+  return bits(masked(bits(where(is_nan(x), double{NAN}, x)) + 0x8000, kHighHalf));
 }
 
 ScaledBytes scaled_bytes(Value groups) { return offset_bytes(groups, 0); }
@@ -148,7 +150,7 @@ ScaledBytes scaled_bytes(Value groups) { return offset_bytes(groups, 0); }
 Value encode(Value weights, const WordFormat& format, std::int64_t width) {
   const Value groups = split_last(pad_to_multiple(weights, format.group), format.group);
   const auto rounded = [&](std::int64_t i) {
-    return format.encoding == Encoding::Lossless ? select(groups, -1, i) : as_bfloat16(select(groups, -1, i));
+    return is_lossless(format.encoding) ? select(groups, -1, i) : as_bfloat16(select(groups, -1, i));
   };
   const Value words = format.encoding == Encoding::Int8   ? encode_bytes(groups)
                       : format.encoding == Encoding::Int4 ? encode_nibbles(groups)

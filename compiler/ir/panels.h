@@ -43,6 +43,9 @@ ScaledBytes scaled_bytes(Value groups);
 /// share the middle element, one of a product's factors must take it `once`.
 Value pairs_along(Value x, std::int64_t dim, bool once);
 
+/// The values that `pairs_along` would give it, as floats. A CPU without a dot for pairs gets the same results so.
+Value rounded_as_pairs(Value x);
+
 /// `x` with zeros after its last dimension, up to a multiple of `multiple`.
 Value pad_to_multiple(Value x, std::int64_t multiple);
 

@@ -18,6 +18,9 @@ Size count_blocks(Size queries) {
   return queries.is_constant() && queries % fewest != 0 && queries % (fewest + 1) == 0 ? fewest + 1 : fewest;
 }
 
+/// The last two round to bfloat16.
+enum class Factors : std::uint8_t { Exact, Rounded, Pairs };
+
 /// The operands of an `ir::Attention`, or a part or the blocks of them.
 struct AttentionInputs {
   Value query;
@@ -27,24 +30,28 @@ struct AttentionInputs {
   std::optional<Value> bias;
   /// For a causal one: [batch, queries, 1], the last key that each query may see.
   std::optional<Value> horizon;
+  Factors factors = Factors::Exact;
 };
 
 Value key_positions(Value x, Size count) { return cast(iota(x.graph(), {count}), DType::Int32); }
 
-bool has_pairs(const AttentionInputs& in) { return !is_float(in.key.dtype()); }
+/// One of a product's factors, whose sum runs along `dim`.
+Value factor(const AttentionInputs& in, Value x, std::int64_t dim, bool once) {
+  if (in.factors == Factors::Exact) return x;
+  return in.factors == Factors::Pairs ? pairs_along(x, dim, once) : rounded_as_pairs(x);
+}
 
 Value weighted_values(const AttentionInputs& in, Value positions) {
-  Value scores = has_pairs(in) ? matmul(pairs_along(in.query, 2, /*once=*/false), in.key) * in.scale
-                               : matmul(in.query * in.scale, in.key);
+  Value scores = in.factors == Factors::Exact ? matmul(in.query * in.scale, in.key)
+                                              : matmul(factor(in, in.query, 2, /*once=*/false), in.key) * in.scale;
   if (in.bias) scores = scores + *in.bias;
   if (in.horizon) scores = where(less(*in.horizon, positions), -ir::kInfinity, scores);
   // Dividing after the product is less work. A row that may see no key gives zeros, as eager's does.
-  Value weights = apply(ScalarOp::Decay, scores - finite_peak(scores, {-1}));
-  if (has_pairs(in)) weights = pairs_along(weights, 2, /*once=*/true);
+  const Value weights = factor(in, apply(ScalarOp::Decay, scores - finite_peak(scores, {-1})), 2, /*once=*/true);
   constexpr std::int64_t kPairOfOnes = 0x3f803f80;
+  const Value terms = in.factors == Factors::Pairs ? pointwise(ScalarOp::DotPairs, {weights, kPairOfOnes}) : weights;
   // In the dtype itself, as eager and the product below sum them.
-  const Value total =
-      reduce(ScalarOp::Add, has_pairs(in) ? pointwise(ScalarOp::DotPairs, {weights, kPairOfOnes}) : weights, {-1});
+  const Value total = reduce(ScalarOp::Add, terms, {-1});
   return matmul(weights, in.value) * where(equal(total, 0), 0, 1 / total);
 }
 
@@ -53,7 +60,7 @@ Value attend_part(AttentionInputs in, Size first, Size queries, Size keys) {
   in.query = slice(in.query, 1, first, queries);
   in.key = slice(in.key, 2, 0, keys);
   in.value = slice(in.value, 1, 0, keys);
-  if (has_pairs(in)) in.value = stored(pairs_along(in.value, 1, /*once=*/false));
+  if (in.factors != Factors::Exact) in.value = stored(factor(in, in.value, 1, /*once=*/false));
   if (in.bias) in.bias = slice(slice(*in.bias, 1, first, queries), 2, 0, keys);
   if (in.horizon) in.horizon = slice(*in.horizon, 1, first, queries);
   const Value positions = key_positions(in.key, keys);
@@ -75,9 +82,10 @@ Value expand(const ir::Attention& op, const Sizes& shape, const std::vector<Valu
   const Size queries = shape[1];
   const Size keys = in.key.size(2);
   // At every length but 1, so that a row's result does not depend on the plan that serves it.
-  if (tuning.target.dots_pairs && (op.is_bfloat16 || tuning.rounds_attention) && queries != 1 &&
-      in.key.dtype() == DType::Float32)
-    in.key = pairs_along(in.key, 1, /*once=*/true);
+  const bool rounds = tuning.rounds_attention || (op.is_bfloat16 && tuning.target.dots_pairs);
+  if (rounds && queries != 1 && in.key.dtype() == DType::Float32)
+    in.factors = tuning.target.dots_pairs ? Factors::Pairs : Factors::Rounded;
+  in.key = factor(in, in.key, 1, /*once=*/true);
   if (AttentionBlocks::are_worthwhile(queries)) in.key = AttentionBlocks::lay_out_keys(in.key);
   if (operands.size() > 3) in.bias = operands[3];
   if (op.causal) in.horizon = broadcast_to(unsqueeze(key_positions(in.query, queries), 1), {shape[0], queries, 1});

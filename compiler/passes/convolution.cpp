@@ -61,8 +61,12 @@ bool allows_winograd(const ir::Convolution& op, Value weight, const ir::Windows&
 }
 
 /// Without an instruction for bfloat16, float32 is faster: filters are used too often to wait for memory.
+bool may_round(ir::Encoding encoding, const ir::Target& target) {
+  return encoding >= (target.dots_pairs ? ir::Encoding::BFloat16 : ir::Encoding::Int8);
+}
+
 bool is_encoded(Value filters, std::int64_t groups, ir::Encoding encoding, const ir::Target& target) {
-  if (encoding < (target.dots_pairs ? ir::Encoding::BFloat16 : ir::Encoding::Int8)) return false;
+  if (!may_round(encoding, target)) return false;
   const std::int64_t count = filters.size(0).fixed();
   return format_for(encoding, count / groups, filters.count().fixed() / count, filters.size(1).fixed()).has_value();
 }
@@ -85,10 +89,13 @@ Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Va
   }
 
   // An image's few channels fill no group of integers.
-  if (of_filters >= ir::Encoding::BFloat16 && tuning.target.dots_pairs && op.groups == 1 && filters.size(1) > 1 &&
+  if (may_round(of_filters, tuning.target) && op.groups == 1 && filters.size(1) > 1 &&
       filters.dtype() == DType::Float32) {
-    const Value padded = padded_image(pairs_along(image, -1, /*once=*/false), op.padding, windows);
-    return scaled(dense(windows_of(padded, 1, windows), pairs_along(filters, 1, /*once=*/true), 1));
+    const auto factor = [&](Value x, std::int64_t dim, bool once) {
+      return tuning.target.dots_pairs ? pairs_along(x, dim, once) : rounded_as_pairs(x);
+    };
+    const Value padded = padded_image(factor(image, -1, /*once=*/false), op.padding, windows);
+    return scaled(dense(windows_of(padded, 1, windows), factor(filters, 1, /*once=*/true), 1));
   }
 
   const std::int64_t tile = tuning.winograd && allows_winograd(op, filters, windows)

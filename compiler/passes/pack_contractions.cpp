@@ -142,6 +142,10 @@ ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target) {
     const auto as_given = given.find(decoded_under(graph, old_b));
     const auto weights = as_given != given.end() ? as_given->second : encoded(b, *op, encodings[old_b], target);
     if (weights) return encoded_product(a, *weights, repeated[id], target).id();
+    if (encodings[old_b] == ir::Encoding::LosslessFloat16 && op->may_encode && target.vector_bytes > 16) {
+      const auto narrowed = [&] { return cast(cast(b, ir::DType::Float16), b.dtype()); };
+      return in_parts(a, outside_strip(result, narrowed), /*b_is_weight=*/true, target).id();
+    }
     // What every turn of a loop multiplies by is packed once, before the loop.
     const ir::NodeId right = graph.under_views(old_b);
     return in_parts(a, b, foldable[right] || (repeated[id] && !repeated[right]), target).id();

@@ -76,12 +76,12 @@ std::vector<ir::Encoding> find_encodings(const ir::Graph& graph) {
     for (const ir::NodeId operand : node.operands) {
       if (reads_weights[operand]) finest = std::min(finest.value_or(Int4), encodings[operand]);
     }
-    if (finest == Lossless && !node.is<ir::View>()) finest = None;
+    if (finest && is_lossless(*finest) && !node.is<ir::View>()) finest = None;
     if (const auto* source = node.as<ir::Source>()) finest = source->encoding;
     if (const auto* decoded = node.as<ir::Decoded>()) finest = decoded->format.encoding;
     // A model that asks for float32 does not want its other factor rounded.
     if (node.is_cast() && graph[node.operands[0]].dtype == ir::DType::BFloat16)
-      finest = std::max(finest.value_or(None), node.computes(ir::ScalarOp::LooseCast) ? BFloat16 : Lossless);
+      finest = std::max(finest.value_or(None), node.computes(ir::ScalarOp::LooseCast) ? BFloat16 : LosslessBFloat16);
     reads_weights[id] = finest.has_value();
     encodings[id] = finest.value_or(None);
   }

@@ -24,7 +24,7 @@ void Folds::add(const ir::Graph& graph, Executable executable, const std::vector
       const std::size_t position = anchors[std::exchange(source->storage, 0)].position;
       fold.weights.push_back(std::ranges::find(positions_, position) - positions_.begin());
       if (fold.weights.back() == positions_.size()) positions_.push_back(position);
-      if (source->encoding == ir::Encoding::Lossless) fold.lossless.push_back(position);
+      if (is_lossless(source->encoding)) fold.lossless.emplace_back(position, source->encoding);
     }
     // An ATen node's op and arguments are in the trace.
     if (node.is<ir::Aten>()) is_self_contained = false;
@@ -79,8 +79,8 @@ std::shared_ptr<const FoldedValue> Folds::find_or_compute(const Fold& fold, cons
     if (shared && is_fresh(*shared, fold, call, watches)) return shared;
   }
 
-  if (!std::ranges::all_of(fold.lossless,
-                           [&](std::size_t position) { return fits_bfloat16(call.captures[position]); })) {
+  const auto still_fits = [&](const auto& weight) { return fits(call.captures[weight.first], weight.second); };
+  if (!std::ranges::all_of(fold.lossless, still_fits)) {
     result.status = PlanResult::Status::Outgrown;
     return nullptr;
   }

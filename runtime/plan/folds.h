@@ -56,8 +56,8 @@ class Folds {
     std::vector<std::size_t> weights;
     /// The same in every plan that computes the same from its weights; empty where that cannot be told.
     std::string recipe;
-    /// The positions, among the captures, of the weights that it may take to fit bfloat16.
-    std::vector<std::size_t> lossless;
+    /// The positions, among the captures, of the weights that it may take to fit a lossless encoding.
+    std::vector<std::pair<std::size_t, ir::Encoding>> lossless;
   };
 
   /// In these two, `watches` have just held.

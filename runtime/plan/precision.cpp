@@ -1,7 +1,11 @@
 #include "runtime/plan/precision.h"
 
+#include <ATen/core/Tensor.h>
+
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <utility>
 
 #include "runtime/support/fork_safety.h"
@@ -24,17 +28,43 @@ bool overlap(const at::Tensor& a, const at::Tensor& b) {
   return first.data() < second.data() + second.size() && second.data() < first.data() + first.size();
 }
 
-std::span<const std::uint32_t> float_bits(const at::Tensor& weight) {
-  return {static_cast<const std::uint32_t*>(weight.const_data_ptr()), static_cast<std::size_t>(weight.numel())};
+std::span<const float> values_of(const at::Tensor& weight) {
+  return {weight.const_data_ptr<float>(), static_cast<std::size_t>(weight.numel())};
 }
 
-bool seems_to_fit_bfloat16(const at::Tensor& weight) {
-  if (weight.scalar_type() != at::kFloat || weight.dim() != 2 || !weight.is_non_overlapping_and_dense()) return false;
-  const auto values = float_bits(weight);
+std::uint32_t lost_in_bfloat16(float value) { return std::bit_cast<std::uint32_t>(value) & 0xffff; }
+
+std::uint32_t lost_in_float16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const float size = std::abs(value);
+  // The last place of 0.5 is that of the least float16.
+  const auto is_too_fine = static_cast<std::uint32_t>((size + 0.5F) - 0.5F != size);
+  return (bits & 0x1fff) | (is_too_fine & static_cast<std::uint32_t>(size < 0.5F)) |
+         static_cast<std::uint32_t>(size >= 0x1p16F);
+}
+
+template <std::uint32_t (*lost)(float)>
+bool loses_nothing(std::span<const float> values) {
   std::uint32_t seen = 0;
-  for (std::size_t i = 0; i < values.size(); i += values.size() / kSampledValues + 1) seen |= values[i];
+#pragma omp simd reduction(| : seen)
+  for (std::size_t i = 0; i < values.size(); ++i)
+    seen |= lost(values[i]);  // NOLINT(modernize-loop-convert): for OpenMP
+  return seen == 0;
+}
+
+ir::Encoding likely_lossless(const at::Tensor& weight) {
+  using enum ir::Encoding;
+  if (weight.scalar_type() != at::kFloat || weight.dim() != 2 || weight.nbytes() < kSmallestMatrixBytes ||
+      !weight.is_non_overlapping_and_dense())
+    return None;
+  const auto values = values_of(weight);
+  std::vector<float> sample;
+  for (std::size_t i = 0; i < values.size(); i += values.size() / kSampledValues + 1) sample.push_back(values[i]);
   // Zeros are a weight that has yet to be trained.
-  return seen != 0 && (seen & 0xffff) == 0;
+  if (std::ranges::count(sample, 0.0F) == std::ssize(sample)) return None;
+  return loses_nothing<lost_in_bfloat16>(sample)  ? LosslessBFloat16
+         : loses_nothing<lost_in_float16>(sample) ? LosslessFloat16
+                                                  : None;
 }
 
 }  // namespace
@@ -44,12 +74,9 @@ ir::Encoding encoding_of(Precision precision) {
   return std::array{None, BFloat16, Int8, Int4}.at(static_cast<std::size_t>(precision));
 }
 
-bool fits_bfloat16(const at::Tensor& weight) {
-  const auto values = float_bits(weight);
-  std::uint32_t seen = 0;
-#pragma omp simd reduction(| : seen)
-  for (std::size_t i = 0; i < values.size(); ++i) seen |= values[i];  // NOLINT(modernize-loop-convert): OpenMP's form
-  return (seen & 0xffff) == 0;
+bool fits(const at::Tensor& weight, ir::Encoding encoding) {
+  return encoding == ir::Encoding::LosslessFloat16 ? loses_nothing<lost_in_float16>(values_of(weight))
+                                                   : loses_nothing<lost_in_bfloat16>(values_of(weight));
 }
 
 void SparedWeights::assign(std::span<const at::Tensor> weights) {
@@ -77,13 +104,12 @@ std::vector<ir::Encoding> choose_encodings(std::span<const at::Tensor> captures,
   for (std::size_t i = 0; i < captures.size(); ++i) {
     if (options.precision != Precision::Full) {
       if (!spared.has(captures[i])) encodings[i] = encoding_of(options.precision);
-    } else if (options.compile_on_call && captures[i].nbytes() >= kSmallestMatrixBytes &&
-               seems_to_fit_bfloat16(captures[i])) {
-      encodings[i] = ir::Encoding::Lossless;
-      fitting_bytes += captures[i].nbytes();
+    } else if (options.compile_on_call) {
+      encodings[i] = likely_lossless(captures[i]);
+      if (is_lossless(encodings[i])) fitting_bytes += captures[i].nbytes();
     }
   }
-  if (fitting_bytes < kBytesWorthHalving) std::ranges::replace(encodings, ir::Encoding::Lossless, ir::Encoding::None);
+  if (fitting_bytes < kBytesWorthHalving) std::ranges::replace_if(encodings, ir::is_lossless, ir::Encoding::None);
   return encodings;
 }
 

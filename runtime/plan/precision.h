@@ -16,8 +16,8 @@ class Plan;
 
 ir::Encoding encoding_of(Precision precision);
 
-/// Whether bfloat16 holds each value of a dense float32 tensor exactly, as where a checkpoint was widened.
-bool fits_bfloat16(const at::Tensor& weight);
+/// Whether a lossless encoding holds each value of a dense float32 tensor, as where a checkpoint was widened.
+bool fits(const at::Tensor& weight, ir::Encoding encoding);
 
 /// The weights that `Options::full_precision` names. It keeps none alive. Safe to use from many threads.
 class SparedWeights {
@@ -30,7 +30,7 @@ class SparedWeights {
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> weights_;
 };
 
-/// Beside `captures`. `Lossless` is a guess from a sample, which the plan checks whenever it packs the weight.
+/// Beside `captures`. A lossless one is a guess from a sample, which the plan checks whenever it packs the weight.
 std::vector<ir::Encoding> choose_encodings(std::span<const at::Tensor> captures, const Options& options,
                                            const SparedWeights& spared);
 

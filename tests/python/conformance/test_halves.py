@@ -187,13 +187,16 @@ def test_a_product_that_the_model_asks_for_in_float32_rounds_nothing():
     assert_generated(fast, 2)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(torch.bfloat16, 1000.001), (torch.float16, 1000.001), (torch.float16, 2.0**17)]
+)
 @torch.no_grad()
-def test_float32_weights_that_came_from_bfloat16_may_later_take_any_values():
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(9))).bfloat16().float().eval()
+def test_float32_weights_that_came_from_halves_may_later_take_any_values(dtype, value):
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(9))).to(dtype).float().eval()
     fast, x = kiln.compile(model), torch.randn(3, 1024)
     fast(torch.randn(3, 1024))
     assert_close(fast(x), model(x))
-    model[8].weight[5, 7] = 1000.001
+    model[8].weight[5, 7] = value
     for _ in range(2):
         assert_close(fast(x), model(x))
     assert_generated(fast, 4)

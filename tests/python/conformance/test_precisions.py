@@ -68,8 +68,8 @@ def test_a_layer_has_its_precisions_error(name, precision, instruction_set):
     model, x = build(), torch.randn(shape)
     result = compiled_result(model, x, precision)
     assert result.dtype == torch.float32
-    may_stay_wide = name == "three_channels" or (precision == "bfloat16" and isinstance(model, nn.Conv1d | nn.Conv2d))
-    assert (0 if may_stay_wide else ERRORS[precision] / 40) <= error_of(result, model(x)) < ERRORS[precision]
+    may_stay_wide = precision == "bfloat16" and isinstance(model, nn.Conv1d | nn.Conv2d)
+    assert (0 if may_stay_wide else 0.001) <= error_of(result, model(x)) < ERRORS[precision]
 
 
 @pytest.mark.parametrize(("precision", "levels"), [("int8", (-127, 127)), ("int4", (0, 15))])
@@ -115,7 +115,7 @@ def test_any_size_of_input_keeps_its_digits(precision, scale):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("depth", [7, 32])
-def test_attention_keeps_bfloat16s_digits_at_any_length(depth, causal):
+def test_attention_keeps_bfloat16s_digits_at_any_length(depth, causal, cpu):
     def attend(query, key, value):
         return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
 
@@ -127,3 +127,13 @@ def test_attention_keeps_bfloat16s_digits_at_any_length(depth, causal):
         assert error_of(fast(*inputs), attend(*inputs)) < 0.006
     report = kiln.explain(fast)
     assert (report.compiled_calls, report.fallback_calls, report.aten_ops) == (2 * len(lengths), 0, {}), report
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["odd_sizes", "convolution", "three_channels"])
+def test_integers_give_the_same_on_each_instruction_set(name, precision, instruction_set, monkeypatch):
+    build, shape = LAYERS[name]
+    model, x = build(), torch.randn(shape)
+    result = compiled_result(model, x, precision)
+    monkeypatch.setenv("KILN_CPU", "baseline")
+    assert_close(result, compiled_result(model, x, precision))
