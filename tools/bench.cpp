@@ -80,7 +80,8 @@ Measurements measure(const CallOptions& options, double seconds) {
   measured.threads = std::min(at::get_num_threads(), state.options.threads > 0 ? state.options.threads : INT_MAX);
   measured.report = engine.report();
   if (options.precision.value_or(Precision::Full) != Precision::Full)
-    measured.error = runtime::measure_precision(engine, [&] { return prepared(engine).outputs; });
+    measured.error = runtime::measure_precision(
+        engine, [&] { return PreparedCall{prepared.trace, runtime::copies_of(prepared.inputs)}(engine).outputs; });
   return measured;
 }
 

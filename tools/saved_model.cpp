@@ -18,6 +18,7 @@
 #include "compiler/ir/identical.h"
 #include "compiler/ir/internal_error.h"
 #include "compiler/ir/placement.h"
+#include "runtime/api/compact.h"
 #include "runtime/engine/layer_names.h"
 #include "runtime/sizes/describe.h"
 #include "runtime/sizes/ranges.h"
@@ -121,9 +122,11 @@ std::vector<std::size_t> traces_to_consider(const State& state, std::optional<st
 State load_to_run(const CallOptions& options) {
   for (const std::string& op : options.allowed_ops) serialize::allow_op(op);
   State state = serialize::load(options.file, {.map = options.map});
+  const Options saved = state.options;
   state.options.compile_on_call = true;
   state.options.precision = options.precision.value_or(state.options.precision);
   if (!options.full_precision.empty()) state.options.full_precision = options.full_precision;
+  runtime::check_new_options(state, saved);
   runtime::check_layer_names(state.options, runtime::weights_of(state.tensors));
   if (options.threads > 0) {
     at::set_num_threads(options.threads);

@@ -72,7 +72,10 @@ OpTable activation_ops() {
       {"celu", activation([](Value x, C c) { return elu(x, c.real("alpha"), 1, 1 / c.real("alpha")); })},
       {"softplus", activation(softplus)},
       {"softshrink", activation(soft_shrink)},
-      {"hardshrink", activation([](Value x, C c) { return where(less_equal(abs(x), c.real("lambd")), 0, x); })},
+      {"hardshrink", activation([](Value x, C c) {
+         const Value limit = cast(cast(constant(x.graph(), c.real("lambd"), x.dtype()), c.stored_dtype()), x.dtype());
+         return where(less_equal(abs(x), limit), 0, x);
+       })},
       {"log_sigmoid", activation([](Value x, C) { return log_sigmoid(x); })},
       {"prelu", activation(prelu)},
       {"glu", activation(gated)},

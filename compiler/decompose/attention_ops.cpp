@@ -50,8 +50,7 @@ Results scaled_dot_product_attention(OpCall& call) {
   const Value key = for_each_head(call.tensor("key"));
   const Value value = for_each_head(call.tensor("value"));
   const double scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(query.size(-1).fixed());
-  return attend(query, key, value, {scale, call.flag("is_causal"), call.stored_dtype() == DType::BFloat16},
-                call.optional_tensor("attn_mask"));
+  return attend(query, key, value, {scale, call.flag("is_causal")}, call.optional_tensor("attn_mask"));
 }
 
 /// True where the fast paths hide a key, to broadcast against [batch, heads, queries, keys].

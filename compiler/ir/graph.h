@@ -176,8 +176,6 @@ struct Convolution {
 struct Attention {
   double scale = 1;
   bool causal = false;
-  /// The model holds the operands in bfloat16.
-  bool is_bfloat16 = false;
 };
 class Value;
 /// All the states of a recurrent layer in one direction, [steps + 1, parts, batch, units]. The operands are the initial

@@ -77,13 +77,13 @@ Value attend_part(AttentionInputs in, Size first, Size queries, Size keys) {
 
 }  // namespace
 
-Value expand(const ir::Attention& op, const Sizes& shape, const std::vector<Value>& operands, const Tuning& tuning) {
+Value expand(const ir::Attention& op, const Sizes& shape, const std::vector<Value>& operands,
+             ir::Encoding of_projection, const Tuning& tuning) {
   AttentionInputs in{operands[0], operands[1], operands[2], op.scale};
   const Size queries = shape[1];
   const Size keys = in.key.size(2);
   // At every length but 1, so that a row's result does not depend on the plan that serves it.
-  const bool rounds = tuning.rounds_attention || (op.is_bfloat16 && tuning.target.dots_pairs);
-  if (rounds && queries != 1 && in.key.dtype() == DType::Float32)
+  if (may_round(of_projection, tuning.target) && queries != 1 && in.key.dtype() == DType::Float32)
     in.factors = tuning.target.dots_pairs ? Factors::Pairs : Factors::Rounded;
   in.key = factor(in, in.key, 1, /*once=*/true);
   if (AttentionBlocks::are_worthwhile(queries)) in.key = AttentionBlocks::lay_out_keys(in.key);

@@ -60,11 +60,6 @@ bool allows_winograd(const ir::Convolution& op, Value weight, const ir::Windows&
          windows.kernel == Sizes{3, 3} && op.stride == Sizes{1, 1} && op.dilation == Sizes{1, 1};
 }
 
-/// Without an instruction for bfloat16, float32 is faster: filters are used too often to wait for memory.
-bool may_round(ir::Encoding encoding, const ir::Target& target) {
-  return encoding >= (target.dots_pairs ? ir::Encoding::BFloat16 : ir::Encoding::Int8);
-}
-
 bool is_encoded(Value filters, std::int64_t groups, ir::Encoding encoding, const ir::Target& target) {
   if (!may_round(encoding, target)) return false;
   const std::int64_t count = filters.size(0).fixed();

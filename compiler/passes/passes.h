@@ -13,8 +13,6 @@ struct Tuning {
   bool winograd = true;
   /// Other plans of the wrapper serve other batches, and are to share packed weights with this one.
   bool batch_varies = false;
-  /// Attention may round its factors to bfloat16.
-  bool rounds_attention = false;
 };
 
 /// Leaves a result in float32 where only arithmetic on halves reads it. One that anything else sees is rounded for all

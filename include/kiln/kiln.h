@@ -97,7 +97,7 @@ KILN_API Report explain(const Compiled& model);
 KILN_API Profile profile(Compiled model, const std::vector<at::Tensor>& inputs);
 
 /// Compares `model->run(inputs)` with the same call in full precision. The call is repeated once for each layer, under
-/// `no_grad`, with whatever effects it has on the model and the inputs.
+/// `no_grad` and on copies of the inputs. The model's buffers are put back after each.
 KILN_API PrecisionError precision_error(Compiled model, const std::vector<at::Tensor>& inputs);
 
 /// Forgets the plans, and the traces too where there is an original.

@@ -195,7 +195,8 @@ void bind_state(py::module_& module) {
       .def("of_method", &of_method)
       .def("separate_written_tensors", &runtime::separate_written_tensors)
       .def("make_compact", &runtime::make_compact)
-      .def("refuse_if_compact", &runtime::refuse_if_compact)
+      .def("refuse_if_compact",
+           [](const State& state, const std::string& purpose) { runtime::refuse_if_compact(state.traces, purpose); })
       .def("check_layer_names",
            [](const State& state) { runtime::check_layer_names(state.options, runtime::weights_of(state.tensors)); })
       .def("drop_traces", [](State& state) { state.traces.clear(); })

@@ -120,6 +120,11 @@ void bind_traces(py::module_& module) {
           [](const StoredTrace& stored) { return runtime::leaf_names(stored.guarded->signature.arguments); })
       .def_property_readonly("is_proven",
                              [](const StoredTrace& stored) { return runtime::is_proven(stored.guarded->trace); })
+      .def_property_readonly("autocast",
+                             [](const StoredTrace& stored) {
+                               const std::optional<ir::DType>& dtype = stored.guarded->signature.autocast;
+                               return dtype ? std::optional(name_of(*dtype)) : std::nullopt;
+                             })
       .def("seen_shapes", &seen_shapes)
       .def("takes_shapes",
            [](const StoredTrace& stored, const std::vector<ir::Shape>& shapes) {

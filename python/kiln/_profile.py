@@ -1,9 +1,10 @@
 """`kiln.profile` and `kiln.precision_error`, which measure one call."""
 
+import copy
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _C
 from ._wrapper.base import host_of
@@ -21,11 +22,16 @@ def profile(fast: Any, /, *args: Any, **kwargs: Any) -> _C.Profile:
 def precision_error(fast: Any, /, *args: Any, **kwargs: Any) -> _C.PrecisionError:
     """Compares `fast(*args, **kwargs)` with the same call in full precision, and finds the layers that add most error.
 
-    The call is repeated once for each layer, under `no_grad`, with whatever effects it has on the model and its
-    arguments.
+    The call is repeated once for each layer, under `no_grad` and on copies of its arguments. The model's buffers are
+    put back after each.
     """
 
     def results() -> list[torch.Tensor]:
-        return [leaf for leaf in tree_leaves(fast(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+        own_args, own_kwargs = copy.deepcopy(tree_map_only(torch.Tensor, _without_history, (args, kwargs)))
+        return [leaf for leaf in tree_leaves(fast(*own_args, **own_kwargs)) if isinstance(leaf, torch.Tensor)]
 
     return _C.measure_precision(host_of(fast, "precision_error"), results)
+
+
+def _without_history(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_leaf else tensor.detach()

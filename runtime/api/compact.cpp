@@ -23,6 +23,16 @@ namespace {
 /// How an op reads a weight.
 enum class Role : std::uint8_t { Rows, Columns, Table, Filters, Other };
 
+/// An LSTM with projections has an odd number of tensors for each layer, and ATen runs it in full precision.
+bool has_projections(const ir::TraceNode& lstm) {
+  const auto given = [&](std::string_view name) {
+    return std::ranges::find(lstm.arguments, name, &ir::NamedArgument::name)->value.value;
+  };
+  const std::int64_t passes =
+      std::get<std::int64_t>(given("num_layers")) * (std::get<bool>(given("bidirectional")) ? 2 : 1);
+  return std::ssize(std::get<ir::Argument::List>(given("params"))) / passes % 2 == 1;
+}
+
 Role role_in(const ir::TraceNode& node, std::string_view argument) {
   using enum Role;
   static const std::map<std::pair<std::string_view, std::string_view>, Role> roles{
@@ -34,6 +44,7 @@ Role role_in(const ir::TraceNode& node, std::string_view argument) {
   const std::string_view name = decompose::table_name(node.op);
   if (name == "_transformer_encoder_layer_fwd" || name == "_native_multi_head_attention")
     return argument.starts_with("norm") ? Other : Rows;
+  if (name == "lstm" && has_projections(node)) return Other;
   const auto row = roles.find({name, argument});
   return row == roles.end() || node.op.ends_with("_") ? Other : row->second;
 }
@@ -85,11 +96,18 @@ std::map<TensorKey, Role> find_roles(const serialize::State& state) {
       const bool is_tied = std::min(known, role) == Role::Rows && std::max(known, role) == Role::Table;
       if (known != role) known = is_tied ? Role::Rows : Role::Other;
     };
-    for (const ir::ValueId output : guarded->trace.outputs) note(output, Role::Other);
     for (const ir::TraceNode& node : guarded->trace.nodes) {
+      // A cast, as autocast makes, has the role of what it is used for.
+      const auto* cast =
+          node.op.starts_with("aten::to.dtype") ? std::get_if<ir::ValueRef>(&node.arguments[0].value.value) : nullptr;
+      if (cast != nullptr && captured.contains(cast->id)) {
+        for_each_value(node.results[0], [&](ir::ValueId result) { captured[result] = captured.at(cast->id); });
+        continue;
+      }
       for (const ir::NamedArgument& argument : node.arguments)
         for_each_value(argument.value, [&](ir::ValueId value) { note(value, role_in(node, argument.name)); });
     }
+    for (const ir::ValueId output : guarded->trace.outputs) note(output, Role::Other);
   }
   return roles;
 }
@@ -155,11 +173,16 @@ void make_compact(serialize::State& state) {
   state.original.reset();
 }
 
-void refuse_if_compact(const serialize::State& state) {
-  for (const auto& guarded : state.traces) {
+void refuse_if_compact(const std::vector<std::shared_ptr<const ir::GuardedTrace>>& traces, const std::string& purpose) {
+  for (const auto& guarded : traces) {
     if (std::ranges::count(guarded->trace.nodes, decompose::kDecodeWeight, &ir::TraceNode::op) > 0)
-      throw Error("The file is compact, so it lacks the weights that an original needs. Load it without one.");
+      throw Error("The file is compact, so it lacks the full weights that " + purpose + " needs.");
   }
+}
+
+void check_new_options(const serialize::State& state, const Options& saved) {
+  if (state.options.precision != saved.precision || state.options.full_precision != saved.full_precision)
+    refuse_if_compact(state.traces, "another precision");
 }
 
 }  // namespace kiln::runtime

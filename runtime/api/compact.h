@@ -8,7 +8,10 @@ namespace kiln::runtime {
 /// traces then decode, and drops the original. Throws `Error` where the state has no precision or no trace.
 void make_compact(serialize::State& state);
 
-/// For a state whose weights are to go into an original.
-void refuse_if_compact(const serialize::State& state);
+/// `purpose` is what the weights are wanted for, as in "an original".
+void refuse_if_compact(const std::vector<std::shared_ptr<const ir::GuardedTrace>>& traces, const std::string& purpose);
+
+/// For a loaded state whose options have been overridden.
+void check_new_options(const serialize::State& state, const Options& saved);
 
 }  // namespace kiln::runtime

@@ -44,9 +44,10 @@ template <typename Source>
 Compiled load_from(Source& source, std::optional<detail::Original> original, const LoadOptions& options) {
   serialize::State state =
       serialize::load(source, {options.map, original ? serialize::UnlistedOps::Drop : serialize::UnlistedOps::Refuse});
-  state.options = overridden(state.options, options);
+  const Options saved = std::exchange(state.options, overridden(state.options, options));
+  runtime::check_new_options(state, saved);
   if (original) {
-    runtime::refuse_if_compact(state);
+    runtime::refuse_if_compact(state.traces, "an original");
     const runtime::ModuleTree tree(original->module);
     runtime::move_weights_into(tree.table(), state);
     tree.set_training(state.training);
@@ -95,7 +96,8 @@ Profile profile(Compiled model, const std::vector<at::Tensor>& inputs) {
 }
 
 PrecisionError precision_error(Compiled model, const std::vector<at::Tensor>& inputs) {
-  return runtime::measure_precision(Wrapper::of(*model).engine(), [&] { return model->run(inputs); });
+  return runtime::measure_precision(Wrapper::of(*model).engine(),
+                                    [&] { return model->run(runtime::copies_of(inputs)); });
 }
 
 void reset(const Compiled& model) { Wrapper::of(*model).reset(); }

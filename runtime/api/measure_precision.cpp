@@ -12,6 +12,7 @@
 #include <ranges>
 #include <set>
 
+#include "runtime/api/compact.h"
 #include "runtime/engine/layer_names.h"
 #include "runtime/plan/precision.h"
 
@@ -42,6 +43,29 @@ PrecisionError compare(const Results& results, const Results& exact) {
   return error;
 }
 
+/// What each of the calls starts from.
+class Beginning {
+ public:
+  explicit Beginning(const runtime::Weights& weights) {
+    for (const runtime::Weight& weight : weights) {
+      if (weight.kind != runtime::Weight::Kind::Parameter) buffers_.emplace_back(weight.tensor, weight.tensor.clone());
+    }
+  }
+
+  void put_back() {
+    generator_.set_state(draws_);
+    // A write would make the plans pack again.
+    for (const auto& [buffer, values] : buffers_) {
+      if (!buffer.equal(values)) buffer.copy_(values);
+    }
+  }
+
+ private:
+  at::Generator generator_ = at::detail::getDefaultCPUGenerator();
+  at::Tensor draws_ = generator_.get_state();
+  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
+};
+
 std::string layer_of(std::string weight) {
   constexpr std::string_view kSuffix = ".weight";
   if (weight.ends_with(kSuffix)) weight.resize(weight.size() - kSuffix.size());
@@ -50,30 +74,47 @@ std::string layer_of(std::string weight) {
 
 }  // namespace
 
+Results runtime::copies_of(const Results& inputs) {
+  Results copies;
+  for (const at::Tensor& input : inputs) {
+    const auto first =
+        std::ranges::find_if(inputs, [&](const at::Tensor& one) { return one.is_same(input); }) - inputs.begin();
+    copies.push_back(first < std::ssize(copies)             ? copies[first]
+                     : input.is_non_overlapping_and_dense() ? input.clone()
+                                                            : input);
+  }
+  return copies;
+}
+
 PrecisionError runtime::measure_precision(const Engine& engine, const std::function<Results()>& call) {
   if (engine.options().precision == Precision::Full)
     throw Error("precision_error: the model has no lower precision. Give it one when you compile or load it.");
   const c10::NoGradGuard no_grad;
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const at::Tensor draws = generator.get_state();
+  refuse_if_compact(engine.traces(), "precision_error");
+  const auto weights = engine.weights();
+  Beginning beginning(*weights);
   const auto run = [&] {
-    generator.set_state(draws);
     Results floats;
     for (const at::Tensor& result : call()) {
       if (result.is_floating_point() && result.numel() > 0)
         floats.push_back(result.to(at::kDouble, false, /*copy=*/true));
     }
+    beginning.put_back();
     return floats;
   };
   for (int i = 0; i < kSettlingCalls; ++i) run();
   const Results lowered = run();
   if (lowered.empty()) throw Error("precision_error: the call gives no floating-point tensor to compare.");
+  if (compare(run(), lowered).largest != 0) {
+    throw Error(
+        "precision_error: the model gives other results when a call is repeated, so its state is not all in buffers "
+        "that it writes in place. Measure a part of it that keeps no state.");
+  }
 
   // It lives on, so that the other trials share its packed weights.
   const PrecisionTrial in_full;
   const Results exact = run();
   PrecisionError error = compare(lowered, exact);
-  const auto weights = engine.weights();
   std::set<const c10::TensorImpl*> tried;
   for (const at::Tensor& spared : spared_weights(engine.options(), *weights))
     tried.insert(spared.unsafeGetTensorImpl());

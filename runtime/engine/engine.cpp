@@ -76,7 +76,18 @@ Outcome Engine::call(Call& call) {
     return follow_call(call, *entry->fallback(), entry->usage->habit.get());
   }
   if (const auto reason = reason_not_to_trace(call, candidates, *version)) return fall_back(call, *version, *reason);
-  return with_source(call, *version, [&](Call& reached) { return trace_and_serve(reached, *version); });
+  return with_source(call, *version, [&](Call& reached) {
+    auto outcome = has_original_ || options().precision == Precision::Full ? std::nullopt : warm_up_and_serve(reached);
+    return outcome ? std::move(*outcome) : trace_and_serve(reached, *version);
+  });
+}
+
+/// A replay computes in full precision, and one that changes state cannot be followed by a run of the plan.
+std::optional<Outcome> Engine::warm_up_and_serve(Call& reached) {
+  pin(reached, /*with_plan=*/true, Example::Given);
+  const Store::VersionPtr version = context_.store.current();
+  const Candidates candidates(reached, *version);
+  return serve_compiled(reached, candidates, version);
 }
 
 std::optional<Outcome> Engine::call_compiled(Call& call) {

@@ -117,6 +117,7 @@ class Engine {
   std::optional<Outcome> try_plan(const Entry& stored, Call& call, const Store::VersionPtr& version);
   std::optional<Outcome> try_plans_on_copies(Call& call, const Store::Version& version);
   std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates, const Store::Version& version);
+  std::optional<Outcome> warm_up_and_serve(Call& reached);
   Outcome trace_and_serve(Call& reached, const Store::Version& version);
   RecordedCall record_real_call(Call& reached, const Store::Version& version, const Relatives& relatives);
   EntryPtr confirm_or_fit(Entry& fresh, Call& reached, const Store::Version& version, const Relatives& relatives);

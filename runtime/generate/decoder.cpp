@@ -12,6 +12,7 @@
 #include <algorithm>
 
 #include "runtime/generate/sampling.h"
+#include "runtime/record/autocast.h"
 
 namespace kiln::generate {
 namespace {
@@ -27,6 +28,7 @@ std::vector<std::int64_t> Decoder::generate(const std::vector<std::int64_t>& pro
   // A cache that one turn made in inference mode could not be written by a turn outside it.
   const c10::InferenceMode ordinary(false);
   const c10::NoGradGuard no_grad;
+  const record::WithoutAutocast as_saved;
   Sampler sampler(model_.settings(), options);
   check(prompt);
   if (model_.has_encoder()) reset();

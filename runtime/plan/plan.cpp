@@ -50,7 +50,6 @@ compiler::Compilation compile_for_this_process(const ir::Recording& recording, c
                             settings.without_pass,
                             time_stage,
                             settings.encodings};
-  wanted.tuning.rounds_attention = settings.options.precision != Precision::Full;
   wanted.tuning.target.threads = at::get_num_threads();
   return settings.symbols.empty() ? compile(recording, wanted)
                                   : compile_for_ranges(recording, *settings.symbolic, settings.symbols, wanted);
@@ -69,7 +68,6 @@ class Recipe {
   /// `keeps` is asked for each capture's position.
   [[nodiscard]] std::shared_ptr<const Plan> build(c10::function_ref<bool(std::size_t)> keeps) const {
     PlanSettings settings = settings_;
-    settings.options.precision = Precision::Full;
     for (std::size_t i = 0; i < settings.encodings.size(); ++i) {
       if (!keeps(i)) settings.encodings[i] = ir::Encoding::None;
     }
@@ -135,8 +133,7 @@ Plan::Plan(const ir::Recording& recording, const PlanSettings& settings, bool ke
     parts->only.emplace(pattern, std::move(compiled.main.program), SizedRecording(recording));
   }
   const auto is_encoded = [](ir::Encoding one) { return one != ir::Encoding::None; };
-  if (keeps_recipe &&
-      (settings.options.precision != Precision::Full || std::ranges::any_of(settings.encodings, is_encoded)))
+  if (keeps_recipe && std::ranges::any_of(settings.encodings, is_encoded))
     parts->recipe = std::make_shared<Recipe>(recording, settings);
   parts_ = std::move(parts);
 }

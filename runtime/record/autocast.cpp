@@ -11,10 +11,14 @@ namespace kiln::record {
 namespace {
 
 /// Composite ops that autocast leaves alone, and that compile better whole.
-constexpr auto kUntouchedByAutocast =
-    std::to_array<std::string_view>({"aten::adaptive_avg_pool2d", "aten::batch_norm", "aten::group_norm",
-                                     "aten::instance_norm", "aten::item", "aten::layer_norm", "aten::max_pool2d",
-                                     "aten::rms_norm", "aten::upsample_bilinear2d", "aten::upsample_nearest2d"});
+constexpr auto kUntouchedByAutocast = std::to_array<std::string_view>(
+    {"aten::_weight_norm", "aten::adaptive_avg_pool2d", "aten::batch_norm", "aten::group_norm", "aten::instance_norm",
+     "aten::item", "aten::layer_norm", "aten::max_pool2d", "aten::rms_norm", "aten::upsample_bilinear2d",
+     "aten::upsample_nearest2d"});
+
+/// Ops with kernels of their own that call ops which autocast changes.
+constexpr auto kReachedInside =
+    std::to_array<std::string_view>({"aten::_transformer_encoder_layer_fwd", "aten::convolution"});
 
 }  // namespace
 
@@ -26,6 +30,7 @@ std::optional<ir::DType> autocast_dtype() {
 bool autocast_reaches(const c10::OperatorHandle& op) {
   if (op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU)) return true;
   const c10::FunctionSchema& schema = op.schema();
+  if (std::ranges::count(kReachedInside, schema.name()) > 0) return true;
   const auto is_alias = [](const c10::Argument& result) { return result.alias_info() != nullptr; };
   const auto is_tensor = [](const c10::Argument& result) { return result.type()->kind() == c10::TypeKind::TensorType; };
   return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&

@@ -104,6 +104,52 @@ def test_the_report_finds_the_layer_that_costs_most_and_it_can_be_left_out():
     assert {layer.name for layer in better.layers} == {"0", "3"}
 
 
+class Stream(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(64, 64)
+        self.register_buffer("state", torch.zeros(2, 64))
+
+    def forward(self, x):
+        return self.state.add_(self.mix(x.mul_(2))).clone()
+
+
+def test_the_report_is_right_for_a_model_that_writes_and_leaves_no_mark():
+    fast, x = kiln.compile(Stream().eval(), precision="int8"), torch.ones(2, 64)
+    report = kiln.precision_error(fast, x)
+    assert 1e-4 < report.relative < 0.012
+    assert [layer.name for layer in report.layers] == ["mix"]
+    assert (fast.state.abs().max(), x.max()) == (0, 1)
+
+
+def test_a_loaded_model_with_state_has_its_precision_from_the_first_call():
+    x = torch.randn(2, 64)
+    fast = kiln.compile(Stream().eval(), precision="int4")
+    kiln.warm_up(fast, x.clone())
+    loaded = kiln.load(saved(fast))
+    for _ in range(3):
+        with compiled_calls(loaded):
+            assert torch.equal(loaded(x.clone()), fast(x.clone()))
+
+
+def test_attention_is_exact_where_its_layers_are():
+    model, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), torch.randn(2, 9, 32)
+    fast = kiln.compile(model, precision="int8", full_precision=["self_attn", "linear1", "linear2"])
+    with compiled_calls(fast):
+        assert_close(fast(x), model(x))
+
+
+def test_a_compact_file_encodes_what_autocast_casts_and_not_what_aten_runs():
+    fast, x = kiln.compile(mlp(), precision="int8"), torch.randn(8, 64)
+    with torch.autocast("cpu"):
+        fast(x)
+        loaded = kiln.load(saved(fast, save_compact))
+        assert error_of(loaded(x), fast(x)) < 0.02
+    assert loaded.state_dict()["0.weight"].dtype == torch.int32
+    projecting = kiln.compile(nn.LSTM(64, 64, proj_size=32).eval(), precision="int4", example_inputs=(x,))
+    assert_close(kiln.load(saved(projecting, save_compact))(x), projecting(x))
+
+
 def test_mistakes_name_their_cause():
     model, x = mlp(), torch.randn(8, 64)
     with pytest.raises(ValueError, match="precision must be one of None, 'bfloat16', 'int8', 'int4', not 'int2'"):
@@ -117,8 +163,12 @@ def test_mistakes_name_their_cause():
         kiln.precision_error(plain, x)
     with pytest.raises(kiln.Error, match="compiled without one"):
         saved(plain, save_compact)
+    narrow = kiln.compile(model, precision="int8", example_inputs=(x,))
+    for wanted in ({"original": mlp()}, {"precision": None}, {"full_precision": "0"}):
+        with pytest.raises(kiln.Error, match="is compact"):
+            kiln.load(saved(narrow, save_compact), **wanted)
     with pytest.raises(kiln.Error, match="is compact"):
-        kiln.load(saved(kiln.compile(model, precision="int8", example_inputs=(x,)), save_compact), original=mlp())
+        kiln.precision_error(kiln.load(saved(narrow, save_compact)), x)
 
 
 @pytest.mark.parametrize(("precision", "share"), [("bfloat16", 0.56), ("int8", 0.33), ("int4", 0.33)])
@@ -177,3 +227,25 @@ def test_a_compact_file_also_runs_op_by_op(build, shape, precision):
     with pytest.warns(kiln.FallbackWarning, match="op by op"):
         assert error_of(loaded(x), fast(x)) < 0.015
     assert kiln.explain(loaded).fallback_calls == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"bits": 5},
+        {"group": 0},
+        {"group": 32},
+        {"size": [65, 64]},
+        {"size": [2**40, 2**40]},
+        {"size": [64]},
+        {"column_dim": 2},
+    ],
+)
+def test_an_encoded_weight_that_is_not_what_its_trace_says_is_refused(change):
+    x = torch.randn(1, 64)
+    loaded = kiln.load(saved(kiln.compile(nn.Linear(64, 64), precision="int8", example_inputs=(x,)), save_compact))
+    loaded(x)
+    arguments = {"bits": 8, "group": 64, "size": [64, 64], "column_dim": 0, "channels_last": False, "dtype": x.dtype}
+    assert torch.ops.kiln.decode_weight(loaded.weight, **arguments, rows=None).shape == (64, 64)
+    with pytest.raises(Exception, match="does not have the layout"):
+        torch.ops.kiln.decode_weight(loaded.weight, **arguments | change, rows=None)

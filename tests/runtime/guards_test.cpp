@@ -33,13 +33,14 @@ TEST_F(Guards, EachSizeRankDtypeAndLayoutGetsAPlanOfItsOwn) {
   EXPECT_EQ(explain(fast).traces, std::ssize(inputs));
 }
 
-TEST_F(Guards, TypesWithoutKernelsStillRunCompiled) {
+TEST_F(Guards, HalvesAndTypesWithoutKernelsRunCompiled) {
   const Unary model = [](const Tensor& x) { return (x * x + 1).sum(0); };
   Compiled fast = compile(model);
   for (const auto dtype : {torch::kHalf, torch::kBFloat16, torch::kComplexFloat}) {
     fast(torch::randn({3, 5}, dtype));
     const Tensor x = torch::randn({3, 5}, dtype);
-    EXPECT_TRUE(torch::equal(fast(x), model(x)));
+    // Halves are rounded once, at the end.
+    EXPECT_TRUE(torch::equal(fast(x), x.is_complex() ? model(x) : model(x.to(torch::kFloat)).to(dtype)));
   }
   EXPECT_TRUE(ran_compiled(fast, 6));
 }

@@ -171,6 +171,17 @@ def test_bench_reports_compiled_calls_and_their_steps(command):
     assert "float32[5, 3]" in command("bench", "scorer.pt", "--seconds", 0, "-i", "x.npy", "-i", "mask.npy")
 
 
+def test_bench_reports_what_a_precision_costs(command, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Linear(64, 16)).eval()
+    save_traced(model, tmp_path / "wide.pt", (torch.randn(4, 32),))
+    error = json.loads(command("bench", "wide.pt", "--seconds", 0, "--precision", "int8", "--json"))["precision_error"]
+    assert 1e-3 < error["relative"] < 2e-2
+    assert {layer["name"] for layer in error["layers"]} == {"0", "1"}
+    printed = command("bench", "wide.pt", "--seconds", 0, "--precision", "int4", "--full-precision", "0")
+    assert "  1: " in printed
+    assert "  0: " not in printed
+
+
 def test_a_file_with_ranges_is_shown_run_and_timed(command, tmp_path):
     model, rows = Scorer().eval(), {0: torch.export.Dim("rows", min=1, max=9)}
     example = (torch.randn(1, 3), torch.randn(1, 4))

@@ -189,6 +189,19 @@ def test_a_cut_or_flipped_file_with_methods_is_refused_or_gives_the_right_output
         REPLAYS[name](model)
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+@torch.no_grad()
+def test_a_kept_compact_file_decodes_to_the_same_weights(precision):
+    kept = np.load(FORMAT_2 / "compact.npz")
+    ids, expected = torch.from_numpy(kept["ids"]), torch.from_numpy(kept[precision])
+    path = FORMAT_2 / f"compact_{precision}_kiln_save.pt"
+    with pytest.warns(kiln.FallbackWarning):
+        torch.testing.assert_close(kiln.load(path, compile_on_call=False)(ids), expected)
+    model = kiln.load(path)
+    torch.testing.assert_close(model(ids), expected, atol=0.02, rtol=0)
+    assert (kiln.explain(model).compiled_calls, kiln.explain(model).aten_ops) == (1, {})
+
+
 def test_the_command_runs_a_kept_method(command, tmp_path):
     np.save(tmp_path / "state.npy", np.ones((1, 4), np.float32))
     command("run", FORMAT_2 / "stream_kiln_save.pt", "--input=code=state.npy", "--output=y=y.npy")

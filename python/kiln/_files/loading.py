@@ -47,10 +47,13 @@ def load(
     set_options(_C.Options(), options, "load")  # A wrong one fails before the file is read.
     source = path_or_file(file, "load", "read")
     state = _C.State.load(source, trusted=not weights_only, has_original=original is not None, mmap=mmap)
+    saved = (state.options.precision, state.options.full_precision)
     set_options(state.options, options, "load")
+    if (state.options.precision, state.options.full_precision) != saved:
+        state.refuse_if_compact("another precision")
     state.check_layer_names()
     if original is not None:
-        state.refuse_if_compact()
+        state.refuse_if_compact("an original")
         return _load_into(original, state, trusted=not weights_only)
     return restore_bare(state) if weights_only else _restore(state)
 

@@ -8,7 +8,7 @@ from torch.export import Dim
 from .. import _C
 from .._errors import Error, NotTraceable
 from .._wrapper.host import Host
-from .retracing import Call, add_declaration, dims_of, in_modes, is_within_ranges, shapes_for
+from .retracing import Call, add_declaration, as_called, dims_of, is_within_ranges, shapes_for
 
 type Kind = list[_C.StoredTrace]
 
@@ -28,7 +28,7 @@ def open_varied_sizes(whole: Host, states: dict[Host, _C.State]) -> None:
         raise Error(_REFUSAL + _why_nothing_varied(whole, [kind for own in kinds.values() for kind in own]))
     for host, state in states.items():
         for kind in [kind for kind in varied[host] if not any(kind[0].modes[:1])] or varied[host]:
-            with in_modes(host, kind[0].modes), torch.inference_mode(False), torch.no_grad():
+            with as_called(host, kind[0]):
                 _open(host, state, kind)
             _drop_covered_traces(state, kind)
 
@@ -41,7 +41,7 @@ def extend_declared_ranges(host: Host, state: _C.State) -> list[str]:
         declared = next((trace for trace in proven if _takes_tensors_of(trace, kind)), None)
         if declared is None or any(map(kind[0].is_same_kind, proven)):
             continue
-        with in_modes(host, declared.modes), torch.inference_mode(False), torch.no_grad():
+        with as_called(host, kind[0]):
             if cause := _extend(host, state, declared, kind[0]):
                 warnings.append(f"kiln: the declared ranges are not saved for the call {kind[0]}. {cause}")
         _drop_covered_traces(state, kind)
@@ -148,7 +148,7 @@ def _drop_covered_traces(state: _C.State, kind: Kind) -> None:
 
 def _takes_tensors_of(declared: _C.StoredTrace, kind: Kind) -> bool:
     return (
-        declared.modes == kind[0].modes
+        (declared.modes, declared.autocast) == (kind[0].modes, kind[0].autocast)
         and declared.input_names == kind[0].input_names
         and any(declared.takes_shapes(shapes) for trace in kind for shapes in trace.seen_shapes())
     )

@@ -85,7 +85,7 @@ def add_stale_traces(host: Host, state: _C.State) -> list[str]:
         # A trace of a training step is not worth changing the modes of a model for.
         if len(trace.modes) != len(host.modules()) or (trace.modes != host.modes() and trace.modes[0]):
             continue
-        with in_modes(host, trace.modes), torch.inference_mode(False), torch.no_grad():
+        with as_called(host, trace):
             if cause := (_add_ranges if trace.symbols else _add_trace)(host, state, trace):
                 lost.append(f"\n  {trace}: {cause}")
     if not lost:
@@ -200,6 +200,15 @@ def dims_of(trace: _C.StoredTrace, is_named: bool) -> list[dict[int, Any]]:
                 else:
                     own[dim] = torch.export.Dim.AUTO
     return dims
+
+
+@contextlib.contextmanager
+def as_called(host: Host, trace: _C.StoredTrace) -> Iterator[None]:
+    """In the trace's modes and under its autocast, without gradients."""
+    dtype = None if trace.autocast is None else getattr(torch, trace.autocast)
+    autocast = torch.autocast("cpu", dtype, enabled=dtype is not None)
+    with in_modes(host, trace.modes), torch.inference_mode(False), torch.no_grad(), autocast:
+        yield
 
 
 @contextlib.contextmanager

@@ -31,6 +31,8 @@ class Declaration:
     def __call__(self) -> None:
         host = self._host
         try:
+            if torch.is_autocast_enabled("cpu"):
+                raise Unsupported("it is called under autocast. Convert the model with .to(), or give it a precision")
             self._pieces = self._pieces or self._prove()
             _add(host, self._pieces[0])
         except (Unsupported, FormatError) as reason:

@@ -45,6 +45,7 @@ MODELS = {
     "one_row": (lambda: nn.Sequential(nn.Linear(64, 200), nn.RMSNorm(200), nn.Linear(200, 300)), (1, 64)),
     "cnn": (cnn, (6, 3, 18, 18)),
     "attention": (Block, (2, 70, 48)),
+    "encoder": (lambda: nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), (3, 20, 32)),
     "recurrent": (Recurrent, (5, 7, 24)),
 }
 
@@ -78,7 +79,7 @@ def test_a_model_of_halves_is_as_close_to_float64_as_eager(name, dtype, instruct
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", ["mlp", "cnn", "attention"])
+@pytest.mark.parametrize("name", ["mlp", "cnn", "attention", "encoder"])
 @torch.no_grad()
 def test_autocast_is_compiled_with_eagers_dtypes(name, dtype):
     build, shape = MODELS[name]
@@ -129,6 +130,16 @@ def test_a_file_without_a_trace_for_autocast_replays_under_it():
         assert_same(loaded(x), model(x))
 
 
+@torch.no_grad()
+def test_ranges_under_autocast_are_refused_with_the_cause():
+    fast = kiln.compile(nn.Linear(20, 20).eval())
+    with torch.autocast("cpu"):
+        for rows in (3, 5):
+            fast(torch.randn(rows, 20))
+    with pytest.raises(kiln.NotTraceable, match="under autocast"):
+        kiln.save(fast, io.BytesIO(), any_size=True)
+
+
 def test_gradients_under_autocast_are_eagers():
     model = nn.Sequential(nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 4))
     twin = copy.deepcopy(model)
@@ -163,6 +174,7 @@ EXACT = {
     "a_cache_written_in_place": lambda x, h: h.clone().index_copy_(0, torch.tensor([2, 0]), h[:2] * 3),
     "a_lookup": lambda x, h: F.embedding(x.abs().long(), h),
     "a_mix_of_halves": lambda x, h: h.bfloat16() * h.half(),
+    "a_number_that_decides": lambda x, h: (lambda y: (F.hardshrink(y, 0.1), y % 0.1))(torch.full_like(h, 0.1)),
     "constants": lambda x, h: (torch.zeros_like(h), torch.full_like(h, 0.1).float(), F.pad(h, (1, 2), value=0.3)),
 }
 
@@ -188,7 +200,7 @@ def test_a_product_that_the_model_asks_for_in_float32_rounds_nothing():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "value"), [(torch.bfloat16, 1000.001), (torch.float16, 1000.001), (torch.float16, 2.0**17)]
+    ("dtype", "value"), [(torch.bfloat16, 1000.2), (torch.float16, 1000.2), (torch.float16, 2.0**17)]
 )
 @torch.no_grad()
 def test_float32_weights_that_came_from_halves_may_later_take_any_values(dtype, value):
@@ -198,5 +210,5 @@ def test_float32_weights_that_came_from_halves_may_later_take_any_values(dtype, 
     assert_close(fast(x), model(x))
     model[8].weight[5, 7] = value
     for _ in range(2):
-        assert_close(fast(x), model(x))
+        assert error_of(fast(x), model(x)) < 1e-5
     assert_generated(fast, 4)

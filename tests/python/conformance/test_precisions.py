@@ -116,15 +116,19 @@ def test_any_size_of_input_keeps_its_digits(precision, scale):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("depth", [7, 32])
 def test_attention_keeps_bfloat16s_digits_at_any_length(depth, causal, cpu):
-    def attend(query, key, value):
+    # Attention takes the precision of its queries' layer, which here gives exact values.
+    weight = torch.randint(2, (16, max(depth, 8))) * 2.0 - 1
+
+    def attend(signs, key, value):
+        query = (signs.sign() @ weight)[..., :depth] / 4
         return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
 
     fast = kiln.compile(attend, precision="int8")
     lengths = (2, 3, 8, 33, 50, 197, 300, 9, 64)
     for length in lengths:
-        inputs = [torch.randn(2, 3, length, depth) for _ in range(3)]
+        inputs = [torch.randn(2, 3, length, width) for width in (16, depth, depth)]
         fast(*(torch.randn_like(one) for one in inputs))
-        assert error_of(fast(*inputs), attend(*inputs)) < 0.006
+        assert 1e-4 < error_of(fast(*inputs), attend(*inputs)) < 0.006
     report = kiln.explain(fast)
     assert (report.compiled_calls, report.fallback_calls, report.aten_ops) == (2 * len(lengths), 0, {}), report
 
