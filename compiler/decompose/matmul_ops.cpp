@@ -34,6 +34,11 @@ OpTable matmul_ops() {
          return unsqueeze(c.operand("self", c.result_dtype()), 1) * c.operand("vec2", c.result_dtype());
        }},
       {"addmm", add_product_of("mat1", "mat2")},
+      {"_addmm_activation",
+       [](OpCall& c) {
+         const Value x = add_product_of("mat1", "mat2")(c).values.front();
+         return c.flag("use_gelu") ? gelu(x) : relu(x);
+       }},
       {"addmv", add_product_of("mat", "vec")},
       {"baddbmm", add_product_of("batch1", "batch2")},
   };

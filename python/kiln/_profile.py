@@ -30,7 +30,9 @@ def precision_error(fast: Any, /, *args: Any, **kwargs: Any) -> _C.PrecisionErro
         own_args, own_kwargs = copy.deepcopy(tree_map_only(torch.Tensor, _without_history, (args, kwargs)))
         return [leaf for leaf in tree_leaves(fast(*own_args, **own_kwargs)) if isinstance(leaf, torch.Tensor)]
 
-    return _C.measure_precision(host_of(fast, "precision_error"), results)
+    host = host_of(fast, "precision_error")
+    host.snapshot()  # It tells the engine of the weights, which no call may have done yet.
+    return _C.measure_precision(host, results)
 
 
 def _without_history(tensor: torch.Tensor) -> torch.Tensor:

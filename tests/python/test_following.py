@@ -222,7 +222,7 @@ def test_a_grid_that_is_cached_by_size_is_saved_for_each_size():
             assert_close(bare(x), Gridded()(x))
 
 
-@pytest.mark.parametrize(("middle", "cause"), [(keeps_state, "it changes `state`"), (uses_numpy, "numpy()")])
+@pytest.mark.parametrize(("middle", "cause"), [(counts, "it changes `calls`"), (uses_numpy, "numpy()")])
 def test_the_save_warning_quotes_the_cause_and_the_line(middle, cause):
     fast = kiln.compile(Around(middle).eval())
     for _ in range(3):
@@ -313,8 +313,9 @@ def test_state_that_one_kind_of_call_leaves_for_another_is_not_lost_in_a_file(ke
         assert_close(fast(x, letter == "T"), twin(x, letter == "T"))
     with ignoring(kiln.SaveWarning):
         bare = kiln.load(saved(fast))
-    with pytest.raises(kiln.InputMismatch):
-        bare(x, True)
+    for letter in "FTFFTTF":
+        x = torch.randn(2)
+        assert_close(bare(x, letter == "T"), twin(x, letter == "T"))
 
 
 def test_a_library_that_looks_for_its_backend_on_first_use_is_compiled_and_saved():

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._guards.undo import undoing
 from .._wrapper.host import Host
 from .places import Place, form_of, holding, places_changed_by, values_of, with_own_memory
 from .retracing import Call, QuietHost
@@ -141,7 +142,12 @@ def _record_all(hosts: list[Host]) -> _Phases | None:
     places: dict[object, Place] = {}
     for host in hosts:
         for call in _noted_calls(host):
-            places |= _Recorder(host).record(call)[1] or {}
+            # A dry run leaves a cache as it rebuilt it, which here would be from made-up values.
+            with undoing(hosts[0].original, hosts[0].modules()):
+                places |= _Recorder(host).record(call)[1] or {}
+    variables = {place.variable for place in places.values()}
+    if not any(host.last_run.reads_its_state or not variables.isdisjoint(host.last_run.only_read) for host in hosts):
+        return None
     for _ in range(_MOST_SEARCHES if places else 0):
         phases = _Phases(list(places.values()))
         variables = {place.variable for place in places.values()}

@@ -92,6 +92,8 @@ class LastRun:
     calls_that_rebuilt: dict[str, Any] = field(default_factory=dict)
     # Likewise, those in which it gave a variable another tensor, or took one away.
     calls_with_state: dict[str, Any] = field(default_factory=dict)
+    # Some such call may have depended on what the variable held before.
+    reads_its_state: bool = False
     # Where this is a list, each run adds a list of what it changed.
     changes: list[list[Change]] | None = None
 
@@ -191,6 +193,7 @@ class Watch:
                 _note_call(self._last.calls_that_rebuilt, self._call)
             if rewrites.involve_tensors() and not self._undo:
                 _note_call(self._last.calls_with_state, self._call)
+                self._last.reads_its_state |= bool(refusal)
         if self._last.changes is not None:
             self._last.changes.append(changes)
         if not refusal and not effect:  # A training step would outdate its own refusal with each new gradient.
