@@ -47,8 +47,8 @@ template <std::uint32_t (*lost)(float)>
 bool loses_nothing(std::span<const float> values) {
   std::uint32_t seen = 0;
 #pragma omp simd reduction(| : seen)
-  for (std::size_t i = 0; i < values.size(); ++i)
-    seen |= lost(values[i]);  // NOLINT(modernize-loop-convert): for OpenMP
+  // NOLINTNEXTLINE(modernize-loop-convert): OpenMP takes no other form.
+  for (std::size_t i = 0; i < values.size(); ++i) seen |= lost(values[i]);
   return seen == 0;
 }
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <algorithm>
-
 #include "runtime/support/memory.h"
 
 namespace kiln::record {

@@ -69,9 +69,11 @@ TEST_F(SavedMethods, SessionsInThreadsShareWeightsAndPlansButNotState) {
   const Tensor xs = torch::randn({4, 50, 1, 3});
   Tensors results(4);
   std::vector<Compiled> sessions;
+  sessions.reserve(4);
   for (int i = 0; i < 4; ++i) sessions.push_back(model->session());
   {
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (int i = 0; i < 4; ++i) {
       threads.emplace_back([&, i] {
         const torch::NoGradGuard no_grad;
@@ -177,6 +179,7 @@ TEST_F(Generation, FourThreadsGiveWhatTheyGiveAlone) {
   std::vector<Ids> replies(4);
   {
     std::vector<std::jthread> threads;
+    threads.reserve(replies.size());
     for (std::size_t i = 0; i < replies.size(); ++i) threads.emplace_back([&, i] { replies[i] = reply(shared, i); });
   }
   for (std::size_t i = 0; i < replies.size(); ++i) EXPECT_EQ(replies[i], reply(kept_model("decoder"), i));

@@ -7,7 +7,7 @@ its own tensors and traces, and a value guard on the number of the present phase
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -145,8 +145,7 @@ def _record_all(hosts: list[Host]) -> _Phases | None:
             # A dry run leaves a cache as it rebuilt it, which here would be from made-up values.
             with undoing(hosts[0].original, hosts[0].modules()):
                 places |= _Recorder(host).record(call)[1] or {}
-    variables = {place.variable for place in places.values()}
-    if not any(host.last_run.reads_its_state or not variables.isdisjoint(host.last_run.only_read) for host in hosts):
+    if not any(_may_read(host, places.values()) for host in hosts):
         return None
     for _ in range(_MOST_SEARCHES if places else 0):
         phases = _Phases(list(places.values()))
@@ -158,6 +157,13 @@ def _record_all(hosts: list[Host]) -> _Phases | None:
             return phases
         places |= further
     return None
+
+
+def _may_read(host: Host, places: Iterable[Place]) -> bool:
+    """What every call overwrites and none reads, such as a weight that a hook rebuilds, is no state."""
+    buffers = {name for module in host.modules() for name in module._buffers}
+    known = host.last_run.only_read.keys() | buffers | {"_buffers"}
+    return host.last_run.reads_its_state or any(place.variable in known for place in places)
 
 
 def _noted_calls(host: Host) -> list[Call]:
