@@ -15,7 +15,9 @@ using ir::Argument;
 using ir::ValueRef;
 using Expressions = std::vector<ir::Expression>;
 
+/// A product in pieces cannot take its epilogue, so only a very large matrix is cut.
 constexpr std::int64_t kMostDecodedElements = 4 << 20;
+constexpr std::int64_t kElementsInAPiece = 1 << 20;
 
 ir::Expression fixed(std::int64_t size) { return {.kind = ir::Expression::Kind::Constant, .value = size}; }
 
@@ -86,7 +88,7 @@ class DecodingWriter {
 
   void add_in_pieces(const ir::TraceNode& linear, const EncodedWeight& whole) {
     const std::int64_t width = whole.panels.size(2);
-    const std::int64_t step = std::max<std::int64_t>(kMostDecodedElements / whole.size[1] / width, 1) * width;
+    const std::int64_t step = std::max<std::int64_t>(kElementsInAPiece / whole.size[1] / width, 1) * width;
     Argument::List pieces;
     for (std::int64_t first = 0; first < whole.size[0]; first += step) {
       EncodedWeight weight = whole;
