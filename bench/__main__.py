@@ -14,6 +14,7 @@ BENCHMARKS = {
     "following": "speed.following",
     "call_overhead": "speed.call_overhead",
     "generate": "generation.main",
+    "train": "training.main",
     "jobs": "sizes.jobs",
     "many_sizes": "sizes.many_sizes",
     "dynamic_plans": "sizes.dynamic_plans",

@@ -43,14 +43,67 @@ Value share_heads(Value x, Size heads) {
   return reshape(broadcast_to(unsqueeze(x, -3), repeated), shape);
 }
 
-Results scaled_dot_product_attention(OpCall& call) {
-  support_only(call.real("dropout_p") == 0);
-  const Value query = call.tensor("query");
-  const auto for_each_head = [&](Value x) { return call.flag("enable_gqa") ? share_heads(x, query.size(-3)) : x; };
-  const Value key = for_each_head(call.tensor("key"));
-  const Value value = for_each_head(call.tensor("value"));
-  const double scale = call.has("scale") ? call.real("scale") : 1 / std::sqrt(query.size(-1).fixed());
-  return attend(query, key, value, {scale, call.flag("is_causal")}, call.optional_tensor("attn_mask"));
+/// A call of `scaled_dot_product_attention`, or of the kernels that it calls when it trains.
+struct AttentionCall {
+  explicit AttentionCall(const OpCall& call)
+      : query(call.tensor("query")),
+        key(call.tensor("key")),
+        value(call.tensor("value")),
+        mask(call.optional_tensor("attn_mask")),
+        op{call.has("scale") ? call.real("scale") : 1 / std::sqrt(query.size(-1).fixed()), call.flag("is_causal")} {
+    support_only(call.real("dropout_p") == 0);
+    if (call.has("enable_gqa") && !call.flag("enable_gqa")) return;
+    key = share_heads(key, query.size(-3));
+    value = share_heads(value, query.size(-3));
+  }
+
+  [[nodiscard]] Value output() const { return attend(query, key, value, op, mask); }
+
+  [[nodiscard]] Value scores() const {
+    support_only(!mask || mask->dtype() == query.dtype());
+    const Value all = scale_and_shift(matrix_product(query, transpose(key, -1, -2)) * op.scale, std::nullopt, mask);
+    const auto position = [&](std::int64_t dim) {
+      return cast(index_along(all.graph(), all.shape(), all.dim(dim)), DType::Int32);
+    };
+    return op.causal ? where(less(position(-2), position(-1)), -kInfinity, all) : all;
+  }
+
+  Value query;
+  Value key;
+  Value value;
+  std::optional<Value> mask;
+  ir::Attention op;
+};
+
+/// Only an ATen step would read the second result, since `attention_gradients` works it out again.
+Results with_log_sum_exp(OpCall& call) {
+  const AttentionCall attention(call);
+  const Value output = attention.output();
+  const Value scores = attention.scores();
+  const Value peak = finite_peak(scores, {-1});
+  const Value total = sum(exp(scores - peak), {-1});
+  return {output, where(equal(total, 0), 0, log(total) + peak)};
+}
+
+/// A thread takes one head from its scores to its three gradients, so the scores of all heads never exist at once.
+Results attention_gradients(OpCall& call) {
+  const AttentionCall in(call);
+  const Value gradient = call.operand("grad_out", floating(in.query).dtype());
+  const auto by_heads = [&] {
+    const ir::StripScope strip(call.graph(), in.query.size(0) * in.query.size(1));
+    const Value scores = in.scores();
+    const Value raised = apply(ScalarOp::Decay, scores - finite_peak(scores, {-1}));
+    const Value total = reduce(ScalarOp::Add, raised, {-1});
+    const Value weights = stored(raised * where(equal(total, 0), 0, 1 / total));
+    const Value of_weights = matrix_product(gradient, transpose(in.value, -1, -2));
+    const Value of_scores = weights * (of_weights - reduce(ScalarOp::Add, weights * of_weights, {-1})) * in.op.scale;
+    return std::vector{matrix_product(of_scores, in.key), matrix_product(transpose(of_scores, -1, -2), in.query),
+                       matrix_product(transpose(weights, -1, -2), gradient)};
+  }();
+  const auto over_group = [&](Value x, std::string_view name) {
+    return sum(split_dim(x, 1, call.shape_of(name)[1]), {2});
+  };
+  return {by_heads[0], over_group(by_heads[1], "key"), over_group(by_heads[2], "value")};
 }
 
 /// True where the fast paths hide a key, to broadcast against [batch, heads, queries, keys].
@@ -114,7 +167,9 @@ Results encoder_layer(OpCall& call) {
 
 OpTable attention_ops() {
   return {
-      {"scaled_dot_product_attention", scaled_dot_product_attention},
+      {"scaled_dot_product_attention", [](OpCall& c) { return AttentionCall(c).output(); }},
+      {"_scaled_dot_product_flash_attention_for_cpu", with_log_sum_exp},
+      {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_gradients},
       {"_native_multi_head_attention", multi_head_attention},
       {"_transformer_encoder_layer_fwd", encoder_layer},
   };

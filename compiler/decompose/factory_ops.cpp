@@ -40,8 +40,8 @@ OpTable factory_ops() {
       {"eye", identity_matrix},
   };
   // What `empty` holds is never read, so zeros serve.
-  for (const std::string_view name :
-       {"zero", "zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty", "empty_strided"}) {
+  for (const std::string_view name : {"zero", "zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty",
+                                      "empty_strided", "new_empty_strided"}) {
     table.emplace(name, filled_with(0));
   }
   for (const std::string_view name : {"ones", "ones_like", "new_ones"}) table.emplace(name, filled_with(1));

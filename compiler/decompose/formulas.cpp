@@ -63,11 +63,17 @@ Value softmax(Value x, const Dims& dims) {
   return weights * (1 / sum(weights, dims));
 }
 
+Value log_softmax(Value x, const Dims& dims) {
+  const Value shifted = floating(x) - reduce(ScalarOp::Larger, x, dims);
+  return shifted - log(sum(exp(shifted), dims));
+}
+
 Normalized normalize(Value x, const Dims& dims, double epsilon) {
   const Value centre = centre_of(x, dims);
   const Value centred = x - centre;
-  const Value inverse_deviation = 1 / sqrt(mean(centred * centred, dims) + epsilon);
-  return {centred * inverse_deviation, centre, inverse_deviation};
+  const Value variance = mean(centred * centred, dims);
+  const Value inverse_deviation = 1 / sqrt(variance + epsilon);
+  return {centred * inverse_deviation, centre, inverse_deviation, variance};
 }
 
 Value scale_and_shift(Value x, std::optional<Value> weight, std::optional<Value> bias) {

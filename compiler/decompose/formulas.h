@@ -41,11 +41,13 @@ Value mean(Value x, const Dims& dims);
 Value centre_of(Value x, const Dims& dims);
 Value vector_norm(Value x, const Dims& dims, double order);
 Value softmax(Value x, const Dims& dims);
+Value log_softmax(Value x, const Dims& dims);
 
 struct Normalized {
   Value output;
   Value mean;
   Value inverse_deviation;
+  Value variance;
 };
 Normalized normalize(Value x, const Dims& dims, double epsilon);
 Value scale_and_shift(Value x, std::optional<Value> weight, std::optional<Value> bias);

@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "compiler/decompose/op_table.h"
 
@@ -36,6 +37,7 @@ class Functionalizer {
 
   Functional run() {
     for (index_ = 0; index_ < std::ssize(recording_.nodes); ++index_) {
+      if (is_at_backward_start()) hand_over();
       result_.graph.origin = index_;
       arguments_.clear();
       results_.clear();
@@ -46,19 +48,39 @@ class Functionalizer {
       if (!result_.generated.back()) add_aten_node();
     }
 
-    std::set<ir::StorageId> outputs;
-    for (const ValueId output : recording_.trace.outputs) {
-      if (!is_callers(storage_of(output))) outputs.insert(storage_of(output));
-    }
-    for (const ir::StorageId storage : written_) {
-      if (is_callers(storage)) outputs.insert(storage);
-    }
-    result_.output_storages.assign(outputs.begin(), outputs.end());
-    for (const ir::StorageId storage : outputs) result_.graph.outputs.push_back(in_memory(storage).id());
+    const std::span<const ValueId> outputs = recording_.trace.outputs;
+    result_.graph.outputs = recording_.backward ? add_outputs(outputs.subspan(recording_.backward->output), {})
+                                                : add_outputs(outputs, written_);
     return std::move(result_);
   }
 
  private:
+  std::vector<ir::NodeId> add_outputs(std::span<const ValueId> values, const std::set<ir::StorageId>& written) {
+    std::set<ir::StorageId> outputs;
+    for (const ValueId output : values) {
+      if (!is_callers(storage_of(output))) outputs.insert(storage_of(output));
+    }
+    for (const ir::StorageId storage : written) {
+      if (is_callers(storage)) outputs.insert(storage);
+    }
+    std::vector<ir::NodeId> contents;
+    for (const ir::StorageId storage : outputs) {
+      result_.output_storages.push_back(storage);
+      contents.push_back(in_memory(storage).id());
+    }
+    return contents;
+  }
+
+  [[nodiscard]] bool is_at_backward_start() const {
+    return recording_.backward && std::cmp_equal(recording_.backward->node, index_);
+  }
+
+  void hand_over() {
+    const std::set<ir::StorageId> held = held_storages(recording_);
+    const auto outputs = std::span(recording_.trace.outputs).first(recording_.backward->output);
+    result_.graph.add({ir::Handover{{held.begin(), held.end()}}, ir::DType::Bool, {}, add_outputs(outputs, written_)});
+  }
+
   [[nodiscard]] const ir::TraceNode& node() const { return recording_.trace.nodes[index_]; }
   [[nodiscard]] const ir::ObservedNode& observed() const { return recording_.nodes[index_]; }
   [[nodiscard]] ir::StorageId storage_of(ValueId id) const { return recording_.values[id].storage; }
@@ -67,7 +89,8 @@ class Functionalizer {
   /// By storage: whether it holds a capture that is no input and that the trace only reads.
   [[nodiscard]] std::vector<bool> unwritten_weights() const {
     std::vector<bool> foldable(recording_.storages.size());
-    for (const ir::Capture& capture : recording_.trace.captures) foldable[storage_of(capture.value)] = true;
+    for (const ir::Capture& capture : recording_.trace.captures)
+      foldable[storage_of(capture.value)] = !recording_.trains;
     for (const ValueId input : recording_.trace.inputs) foldable[storage_of(input)] = false;
     for (const ir::StorageId id : written_) foldable[id] = false;
     return foldable;
@@ -98,11 +121,33 @@ class Functionalizer {
            std::ranges::all_of(results_, [&](ValueId id) { return storages_.exists(storage_of(id)); });
   }
 
-  /// The op's results, less any further ones at their end that nothing sees.
+  [[nodiscard]] bool is_empty(ValueId id) const { return count_of(geometry_.values[id].sizes) == 0; }
+
+  void define_empty_results() {
+    for (const ValueId id : results_) {
+      if (!is_empty(id) || storages_.exists(storage_of(id))) continue;
+      const ir::Sizes bytes = storages_.flat_shape(storage_of(id), ir::DType::UInt8);
+      storages_.set_contents(storage_of(id), constant(result_.graph, 0.0, ir::DType::UInt8, bytes));
+    }
+  }
+
+  /// Whether all that the op writes are running statistics, each in memory of its own.
+  [[nodiscard]] bool writes_only_statistics() const {
+    const auto is_statistic = [&](const ir::NamedArgument& argument) {
+      const auto* ref = std::get_if<ir::ValueRef>(&argument.value.value);
+      const auto shares_it = [&](ValueId id) { return storage_of(id) == storage_of(ref->id); };
+      return ref != nullptr && argument.name.starts_with("running_") &&
+             std::ranges::count(observed().writes, ref->id) && std::ranges::count_if(arguments_, shares_it) == 1;
+    };
+    return std::ranges::count_if(node().arguments, is_statistic) == std::ssize(observed().writes);
+  }
+
+  /// The op's results, less any further ones at their end that are empty or that nothing sees.
   [[nodiscard]] std::span<const ValueId> needed_results() const {
     std::span<const ValueId> needed = results_;
     const auto is_unseen = [&](ir::StorageId id) { return storages_.mentions(id) == 0 && !storages_.exists(id); };
-    while (needed.size() > 1 && is_unseen(storage_of(needed.back()))) needed = needed.first(needed.size() - 1);
+    while (needed.size() > 1 && (is_unseen(storage_of(needed.back())) || is_empty(needed.back())))
+      needed = needed.first(needed.size() - 1);
     return needed;
   }
 
@@ -112,7 +157,7 @@ class Functionalizer {
       return false;
     if (std::ranges::any_of(results_, [&](ValueId id) { return geometry_.values[id].may_overlap_itself(); }))
       return false;
-    if (observed().writes.empty()) {
+    if (writes_only_statistics()) {
       return std::ranges::none_of(results_, [&](ValueId id) { return storages_.exists(storage_of(id)); });
     }
     if (observed().writes.size() != 1 || results_.size() != 1 ||
@@ -140,10 +185,10 @@ class Functionalizer {
 
   /// Whether the op gives no elements, whatever values it is given. An index or a mask could change that, or be wrong.
   [[nodiscard]] bool gives_nothing() const {
-    const auto is_empty = [&](ValueId id) { return count_of(geometry_.values[id].sizes) == 0; };
     const auto is_inert = [&](ValueId id) { return is_empty(id) || is_float(widened(recording_.values[id].dtype)); };
     return !results_.empty() && !observed().random && observed().writes.empty() &&
-           std::ranges::all_of(results_, is_empty) && std::ranges::all_of(arguments_, is_inert);
+           std::ranges::all_of(results_, [&](ValueId id) { return is_empty(id); }) &&
+           std::ranges::all_of(arguments_, is_inert);
   }
 
   bool decompose() {
@@ -153,11 +198,7 @@ class Functionalizer {
     }
     const Decomposition* decomposition = sizes_depend_on_values() ? nullptr : find_decomposition(node().op);
     if (decomposition != nullptr && gives_nothing()) {
-      for (const ValueId id : results_) {
-        if (storages_.exists(storage_of(id))) continue;
-        const ir::Sizes bytes = storages_.flat_shape(storage_of(id), ir::DType::UInt8);
-        storages_.set_contents(storage_of(id), constant(result_.graph, 0.0, ir::DType::UInt8, bytes));
-      }
+      define_empty_results();
       return true;
     }
     if (decomposition == nullptr || !has_plain_effects()) return false;
@@ -170,6 +211,7 @@ class Functionalizer {
       values = (*decomposition)(call).values;
       const std::size_t needed = needed_results().size();
       support_only(needed <= values.size() && values.size() <= results_.size());
+      support_only(!writes_only_statistics() || call.statistics().size() == observed().writes.size());
       values.erase(values.begin() + static_cast<std::ptrdiff_t>(needed), values.end());
       for (std::size_t i = 0; i < values.size(); ++i) {
         const ir::Sizes& expected = geometry_.values[results_[i]].sizes;
@@ -186,6 +228,8 @@ class Functionalizer {
       return true;
     }
     for (std::size_t i = 0; i < values.size(); ++i) storages_.write(results_[i], values[i]);
+    for (const auto& [id, value] : call.statistics()) storages_.write(id, value);
+    define_empty_results();
     return true;
   }
 

@@ -11,7 +11,8 @@ namespace kiln::decompose {
 struct Functional {
   ir::Graph graph;
   /// Beside the graph's outputs, which are their last contents: the storages that the trace made and returns views of,
-  /// and the caller's storages that it wrote.
+  /// and the caller's storages that it wrote. Those of a forward pass come first, beside the operands of the
+  /// `Handover`.
   std::vector<ir::StorageId> output_storages;
   /// By node of the trace: whether it became primitives, rather than an `Aten` node.
   std::vector<bool> generated;

@@ -291,6 +291,19 @@ std::set<ir::StorageId> written_storages(const ir::Recording& recording) {
   return written;
 }
 
+std::set<ir::StorageId> held_storages(const ir::Recording& recording) {
+  const std::set<ir::StorageId> written = written_storages(recording);
+  std::set<ir::StorageId> held;
+  const auto hold = [&](ValueId id) {
+    const ir::StorageId storage = recording.values[id].storage;
+    if (recording.storages[storage].anchor >= 0 && !written.contains(storage)) held.insert(storage);
+  };
+  for (const ir::TraceNode& node : std::span(recording.trace.nodes).subspan(recording.backward.value().node)) {
+    for (const ir::NamedArgument& argument : node.arguments) for_each_value(argument.value, hold);
+  }
+  return held;
+}
+
 std::vector<int> count_mentions(const ir::Recording& recording) {
   std::vector<int> mentions(recording.storages.size());
   const auto mention = [&](ValueId id) { ++mentions[recording.values[id].storage]; };

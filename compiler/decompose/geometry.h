@@ -25,6 +25,9 @@ std::optional<ir::Sizes> sizes_in(const ir::Argument& argument, const ir::Symbol
 
 std::set<ir::StorageId> written_storages(const ir::Recording& recording);
 
+/// The caller's storages that a backward pass reads, and that its forward pass did not write.
+std::set<ir::StorageId> held_storages(const ir::Recording& recording);
+
 /// By storage: how many arguments and outputs of the trace lie in it.
 std::vector<int> count_mentions(const ir::Recording& recording);
 

@@ -112,6 +112,26 @@ Results pad_edges(OpCall& call) {
   return pad(x, before, after, fill->value);
 }
 
+/// The gradient of a slice from `start`, or of one index: zeros, but for that part.
+Value among_zeros(const OpCall& call, Value part, Size start) {
+  const std::int64_t dim = part.dim(call.integer("dim"));
+  const Size size = call.result_shape().at(dim);
+  Sizes before(part.shape().size(), 0);
+  Sizes after = before;
+  before[dim] = start < 0 ? max(start + size, 0) : start;
+  after[dim] = size - before[dim] - part.size(dim);
+  return pad(part, before, after, 0.0);
+}
+
+Results slice_gradient(OpCall& call) {
+  support_only(call.size("step") == 1);
+  return among_zeros(call, call.tensor("grad_output"), call.size("start"));
+}
+
+Results select_gradient(OpCall& call) {
+  return among_zeros(call, unsqueeze(call.tensor("grad_output"), call.integer("dim")), call.size("index"));
+}
+
 /// Views `x` as `split`, permutes that, and gives it the result's shape.
 Value rearranged(const OpCall& call, const Sizes& split, const Dims& order) {
   return reshape(permute(reshape(call.self(), split), order), call.result_shape());
@@ -173,6 +193,8 @@ OpTable movement_ops() {
       {"pixel_shuffle", shuffle_pixels},
       {"pixel_unshuffle", unshuffle_pixels},
       {"diff", differences},
+      {"slice_backward", slice_gradient},
+      {"select_backward", select_gradient},
   };
   // The in-place forms count as writes even where they drop nothing. One that draws never gets here.
   for (const std::string_view name : {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}) {

@@ -194,7 +194,31 @@ std::vector<double> OpCall::reals(std::string_view name) const {
   return values;
 }
 
-ir::ValueId OpCall::result() const { return held<ir::ValueRef>(recording_.trace.nodes[node_].results.at(0).value).id; }
+/// A backward op may leave out its first results.
+ir::ValueId OpCall::result() const {
+  for (const Argument& one : recording_.trace.nodes[node_].results) {
+    if (!std::holds_alternative<std::monostate>(one.value)) return held<ir::ValueRef>(one.value).id;
+  }
+  throw Unsupported();
+}
+
+std::vector<Value> OpCall::as_given(std::initializer_list<std::function<Value()>> results) const {
+  std::vector<Value> values;
+  auto given = recording_.trace.nodes[node_].results.begin();
+  for (const auto& make_result : results) {
+    if (std::holds_alternative<ir::ValueRef>((given++)->value)) values.push_back(make_result());
+  }
+  return values;
+}
+
+const ir::Sizes& OpCall::shape_of(std::string_view name) const {
+  return storages_.geometry().values[held<ir::ValueRef>(argument(name).value).id].sizes;
+}
+
+void OpCall::update_statistic(std::string_view name, Value value) {
+  const ir::ValueId id = held<ir::ValueRef>(argument(name).value).id;
+  statistics_.emplace_back(id, cast(reshape(value, shape_of(name)), recording_.values[id].dtype));
+}
 
 std::int64_t OpCall::recorded_integer() const {
   return held<std::int64_t>(number_in(recording_.trace.nodes[node_].results.at(0)));

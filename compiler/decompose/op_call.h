@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <initializer_list>
 #include <optional>
 #include <string_view>
@@ -38,6 +39,8 @@ class OpCall {
   [[nodiscard]] bool is_text(std::string_view name) const;
 
   [[nodiscard]] ir::Value tensor(std::string_view name) const;
+  /// Of a tensor whose elements the op does not need.
+  [[nodiscard]] const ir::Sizes& shape_of(std::string_view name) const;
   [[nodiscard]] ir::Value self() const { return tensor("self"); }
   [[nodiscard]] std::optional<ir::Value> optional_tensor(std::string_view name) const;
   /// Leaves out tensors that have no elements.
@@ -72,6 +75,8 @@ class OpCall {
   /// The same, where that may be a half.
   [[nodiscard]] ir::DType stored_dtype() const { return recording_.values[result()].dtype; }
   [[nodiscard]] const ir::Sizes& result_shape() const { return storages_.geometry().values[result()].sizes; }
+  /// Of those for each of the schema's results, the values for the results that the call gave. Each is made on demand.
+  [[nodiscard]] std::vector<ir::Value> as_given(std::initializer_list<std::function<ir::Value()>> results) const;
   /// What an op that returns an integer or a bool gave when it was recorded.
   [[nodiscard]] std::int64_t recorded_integer() const;
 
@@ -88,6 +93,10 @@ class OpCall {
   /// That storage is to hold `contents`, of which the result is a view.
   void replace_storage(ir::Value contents) { replaced_storage_ = contents; }
   [[nodiscard]] std::optional<ir::Value> replaced_storage() const { return replaced_storage_; }
+
+  /// The argument, which is a running statistic, is to hold `value` after the call.
+  void update_statistic(std::string_view name, ir::Value value);
+  [[nodiscard]] const std::vector<std::pair<ir::ValueId, ir::Value>>& statistics() const { return statistics_; }
 
   /// Eager raises an error unless `condition` holds in every element.
   void require(ir::Value condition) { add_guard(condition, true); }
@@ -111,6 +120,7 @@ class OpCall {
   std::int32_t node_;
   ir::DType default_dtype_;
   std::vector<ir::Node> guards_;
+  std::vector<std::pair<ir::ValueId, ir::Value>> statistics_;
   std::optional<std::int32_t> absorbed_;
   std::optional<ir::Value> replaced_storage_;
 };

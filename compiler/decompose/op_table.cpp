@@ -15,9 +15,9 @@ std::string_view table_name(std::string_view op) {
 const Decomposition* find_decomposition(std::string_view op) {
   static const OpTable table = [] {
     OpTable all;
-    for (const auto part : {pointwise_ops, activation_ops, reduction_ops, loss_ops, normalization_ops, matmul_ops,
-                            einsum_ops, convolution_ops, pooling_ops, attention_ops, recurrent_ops, indexing_ops,
-                            scatter_ops, movement_ops, resampling_ops, factory_ops}) {
+    for (const auto part : {pointwise_ops, activation_ops, activation_gradients, reduction_ops, loss_ops,
+                            normalization_ops, matmul_ops, einsum_ops, convolution_ops, pooling_ops, attention_ops,
+                            recurrent_ops, indexing_ops, scatter_ops, movement_ops, resampling_ops, factory_ops}) {
       OpTable rows = part();
       all.merge(rows);
       ir::check(rows.empty(), "an op has two decompositions");

@@ -33,6 +33,7 @@ inline void add_aliases(OpTable& table, std::initializer_list<std::pair<std::str
 
 OpTable pointwise_ops();
 OpTable activation_ops();
+OpTable activation_gradients();
 OpTable reduction_ops();
 OpTable loss_ops();
 OpTable normalization_ops();

@@ -3,13 +3,14 @@
 
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
+#include "compiler/decompose/unpooling.h"
 
 namespace kiln::decompose {
 namespace {
 
 using ir::Windows;
 
-constexpr std::int64_t kNoPlace = std::numeric_limits<std::int64_t>::max();
+constexpr std::int64_t kNoPlace = std::numeric_limits<std::int32_t>::max();
 
 Sizes pooled_sizes(const OpCall& call, std::int64_t rank) {
   return {call.result_shape().end() - rank, call.result_shape().end()};
@@ -17,9 +18,12 @@ Sizes pooled_sizes(const OpCall& call, std::int64_t rank) {
 
 /// The recorded size of the result stands in for `ceil_mode`.
 Windows pooling_windows(const OpCall& call, std::int64_t rank) {
+  const Sizes& pooled = call.has("grad_output") ? call.shape_of("grad_output") : call.result_shape();
   const Sizes kernel = call.sizes("kernel_size", rank);
-  return {kernel, call.sizes("stride").empty() ? kernel : call.sizes("stride", rank),
-          call.has("dilation") ? call.sizes("dilation", rank) : Sizes(rank, 1), pooled_sizes(call, rank)};
+  return {kernel,
+          call.sizes("stride").empty() ? kernel : call.sizes("stride", rank),
+          call.has("dilation") ? call.sizes("dilation", rank) : Sizes(rank, 1),
+          {pooled.end() - rank, pooled.end()}};
 }
 
 /// The windows over `x`'s last dimensions, with `fill` wherever they reach past it.
@@ -35,7 +39,11 @@ Value padded_windows(Value x, const Windows& windows, const Sizes& padding, ir::
 }
 
 /// Each element's place among `x`'s last `rank` dimensions.
-Value places_in_plane(Value x, std::int64_t rank) { return iota(x.graph(), {x.shape().end() - rank, x.shape().end()}); }
+Value places_in_plane(Value x, std::int64_t rank) {
+  const Sizes plane(x.shape().end() - rank, x.shape().end());
+  support_only(count_of(plane) < kNoPlace);
+  return cast(iota(x.graph(), plane), DType::Int32);
+}
 
 /// The largest of each window and its place: the first of equals, but the last of several NaNs, as in eager.
 Results largest_with_place(Value windows, Value places, std::int64_t rank) {
@@ -59,7 +67,8 @@ Decomposition max_pool(std::int64_t rank, bool with_indices = false) {
 }
 
 /// How many elements each window averages: those inside the image, or inside its padding too.
-Value window_sizes(const OpCall& call, Value x, const Windows& windows, const Sizes& padding) {
+Value divisor_of(const OpCall& call, Value x, const Windows& windows, const Sizes& padding) {
+  if (call.has("divisor_override")) return call.operand("divisor_override", x.dtype());
   Value count = constant(x.graph(), std::int64_t{1}, DType::Int64);
   for (std::int64_t d = 0; d < std::ssize(padding); ++d) {
     const Size margin = call.flag("count_include_pad") ? padding[d] : 0;
@@ -77,8 +86,7 @@ Decomposition average_pool(std::int64_t rank) {
     const Sizes padding = c.sizes("padding", rank);
     const Value total =
         reshape(sum(padded_windows(x, windows, padding, 0.0), dims_from(x.rank(), x.rank() + rank)), c.result_shape());
-    return total / (c.has("divisor_override") ? c.operand("divisor_override", x.dtype())
-                                              : window_sizes(c, x, windows, padding));
+    return total / divisor_of(c, x, windows, padding);
   };
 }
 
@@ -148,6 +156,38 @@ Decomposition adaptive_max_pool(std::int64_t rank) {
   };
 }
 
+Decomposition max_pool_gradient(std::int64_t rank) {
+  return [rank](OpCall& c) {
+    support_only(count_of(c.result_shape()) < kNoPlace);
+    const Unpooling back(c, pooling_windows(c, rank), c.sizes("padding", rank));
+    const Value chosen = back.by_input(c.operand("indices", DType::Int32), std::int64_t{-1});
+    return back.gathered(where(equal(chosen, back.places()), back.by_input(floating(c.tensor("grad_output")), 0.0), 0));
+  };
+}
+
+Decomposition average_pool_gradient(std::int64_t rank) {
+  return [rank](OpCall& c) {
+    const Value x = floating(c.self());
+    const Windows windows = pooling_windows(c, rank);
+    const Sizes padding = c.sizes("padding", rank);
+    const Value share = c.operand("grad_output", x.dtype()) / divisor_of(c, x, windows, padding);
+    const Unpooling back(c, windows, padding);
+    return back.gathered(where(back.is_covered(), back.by_input(share, 0.0), 0));
+  };
+}
+
+Decomposition adaptive_average_pool_gradient(std::int64_t rank) {
+  return [rank](OpCall& c) {
+    const Value gradient = floating(c.tensor("grad_output"));
+    Windows windows{{}, {}, Sizes(rank, 1), {gradient.shape().end() - rank, gradient.shape().end()}};
+    support_only(divides_evenly(c.self(), windows.positions));
+    for (std::int64_t d = 0; d < rank; ++d) windows.kernel.push_back(c.self().size(d - rank) / windows.positions[d]);
+    windows.stride = windows.kernel;
+    const Unpooling back(c, windows, Sizes(rank, 0));
+    return back.gathered(back.by_input(gradient / count_of(windows.kernel), 0.0));
+  };
+}
+
 /// `torch.nn.functional.unfold`.
 Results image_to_columns(OpCall& call) {
   const Value x = call.self().rank() == 3 ? unsqueeze(call.self(), 0) : call.self();
@@ -179,6 +219,14 @@ OpTable pooling_ops() {
       {"adaptive_max_pool1d", adaptive_max_pool(1)},
       {"adaptive_max_pool2d", adaptive_max_pool(2)},
       {"adaptive_max_pool3d", adaptive_max_pool(3)},
+      {"_adaptive_avg_pool2d", adaptive_average_pool(2)},
+      {"_adaptive_avg_pool3d", adaptive_average_pool(3)},
+      {"max_pool2d_with_indices_backward", max_pool_gradient(2)},
+      {"max_pool3d_with_indices_backward", max_pool_gradient(3)},
+      {"avg_pool2d_backward", average_pool_gradient(2)},
+      {"avg_pool3d_backward", average_pool_gradient(3)},
+      {"_adaptive_avg_pool2d_backward", adaptive_average_pool_gradient(2)},
+      {"_adaptive_avg_pool3d_backward", adaptive_average_pool_gradient(3)},
       {"im2col", image_to_columns},
   };
 }

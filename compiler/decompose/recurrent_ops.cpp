@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "compiler/decompose/formulas.h"
 #include "compiler/decompose/op_table.h"
 #include "compiler/decompose/packed_sequences.h"
+#include "compiler/ir/loops.h"
 
 namespace kiln::decompose {
 namespace {
@@ -129,11 +131,91 @@ Decomposition all_steps(Cell cell) {
   };
 }
 
+/// One layer of an LSTM in one direction, as it runs when it trains.
+Results lstm_layer(OpCall& call) {
+  std::vector<Value> weights{call.tensor("weight0"), call.tensor("weight1")};
+  if (call.flag("has_biases")) weights.insert(weights.end(), {call.tensor("weight2"), call.tensor("weight3")});
+  const Value initial = ir::concat({unsqueeze(call.tensor("hx_"), 0), unsqueeze(call.tensor("cx_"), 0)}, 0);
+  const auto [outputs, last] = sweep(lstm_cell, weights, call.tensor("input"), {}, initial, call.flag("reverse"));
+  return {stored(outputs), select(last, 0, 0), select(last, 0, 1)};
+}
+
+/// The gates of all steps follow from the saved outputs by one product. So only the cell states, which take no product,
+/// and the gradients go step by step.
+Results lstm_layer_gradients(OpCall& call) {
+  const Size steps = call.tensor("input").size(0);
+  const auto in_turn = [&](Value x) { return call.flag("reverse") ? slice(x, 0, steps - 1, steps, -1) : x; };
+  const Value inputs = in_turn(call.tensor("input"));
+  const Value first_hidden = call.tensor("hx_");
+  const Value of_inputs = call.tensor("weight1");
+  const Value of_hidden = call.tensor("weight2");
+  const Value hidden = slice(ir::concat({unsqueeze(first_hidden, 0), in_turn(call.tensor("output"))}, 0), 0, 0, steps);
+  const auto bias = [&](std::string_view name) {
+    return call.flag("has_biases") ? call.optional_tensor(name) : std::nullopt;
+  };
+  const Value gates =
+      in_turn(linear(call.tensor("input"), of_inputs, bias("weight3"))) + linear(hidden, of_hidden, bias("weight4"));
+  const CellState like_state{first_hidden};
+  const Value input_gate = stored(sigmoid(gate(gates, 0, like_state)));
+  const Value forget_gate = stored(sigmoid(gate(gates, 1, like_state)));
+  const Value candidate = stored(tanh(gate(gates, 2, like_state)));
+  const Value output_gate = stored(sigmoid(gate(gates, 3, like_state)));
+
+  const Value cell = carry(call.tensor("cx_tmp"), steps);
+  const Value cells =
+      scan(cell, mul_add(at_turn(cell, forget_gate), cell, at_turn(cell, input_gate) * at_turn(cell, candidate)));
+  const Value squashed = stored(tanh(slice(cells, 0, 1, steps)));
+  const Value cells_before = stored(slice(cells, 0, 0, steps));
+
+  const auto given = [&](std::string_view name, const Sizes& shape) {
+    return call.has(name) ? reshape(call.tensor(name), shape) : constant(call.graph(), 0.0, inputs.dtype(), shape);
+  };
+  const Value is_last = equal(index_along(call.graph(), squashed.shape(), 0), steps - 1);
+  const Value from_outputs =
+      in_turn(given("grad_output", squashed.shape())) + where(is_last, given("grad_hy", cell.shape()), 0);
+
+  // The state is [batch, 5, units]: the gradients of the four gates, and then that of the cell state before them.
+  const Size batch = cell.size(0);
+  const Size units = cell.size(1);
+  const Value state = carry(pad(unsqueeze(given("grad_cy", cell.shape()), 1), {0, 4, 0}, {0, 0, 0}, 0.0), steps);
+  const auto now = [&](Value rows) { return at_turn(state, rows, /*backwards=*/true); };
+  const auto to_hidden = [&](Value one) {
+    return matrix_product(reshape(slice(one, 1, 0, 4), {batch, 4 * units}), of_hidden);
+  };
+  const auto [i, f, g, o, t] =
+      std::array{now(input_gate), now(forget_gate), now(candidate), now(output_gate), now(squashed)};
+  const Value dh = now(from_outputs) + to_hidden(state);
+  const Value dc = mul_add(dh * o, 1 - t * t, select(state, 1, 4));
+  const Value next = ir::stack(
+      {dc * g * i * (1 - i), dc * now(cells_before) * f * (1 - f), dc * i * (1 - g * g), dh * t * o * (1 - o), dc * f});
+  const Value states = scan(state, stored(transpose(next, 0, 1)));
+
+  const Value of_gates =
+      stored(reshape(slice(slice(states, 0, steps, steps, -1), 2, 0, 4), {steps * batch, 4 * units}));
+  const auto of_weights = [&](Value x) {
+    return matrix_product(transpose(of_gates, 0, 1), reshape(x, {steps * batch, x.size(-1)}));
+  };
+  const Value of_bias = sum(of_gates, {0});
+  const auto of_any_bias = [&](std::string_view name) {
+    return call.flag("has_biases") ? of_bias : constant(call.graph(), 0.0, inputs.dtype(), call.shape_of(name));
+  };
+  const Value first = select(states, 0, steps);
+  return {in_turn(reshape(matrix_product(of_gates, of_inputs), inputs.shape())),
+          of_weights(inputs),
+          of_weights(hidden),
+          of_any_bias("weight3"),
+          of_any_bias("weight4"),
+          to_hidden(first),
+          select(first, 1, 4)};
+}
+
 }  // namespace
 
 OpTable recurrent_ops() {
   return {
       {"lstm", all_steps(lstm_cell)},
+      {"mkldnn_rnn_layer", lstm_layer},
+      {"mkldnn_rnn_layer_backward", lstm_layer_gradients},
       {"gru", all_steps(gru_cell)},
       {"rnn_tanh", all_steps(plain_cell<tanh>)},
       {"rnn_relu", all_steps(plain_cell<relu>)},

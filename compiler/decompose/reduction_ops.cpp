@@ -110,9 +110,11 @@ Value log_sum_exp(Value x, const Dims& dims) {
   return log(sum(exp(x - peak), dims)) + peak;
 }
 
-Value log_softmax(Value x, const Dims& dims) {
-  const Value shifted = floating(x) - reduce(ScalarOp::Larger, x, dims);
-  return shifted - log(sum(exp(shifted), dims));
+/// A row that is all -infinity gives zeros.
+Value safe_softmax(Value x, const Dims& dims) {
+  const Value weights = exp(floating(x) - finite_peak(x, dims));
+  const Value total = sum(weights, dims);
+  return weights * where(equal(total, 0), 0, where(is_inf(total), total - total, 1 / total));
 }
 
 // These three give the program a number, so the trace holds only where they give the same again.
@@ -169,6 +171,7 @@ OpTable reduction_ops() {
       {"linalg_norm", norm_of_vectors},
       {"logsumexp", reduction(log_sum_exp)},
       {"softmax", reduction(softmax)},
+      {"_safe_softmax", reduction(safe_softmax)},
       {"log_softmax", reduction(log_softmax)},
       {"is_nonzero", expect_same_truth},
       {"item", expect_same_item},

@@ -180,6 +180,17 @@ Results reduce_elements(OpCall& call) {
   return sums.with(places, values, op).tensor() / maximum(arrivals(x, places, includes_self ? 1 : 0), 1);
 }
 
+Results embedding_gradient(OpCall& call) {
+  support_only(!call.flag("scale_grad_by_freq"));
+  const Sizes& table = call.result_shape();
+  const Value given = checked(call, call.tensor("indices"), table[0]);
+  const Value indices = reshape(given, {given.count(), 1});
+  Value rows = reshape(floating(call.tensor("grad_output")), {given.count(), table[1]});
+  if (call.size("padding_idx") >= 0) rows = where(equal(indices, call.size("padding_idx")), 0, rows);
+  const Value zeros = constant(call.graph(), 0.0, rows.dtype(), table);
+  return Destination::copy_of(zeros).with(places_along(zeros, 0, indices, rows.shape()), rows, ScalarOp::Add).tensor();
+}
+
 }  // namespace
 
 OpTable scatter_ops() {
@@ -188,6 +199,8 @@ OpTable scatter_ops() {
       {"index_copy", write_slices({})},
       {"index_fill", fill_slices},
       {"index_put", put_at_indices},
+      {"_index_put_impl", put_at_indices},
+      {"embedding_dense_backward", embedding_gradient},
       {"scatter", write_elements({})},
       {"scatter_add", write_elements(ScalarOp::Add)},
       {"scatter_reduce", reduce_elements},

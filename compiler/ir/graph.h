@@ -142,6 +142,11 @@ struct Guard {
   /// Eager would raise an error here, rather than take another path.
   bool fault = false;
 };
+/// Ends the forward pass, whose outputs are its operands. The nodes after it run when the caller asks for gradients.
+struct Handover {
+  /// The caller's storages that will then be as they are now. Any other may have changed.
+  std::vector<StorageId> held;
+};
 
 // Loops. The nodes that depend on a `Carried` are computed once for each turn, and lie between it and its `Scan`. Loops
 // do not nest.
@@ -171,6 +176,10 @@ struct Convolution {
   Sizes padding;
   std::int64_t groups = 1;
 };
+/// The gradient of a convolution's filters, from its image and the gradient of its result.
+struct FilterGradient {
+  Convolution convolution;
+};
 /// Of [batch, queries, depth], [batch, depth, keys] and [batch, keys, columns]. A fourth operand is added to the
 /// scores.
 struct Attention {
@@ -191,8 +200,8 @@ struct Recurrence {
 };
 
 using Op = std::variant<Source, Folded, Constant, Iota, View, Pointwise, Reduce, RaggedReduce, Prefix, MatMul, Decoded,
-                        Gather, Scatter, Stack, Assemble, Update, Repair, Reinterpret, Aten, AtenResult, Guard, Carried,
-                        Turn, Scan, Convolution, Attention, Recurrence>;
+                        Gather, Scatter, Stack, Assemble, Update, Repair, Reinterpret, Aten, AtenResult, Guard,
+                        Handover, Carried, Turn, Scan, Convolution, FilterGradient, Attention, Recurrence>;
 
 /// Nodes that a thread had better take through together, piece by piece, than compute one after another. Each falls
 /// into `tasks` equal runs of elements, of which the runs with one number need only each other. What nothing else uses
@@ -224,7 +233,7 @@ struct Node {
   [[nodiscard]] Size count() const { return count_of(shape); }
   [[nodiscard]] Size bytes() const { return count() * size_of(dtype); }
   /// Whether it must run even where nothing uses it. An `Aten` node may raise, draw numbers or give another size.
-  [[nodiscard]] bool has_effect() const { return is<Aten, Guard>(); }
+  [[nodiscard]] bool has_effect() const { return is<Aten, Guard, Handover>(); }
   [[nodiscard]] bool is_contraction() const { return is<Reduce>() && as<Reduce>()->tile_width > 0; }
   [[nodiscard]] bool computes(ScalarOp scalar) const { return is<Pointwise>() && as<Pointwise>()->op == scalar; }
   [[nodiscard]] bool is_cast() const { return computes(ScalarOp::Cast) || computes(ScalarOp::LooseCast); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "compiler/ir/dtype.h"
@@ -44,6 +45,13 @@ struct ObservedNode {
   bool random = false;
 };
 
+/// Where a trace's backward pass begins among its nodes, inputs and outputs.
+struct BackwardStart {
+  std::size_t node = 0;
+  std::size_t input = 0;
+  std::size_t output = 0;
+};
+
 /// A Trace with what the recorder saw as it ran. The observations are never saved, so the sizes and strides that reach
 /// the code generator are never taken from a file.
 struct Recording {
@@ -51,6 +59,11 @@ struct Recording {
   std::vector<ObservedValue> values;  ///< By ValueId.
   std::vector<ObservedStorage> storages;
   std::vector<ObservedNode> nodes;  ///< Beside `trace.nodes`.
+  /// For a forward and a backward pass that are run apart. The second writes none of the caller's memory, and its
+  /// outputs lie in storages of its own.
+  std::optional<BackwardStart> backward;
+  /// Its weights change from call to call, so nothing is computed from them in advance.
+  bool trains = false;
 };
 
 }  // namespace kiln::ir

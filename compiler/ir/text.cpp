@@ -58,6 +58,8 @@ std::string op_text(const Op& any) {
           [](const Aten& op) { return "aten " + to_string(op.node); },
           [](const AtenResult& op) { return "result " + to_string(op.storage); },
           [](const Guard& op) { return (op.fault ? "check " : "guard ") + to_string(op.node); },
+          [](const Handover&) { return std::string("handover"); },
+          [](const FilterGradient&) { return std::string("filter gradient"); },
           [](const Carried& op) { return "carried for " + to_text(op.turns) + " turns"; },
           [](const Turn& op) { return std::string(op.backwards ? "turn from the end" : "turn"); },
           [](const Scan&) { return std::string("scan"); },

@@ -175,6 +175,8 @@ bool is_valid(const Graph& graph, const Node& node) {
           },
           [&](const AtenResult&) { return arity == 1 && operand(0).is<Aten>(); },
           [&](const Guard&) { return arity == 1 && is_flag(node.operands[0]); },
+          [&](const Handover&) { return std::ranges::all_of(node.operands, is_storable); },
+          [&](const FilterGradient&) { return arity == 2; },
           [&](const Carried& op) {
             return arity == 1 && op.turns >= 1 && is_piece(operand(0), Placement::row_major(node.shape));
           },

@@ -1,82 +1,12 @@
 #include "compiler/lower/buffers.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <numeric>
 #include <utility>
 
-#include "compiler/ir/overloaded.h"
-
 namespace kiln::lower {
 namespace {
-
-/// Calls `visit(BufferId&)` for each buffer that a step reads or writes.
-template <typename Visit>
-void for_each_buffer(Step& any, const Visit& visit) {
-  const ir::Overloaded in_part{
-      [&](KernelCall& call) {
-        for (auto& argument : call.arguments) visit(argument.buffer);
-      },
-      [&](Fill& fill) { visit(fill.buffer); },
-      [&](Copy& copy) {
-        visit(copy.to);
-        visit(copy.from);
-      },
-  };
-  const auto in_step = [&](ComputeStep& step) {
-    if (step.condition >= 0) visit(step.condition);
-    if (step.needed_tasks >= 0) visit(step.needed_tasks);
-    for (auto& part : step.parts) std::visit(in_part, part);
-  };
-  std::visit(ir::Overloaded{
-                 in_step,
-                 [&](LoopStep& loop) { std::ranges::for_each(loop.body, in_step); },
-                 [&](AtenStep& step) {
-                   for (auto& operand : step.operands) visit(operand.second);
-                   for (auto& result : step.results) visit(result.second);
-                 },
-                 [&](GuardStep& step) { visit(step.condition); },
-             },
-             any);
-}
-
-/// Null unless the step is one copy.
-const Copy* only_copy(const Step& any) {
-  const auto* step = std::get_if<ComputeStep>(&any);
-  return step != nullptr && step->parts.size() == 1 ? std::get_if<Copy>(step->parts.data()) : nullptr;
-}
-
-/// The sizes in bytes of a scatter's journal.
-std::array<Size, 2> journal_bytes(const Kernel& kernel) {
-  Size entries = 1;
-  for (const Level& level : kernel.nest) entries *= kernel.loops[level.loop].extent;
-  return {entries * size_of(ir::DType::Int64), entries * size_of(kernel.body[kernel.value].dtype)};
-}
-
-void keep_journal(Program& program, KernelCall& call) {
-  Kernel& kernel = program.kernels[call.kernel];
-  kernel.journal.parameter = std::ssize(call.arguments);
-  for (const Size bytes : journal_bytes(kernel)) {
-    call.arguments.push_back({static_cast<BufferId>(program.buffers.size()), 0});
-    program.buffers.push_back({Buffer::Kind::Scratch, bytes});
-  }
-  call.sizes = variable_sizes(kernel);
-  call.keeps_journal = true;
-}
-
-std::vector<std::size_t> find_last_uses(Program& program) {
-  std::vector<std::size_t> last(program.buffers.size());
-  for (std::size_t i = 0; i < program.steps.size(); ++i) {
-    for_each_buffer(program.steps[i], [&](BufferId buffer) { last[buffer] = i; });
-  }
-  for (const BufferId output : program.outputs) last[output] = program.steps.size();
-  for_each_kernel_call(program, [&](const KernelCall& call) {
-    for (const auto& argument : std::span(call.arguments).last(call.keeps_journal ? 2 : 0))
-      last[argument.buffer] = program.steps.size();
-  });
-  return last;
-}
 
 /// Hands out the smallest gap that fits, and grows only where there is none.
 class ArenaPlanner {
@@ -119,16 +49,76 @@ class ArenaPlanner {
 
 }  // namespace
 
+double cycles_to_copy(Size bytes) {
+  constexpr double kBytesCopiedPerCycle = 16;
+  return static_cast<double>(bytes.typical()) / kBytesCopiedPerCycle;
+}
+
+ComputeStep copy_step(const Program& program, BufferId to, BufferId from) {
+  const Size bytes = program.buffers[to].bytes;
+  return {{Copy{to, from, bytes}}, cycles_to_copy(bytes), bytes};
+}
+
+const Copy* only_copy(const Step& any) {
+  const auto* step = std::get_if<ComputeStep>(&any);
+  return step != nullptr && step->parts.size() == 1 ? std::get_if<Copy>(step->parts.data()) : nullptr;
+}
+
+std::vector<std::size_t> find_last_uses(Program& program) {
+  std::vector<std::size_t> last(program.buffers.size());
+  for (std::size_t i = 0; i < program.steps.size(); ++i) {
+    for_each_buffer(program.steps[i], [&](BufferId buffer) { last[buffer] = i; });
+  }
+  for (const BufferId output : program.outputs) last[output] = program.steps.size();
+  for_each_kernel_call(program, [&](const KernelCall& call) {
+    for (const auto& argument : std::span(call.arguments).last(call.keeps_journal ? 2 : 0))
+      last[argument.buffer] = program.steps.size();
+  });
+  return last;
+}
+
+bool save_for_backward(Program& program) {
+  const auto is_handover = [](const Step& step) { return std::holds_alternative<HandoverStep>(step); };
+  const auto handover = std::ranges::find_if(program.steps, is_handover);
+  if (handover == program.steps.end()) return false;
+  const std::vector<ir::StorageId>& held = std::get<HandoverStep>(*handover).handover.held;
+  std::vector<bool> is_early(program.buffers.size());
+  for (Step& step : std::span(program.steps.begin(), handover))
+    for_each_buffer(step, [&](BufferId id) { is_early[id] = true; });
+
+  std::map<BufferId, BufferId> copies;
+  const auto save = [&](BufferId& id) {
+    Buffer& buffer = program.buffers[id];
+    if (buffer.kind == Buffer::Kind::Scratch && is_early[id]) buffer.kind = Buffer::Kind::Saved;
+    if (buffer.kind != Buffer::Kind::Source || std::ranges::count(held, buffer.place) != 0) return;
+    const auto [copy, is_new] = copies.try_emplace(id, static_cast<BufferId>(program.buffers.size()));
+    if (is_new) program.buffers.push_back({Buffer::Kind::Saved, buffer.bytes});
+    id = copy->second;
+  };
+  for (Step& step : std::span(handover, program.steps.end())) for_each_buffer(step, save);
+
+  std::vector<Step> copying;
+  for (const auto [from, to] : copies) copying.emplace_back(copy_step(program, to, from));
+  program.steps.insert(handover, copying.begin(), copying.end());
+  return true;
+}
+
 void elide_copies(Program& program) {
   const std::vector<std::size_t> last_uses = find_last_uses(program);
   std::vector<BufferId> merged(program.buffers.size());
   std::iota(merged.begin(), merged.end(), 0);
   std::vector<Step> kept;
+  // What ATen made in a forward pass must last through any number of backward passes.
+  std::vector<bool> is_saved(program.buffers.size());
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
+    if (std::holds_alternative<HandoverStep>(program.steps[i])) {
+      for (Step& early : kept) for_each_buffer(early, [&](BufferId buffer) { is_saved[buffer] = true; });
+    }
     const Copy* copy = only_copy(program.steps[i]);
-    if (copy != nullptr && last_uses[copy->from] == i) {
+    if (copy != nullptr && last_uses[copy->from] == i && !is_saved[merged[copy->from]]) {
       Buffer& from = program.buffers[merged[copy->from]];
-      if (from.kind == Buffer::Kind::Scratch || from.kind == Buffer::Kind::Aten) {
+      const bool fills_tape = program.buffers[copy->to].kind == Buffer::Kind::Saved;
+      if (from.kind == Buffer::Kind::Scratch || (from.kind == Buffer::Kind::Aten && !fills_tape)) {
         if (from.kind == Buffer::Kind::Scratch) from.kind = program.buffers[copy->to].kind;
         merged[copy->to] = merged[copy->from];
         program.buffers[copy->to] = {};
@@ -142,41 +132,6 @@ void elide_copies(Program& program) {
   for (BufferId& output : program.outputs) output = merged[output];
 }
 
-void write_in_place(Program& program, std::span<const ir::StorageId> output_storages) {
-  const std::vector<std::size_t> last_uses = find_last_uses(program);
-  // Only scatters and ATen steps write over a copy.
-  std::vector<std::vector<KernelCall*>> writers(program.buffers.size());
-  for_each_kernel_call(program, [&](KernelCall& call) { writers[call.arguments.front().buffer].push_back(&call); });
-  std::vector<bool> may_be_written_by_aten(program.buffers.size());
-  for (Step& step : program.steps) {
-    if (const auto* aten = std::get_if<AtenStep>(&step); aten != nullptr && aten->writes_operands)
-      for_each_buffer(step, [&](BufferId buffer) { may_be_written_by_aten[buffer] = true; });
-  }
-
-  for (std::size_t i = 0; i < program.steps.size(); ++i) {
-    const Copy* copy = only_copy(program.steps[i]);
-    if (copy == nullptr || last_uses[copy->from] != i || may_be_written_by_aten[copy->to]) continue;
-    const Buffer source = program.buffers[copy->from];
-    const auto output = std::ranges::find(output_storages, source.place);
-    if (source.kind != Buffer::Kind::Source || output == output_storages.end() ||
-        program.outputs[output - output_storages.begin()] != copy->to) {
-      continue;
-    }
-    Size journals = 0;
-    for (const KernelCall* call : writers[copy->to]) {
-      for (const Size bytes : journal_bytes(program.kernels[call->kernel])) journals += bytes;
-    }
-    // The other way copies the storage twice.
-    if (journals.typical() > 2 * source.bytes.typical()) continue;
-    for (KernelCall* call : writers[copy->to]) keep_journal(program, *call);
-    program.buffers[copy->to] = {Buffer::Kind::Written, source.bytes, source.place};
-  }
-  std::erase_if(program.steps, [&](const Step& step) {
-    const Copy* copy = only_copy(step);
-    return copy != nullptr && program.buffers[copy->to].kind == Buffer::Kind::Written;
-  });
-}
-
 void reuse_buffers(Program& program) {
   const std::vector<std::size_t> last_uses = find_last_uses(program);
   const auto room = [&](BufferId id) {
@@ -186,7 +141,7 @@ void reuse_buffers(Program& program) {
   std::vector<Life> life(program.buffers.size(), Life::Unborn);
   std::vector<BufferId> dead_tensors;
   ArenaPlanner arena;
-  program.local_bytes = 0;
+  program.local_bytes = program.tape_bytes = 0;
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
     if (auto* step = std::get_if<AtenStep>(&program.steps[i])) step->released = std::exchange(dead_tensors, {});
     std::int64_t local_bytes = 0;
@@ -196,6 +151,8 @@ void reuse_buffers(Program& program) {
         program.buffers[id].place = std::exchange(local_bytes, local_bytes + room(id));
       program.local_bytes = std::max(program.local_bytes, local_bytes);
       if (program.buffers[id].kind == Buffer::Kind::Scratch) program.buffers[id].place = arena.take(room(id));
+      if (program.buffers[id].kind == Buffer::Kind::Saved)
+        program.buffers[id].place = std::exchange(program.tape_bytes, program.tape_bytes + room(id));
     });
     for_each_buffer(program.steps[i], [&](BufferId id) {
       if (last_uses[id] != i || std::exchange(life[id], Life::Dead) == Life::Dead) return;

@@ -73,7 +73,7 @@ class Fuser {
           store(base);
       }
       if (!is_computed(node) && !node.is<ir::Constant, ir::Iota>()) store(id);
-      if (node.is<ir::Aten, ir::Guard, ir::Reinterpret, ir::Turn, ir::Scan>())
+      if (node.is<ir::Aten, ir::Guard, ir::Handover, ir::Reinterpret, ir::Turn, ir::Scan>())
         std::ranges::for_each(node.operands, [&](NodeId x) { store(x); });
       if (node.is<ir::Repair>()) {
         store(node.operands[1]);

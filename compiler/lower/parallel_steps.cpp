@@ -56,7 +56,9 @@ void merge_parallel_products(Program& program) {
   for (Step& step : program.steps) {
     auto* last = steps.empty() ? nullptr : std::get_if<ComputeStep>(&steps.back());
     auto* next = std::get_if<ComputeStep>(&step);
-    if (last != nullptr && next != nullptr && last->parts.size() < kMostMerged && are_parallel_products(*last, *next)) {
+    const bool is_final = &step + program.final_steps >= program.steps.data() + program.steps.size();
+    if (last != nullptr && next != nullptr && !is_final && last->parts.size() < kMostMerged &&
+        are_parallel_products(*last, *next)) {
       append(*last, std::move(*next));
     } else {
       steps.push_back(std::move(step));

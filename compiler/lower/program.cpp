@@ -8,6 +8,7 @@
 #include "compiler/ir/overloaded.h"
 #include "compiler/lower/buffers.h"
 #include "compiler/lower/fuse.h"
+#include "compiler/lower/in_place.h"
 #include "compiler/lower/parallel_steps.h"
 #include "compiler/lower/schedule.h"
 #include "compiler/lower/shared_kernels.h"
@@ -15,10 +16,6 @@
 
 namespace kiln::lower {
 namespace {
-
-constexpr double kBytesCopiedPerCycle = 16;
-
-double cycles_to_copy(Size bytes) { return static_cast<double>(bytes.typical()) / kBytesCopiedPerCycle; }
 
 class ProgramBuilder {
  public:
@@ -47,11 +44,7 @@ class ProgramBuilder {
       if (fusion_.stored[id]) add_node(id);
     }
     close_strip();
-    // Every output is copied out, so that no two share memory. Most of these copies are elided afterwards.
-    for (const ir::NodeId output : graph_.outputs) {
-      program_.outputs.push_back(add_buffer({Buffer::Kind::Output, graph_[output].bytes()}));
-      add_copy(program_.outputs.back(), buffer(output));
-    }
+    add_outputs(graph_.outputs);
     return std::move(program_);
   }
 
@@ -65,7 +58,7 @@ class ProgramBuilder {
   [[nodiscard]] BufferId buffer(ir::NodeId id) const { return buffer_of_[graph_.under_reshapes(id)]; }
 
   static bool takes_buffers(const ir::Node& node) {
-    return node.is<ir::Aten, ir::Guard, ir::Scatter, ir::Update, ir::Reinterpret, ir::Turn, ir::Scan>();
+    return node.is<ir::Aten, ir::Guard, ir::Handover, ir::Scatter, ir::Update, ir::Reinterpret, ir::Turn, ir::Scan>();
   }
 
   BufferId add_buffer(Buffer buffer) {
@@ -73,9 +66,14 @@ class ProgramBuilder {
     return static_cast<BufferId>(program_.buffers.size() - 1);
   }
 
-  void add_copy(BufferId to, BufferId from) {
-    const Size bytes = program_.buffers[to].bytes;
-    program_.steps.emplace_back(ComputeStep{{Copy{to, from, bytes}}, cycles_to_copy(bytes), bytes});
+  void add_copy(BufferId to, BufferId from) { program_.steps.emplace_back(copy_step(program_, to, from)); }
+
+  /// Every output is copied out, so that no two share memory. Most of these copies are elided afterwards.
+  void add_outputs(const std::vector<ir::NodeId>& outputs) {
+    for (const ir::NodeId output : outputs) {
+      program_.outputs.push_back(add_buffer({Buffer::Kind::Output, graph_[output].bytes()}));
+      add_copy(program_.outputs.back(), buffer(output));
+    }
   }
 
   /// Gives `to` the contents that are to be written over.
@@ -98,6 +96,9 @@ class ProgramBuilder {
       buffer_of_[id] = buffer(node.operands[0]);
     } else if (const auto* guard = node.as<ir::Guard>()) {
       program_.steps.emplace_back(GuardStep{*guard, buffer(node.operands[0])});
+    } else if (const auto* handover = node.as<ir::Handover>()) {
+      add_outputs(node.operands);
+      program_.steps.emplace_back(HandoverStep{*handover, node.operands.size()});
     } else if (const auto* aten = node.as<ir::Aten>()) {
       AtenStep step{aten->node};
       for (std::size_t i = 0; i < aten->storages.size(); ++i)
@@ -362,8 +363,12 @@ class ProgramBuilder {
 
 Program lower(const ir::Graph& graph, const ir::Target& target, std::span<const ir::StorageId> output_storages) {
   Program program = ProgramBuilder(graph, target).build();
+  const bool has_backward = save_for_backward(program);
   elide_copies(program);
-  write_in_place(program, output_storages);
+  if (!has_backward) {
+    write_in_place(program, output_storages);
+    overwrite_at_the_end(program, output_storages);
+  }
   merge_parallel_products(program);
   share_kernels(program);
   reuse_buffers(program);

@@ -19,9 +19,10 @@ using BufferId = std::int32_t;
 struct Buffer {
   enum class Kind : std::uint8_t {
     Source,   ///< The caller's storage `place`. Only read.
-    Written,  ///< The same, which only kernels that keep journals write.
+    Written,  ///< The same, which kernels write: with journals, or past the point of no return.
     Folded,   ///< The result of fold `place`. Only read.
     Scratch,  ///< At byte `place` of the arena.
+    Saved,    ///< At byte `place` of the tape, which the forward pass fills and the backward pass only reads.
     Local,    ///< At byte `place` of the running thread's own part of the arena. It holds one task of a strip.
     Output,   ///< Allocated on every call, to be handed to the caller.
     Aten,     ///< Allocated by an ATen step.
@@ -101,18 +102,28 @@ struct GuardStep {
   BufferId condition = 0;
 };
 
-using Step = std::variant<ComputeStep, LoopStep, AtenStep, GuardStep>;
+struct HandoverStep {
+  ir::Handover handover;
+  /// So many of the program's outputs are those of the forward pass.
+  std::size_t outputs = 0;
+};
+
+using Step = std::variant<ComputeStep, LoopStep, AtenStep, GuardStep, HandoverStep>;
 
 /// A graph as a flat list of steps over buffers.
 struct Program {
   std::vector<Kernel> kernels;
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
-  /// Beside the graph's outputs. Each is a different buffer, of kind `Output`, `Aten` or `Written`.
+  /// Beside the operands of the graph's `Handover` and then its outputs. Each is a different buffer, of kind `Output`,
+  /// `Aten` or `Written`.
   std::vector<BufferId> outputs;
   std::int64_t arena_bytes = 0;
   /// What each thread needs beside that.
   std::int64_t local_bytes = 0;
+  std::int64_t tape_bytes = 0;
+  /// So many of the last steps overwrite the caller's memory for good, so a run that has begun them must end them.
+  std::size_t final_steps = 0;
 };
 
 /// Calls `visit(ComputeStep&)` for each, those in loops included.
@@ -135,7 +146,7 @@ void for_each_kernel_call(Program& program, const Visit& visit) {
   });
 }
 
-/// `output_storages` says, beside the graph's outputs, which storage each is the last contents of.
+/// `output_storages` says, beside the program's outputs, which storage each is the last contents of.
 Program lower(const ir::Graph& graph, const ir::Target& target, std::span<const ir::StorageId> output_storages = {});
 
 /// The program with constants for its formulas, and with its buffers placed for those.

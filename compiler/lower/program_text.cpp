@@ -8,7 +8,7 @@ namespace kiln::lower {
 namespace {
 
 std::string buffer_text(const Program& program, BufferId id) {
-  constexpr std::array kKinds{"source", "written", "folded", "arena", "local", "output", "aten"};
+  constexpr std::array kKinds{"source", "written", "folded", "arena", "tape", "local", "output", "aten"};
   const Buffer& buffer = program.buffers[id];
   return " b" + std::to_string(id) + "(" + kKinds.at(static_cast<std::size_t>(buffer.kind)) + " " +
          std::to_string(buffer.place) + ")";
@@ -56,6 +56,7 @@ std::string to_text(const Program& program) {
         text += "\n";
       },
       [&](const GuardStep& step) { text += "guard" + name(step.condition) + "\n"; },
+      [&](const HandoverStep&) { text += "handover\n"; },
   };
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
     text += "\nstep " + std::to_string(i) + ": ";

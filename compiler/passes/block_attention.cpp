@@ -93,7 +93,11 @@ class RowChain {
 
 ir::Graph block_attention(ir::Graph graph) {
   const std::vector<bool> foldable = find_foldable(graph);
-  const auto is_by_weight = [&](NodeId product) { return foldable[graph.under_views(graph[product].operands[1])]; };
+  const auto is_by_weight = [&](NodeId product) {
+    const NodeId right = graph.under_views(graph[product].operands[1]);
+    // A weight that trains is an input like any other.
+    return foldable[right] || (graph[right].is<ir::Source>() && graph[product].shape[0] == 1);
+  };
   const auto may_end_attention = [&](NodeId id) {
     const ir::Node& node = graph[id];
     return node.is<ir::MatMul>() && node.strip.number == 0 && !is_by_weight(id) &&

@@ -26,7 +26,9 @@ std::vector<ir::Encoding> find_projections(const ir::Graph& graph, const std::ve
 }  // namespace
 
 ir::Graph expand_layers(ir::Graph graph, const Tuning& tuning) {
-  const auto is_layer = [&](ir::NodeId id) { return graph[id].is<ir::Convolution, ir::Attention, ir::Recurrence>(); };
+  const auto is_layer = [&](ir::NodeId id) {
+    return graph[id].is<ir::Convolution, ir::FilterGradient, ir::Attention, ir::Recurrence>();
+  };
   if (std::ranges::none_of(std::views::iota(0, graph.size()), is_layer)) return graph;
 
   const std::vector<ir::Encoding> encodings = find_encodings(graph);
@@ -37,6 +39,7 @@ ir::Graph expand_layers(ir::Graph graph, const Tuning& tuning) {
     for (const ir::NodeId operand : node.operands) operands.emplace_back(result, operand);
     if (const auto* op = node.as<ir::Convolution>())
       return expand(*op, node.shape, operands, encodings[graph[id].operands[1]], tuning).id();
+    if (const auto* op = node.as<ir::FilterGradient>()) return expand(*op, node.shape, operands, tuning).id();
     if (const auto* op = node.as<ir::Attention>())
       return expand(*op, node.shape, operands, projections[graph[id].operands[0]], tuning).id();
     if (const auto* op = node.as<ir::Recurrence>()) return expand(*op, node.shape, operands, tuning).id();

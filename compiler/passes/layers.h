@@ -18,10 +18,12 @@ inline bool may_round(ir::Encoding encoding, const ir::Target& target) {
 }
 
 /// These give the primitives for a layer whose result has `shape`.
-Value expand(const ir::Convolution& op, const Sizes& shape, const std::vector<Value>& operands, ir::Encoding of_filters,
+Value expand(ir::Convolution op, const Sizes& shape, const std::vector<Value>& operands, ir::Encoding of_filters,
              const Tuning& tuning);
 Value expand(const ir::Attention& op, const Sizes& shape, const std::vector<Value>& operands,
              ir::Encoding of_projection, const Tuning& tuning);
+Value expand(const ir::FilterGradient& op, const Sizes& shape, const std::vector<Value>& operands,
+             const Tuning& tuning);
 Value expand(const ir::Recurrence& op, const Sizes& shape, const std::vector<Value>& operands, const Tuning& tuning);
 
 }  // namespace kiln::passes

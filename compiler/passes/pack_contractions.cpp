@@ -93,8 +93,20 @@ Value contraction(Value a, Value b, bool b_is_weight, const ir::Target& target) 
   return dot(transpose(runs_along(b, 2) ? b : stored(b), 1, 2), width);
 }
 
+/// Whether `b` would have to be transposed on every call, and it is cheaper to transpose `a` and the result.
+bool is_better_turned(Value a, Value b, const ir::Target& target) {
+  const std::int64_t rows = a.size(1).typical();
+  const std::int64_t depth = a.size(2).typical();
+  const std::int64_t columns = b.size(2).typical();
+  return a.size(0) == b.size(0) && a.dtype() == b.dtype() && is_float(a.dtype()) && a.graph().strip.number == 0 &&
+         2 * rows >= target.lanes(a.dtype()) && rows * (depth + columns) < depth * columns && !runs_along(b, 2);
+}
+
 Value in_parts(Value a, Value b, bool b_is_weight, const ir::Target& target) {
-  const std::int64_t parts = b_is_weight && a.graph().strip.number == 0 ? depth_parts(a, as_stored(b), target) : 1;
+  if (!b_is_weight && is_better_turned(a, b, target))
+    return stored(transpose(contraction(transpose(b, 1, 2), transpose(a, 1, 2), false, target), 1, 2));
+  const bool is_packed = b_is_weight || (a.size(0) == 1 && a.size(1).typical() >= kRowsWorthPacking);
+  const std::int64_t parts = is_packed && a.graph().strip.number == 0 ? depth_parts(a, as_stored(b), target) : 1;
   const Size depth = a.size(2) / parts;
   const auto part = [&](std::int64_t i) {
     return contraction(slice(a, 2, i * depth, depth), slice(b, 1, i * depth, depth), b_is_weight, target);

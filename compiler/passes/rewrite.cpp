@@ -38,7 +38,7 @@ ir::Graph rewrite(const ir::Graph& graph, const Rewrite& replace) {
 
 ir::NodeId add_over_views(ir::Graph& graph, ir::Node node) {
   if (const auto* op = node.as<ir::View>()) return view({graph, node.operands[0]}, op->layout).id();
-  const std::size_t in_memory = node.is<ir::Aten>()                                             ? node.operands.size()
+  const std::size_t in_memory = node.is<ir::Aten, ir::Handover>()                               ? node.operands.size()
                                 : node.is<ir::Scatter, ir::Update, ir::Reinterpret, ir::Turn>() ? 1
                                                                                                 : 0;
   for (std::size_t i = 0; i < in_memory; ++i) node.operands[i] = storable(ir::Value(graph, node.operands[i])).id();
@@ -96,8 +96,8 @@ std::vector<bool> find_foldable(const ir::Graph& graph) {
     if (const auto* source = node.as<ir::Source>()) {
       foldable[id] = source->foldable;
     } else {
-      const bool impure =
-          node.is<ir::Guard, ir::Update, ir::Carried>() || (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
+      const bool impure = node.is<ir::Guard, ir::Handover, ir::Update, ir::Carried>() ||
+                          (node.is<ir::Aten>() && !node.as<ir::Aten>()->pure);
       foldable[id] = !impure && node.strip.number == 0 && conditions[id] < 0 && has_constant_sizes(node) &&
                      std::ranges::all_of(node.operands, [&](ir::NodeId operand) { return foldable[operand]; });
     }

@@ -33,6 +33,9 @@ struct Report {
   /// Those of the compiled calls in which the original's own code ran, while plans did the work of its ops.
   std::int64_t followed_calls = 0;
   std::vector<std::string> follow_reasons;
+  /// Backward passes that a plan ran, after a compiled call. Those within a compiled training step are part of its
+  /// call.
+  std::int64_t compiled_backward_passes = 0;
 };
 
 KILN_API std::ostream& operator<<(std::ostream& stream, const Report& report);

@@ -53,6 +53,8 @@ class Dispatcher {
 
   /// A run at new sizes has left the paths that are known, so the next one is watched in full.
   bool has_met_new_path = false;
+  /// The last watched run with gradients enabled ran a backward pass.
+  bool goes_backward = false;
 
   /// Each call is first offered to the host's `adapt`, which gives `NotImplemented` for those that it leaves.
   bool has_adapter = false;

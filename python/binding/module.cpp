@@ -68,6 +68,7 @@ void bind_report(py::module_& module) {
       .def_readwrite("aten_ops", &Report::aten_ops)
       .def_readwrite("signatures", &Report::signatures)
       .def_readwrite("compile_seconds", &Report::compile_seconds)
+      .def_readwrite("compiled_backward_passes", &Report::compiled_backward_passes)
       .def_readwrite("followed_calls", &Report::followed_calls)
       .def_readwrite("follow_reasons", &Report::follow_reasons)
       .def("__str__", text);
@@ -123,6 +124,10 @@ PYBIND11_MODULE(_C, module) {
       .def_static("watch", &OtherThreadsWrites::watch)
       .def("entries", &OtherThreadsWrites::entries);
   module.def("let_go_of_operands", &kiln::follow::Follower::let_go_of_operands);
+  module.def("unrecorded", [](const pybind11::object& work) {
+    const kiln::record::Interception::Pause unrecorded;
+    return work();
+  });
   module.def("ops_recorded", &kiln::record::Interception::ops_recorded);
   module.def("same_value", &same_value);
   module.def("failing_checks", [](const py::list& checks) { return StateGuard(checks).failing(); });

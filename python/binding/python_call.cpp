@@ -1,5 +1,6 @@
 #include "python/binding/python_call.h"
 
+#include <c10/core/GradMode.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -68,18 +69,25 @@ void PythonCall::run_original() {
   }
 }
 
+bool PythonCall::is_training_step() const {
+  return is_recording_ ? is_step_
+                       : dispatcher_->goes_backward && c10::GradMode::is_enabled() && site_->flattened.varied.empty();
+}
+
 void PythonCall::begin_trace(bool revocable) {
   if (dispatcher_->has_put_off_refresh()) throw OutdatedTable();
   const CollectorPause pause;
   contents_before_ = site_->flattened.contents();
+  is_step_ = !revocable && is_training_step();
   is_recording_ = true;
   watch_ = py::object();
   path_ = site_->flattened.varied.empty() ? std::make_unique<CodePath>() : nullptr;
   const auto has_precedent = [](const auto& guard) {
     return static_cast<const StateGuard&>(*guard).precedent.has_value();
   };
-  if (precedents != nullptr && precedents->may_suffice && !std::exchange(dispatcher_->has_met_new_path, false) &&
-      std::ranges::any_of(precedents->guards, has_precedent))
+  // Only a watch can stand in for an optimizer's step.
+  if (precedents != nullptr && precedents->may_suffice && !is_step_ &&
+      !std::exchange(dispatcher_->has_met_new_path, false) && std::ranges::any_of(precedents->guards, has_precedent))
     return;
 
   if (!revocable && dispatcher_->follow_replaced_constants()) throw OutdatedTable();
@@ -89,7 +97,7 @@ void PythonCall::begin_trace(bool revocable) {
     floats.append(py::dict(py::arg("name") = argument_name(*site_->tree, child), py::arg("position") = child,
                            py::arg("tensor") = wrap(inputs()[leaf])));
   }
-  watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats, revocable);
+  watch_ = site_->host.attr("watch")(wrap_all(inputs()), floats, revocable, is_step_);
   // The signature names these, such as the class of an argument, but does not describe their state.
   for (const py::object& named : site_->flattened.named) watch_.attr("reads").attr("reach")(named, "");
 }
@@ -160,6 +168,11 @@ void PythonCall::read_findings(runtime::HostFindings& run, const Flattener& resu
   run.ignores_grad_mode = findings.attr("ignores_grad_mode").cast<bool>();
   for (const py::handle position : findings.attr("distinct_inputs"))
     run.distinct_inputs.push_back(position.cast<std::int32_t>());
+  for (const py::handle field : findings.attr("gradient_fields")) {
+    const auto pair = py::reinterpret_borrow<py::tuple>(field);
+    run.gradient_fields.push_back({tensor_of(pair[0]), pair[1].is_none() ? at::Tensor() : tensor_of(pair[1])});
+  }
+  if (c10::GradMode::is_enabled()) dispatcher_->goes_backward = findings.attr("goes_backward").cast<bool>();
   for (const py::handle base : findings.attr("behind_inputs")) run.behind_inputs.push_back(tensor_of(base));
 }
 

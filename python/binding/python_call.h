@@ -30,6 +30,7 @@ class PythonCall final : public runtime::Call {
   const ir::Tree& arguments() override { return *site_->tree; }
   void run_original() override;
   [[nodiscard]] bool is_tentative() const override { return !site_->flattened.varied.empty(); }
+  [[nodiscard]] bool is_training_step() const override;
   void begin_trace(bool revocable) override;
   runtime::HostFindings end_trace() override;
   runtime::HostChanges begin_take_back() override;
@@ -61,6 +62,7 @@ class PythonCall final : public runtime::Call {
   py::object watch_;
   std::unique_ptr<CodePath> path_;
   bool is_recording_ = false;
+  bool is_step_ = false;
   std::shared_ptr<StateGuard> guard_;
   bool has_earlier_guard_ = false;
   py::object contents_before_;

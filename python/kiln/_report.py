@@ -29,6 +29,8 @@ class Report:
     # Those of the compiled calls in which the original's own code ran, while plans did the work of its ops.
     followed_calls: int
     follow_reasons: list[str]
+    # Backward passes that a plan ran, after a compiled call. One within a compiled step is part of its call.
+    compiled_backward_passes: int
 
     def __str__(self) -> str:
         native = _C.Report()

@@ -39,6 +39,8 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
   print_lines(stream, "Signatures", report.signatures);
   print_ops(stream, "Ops in generated code", report.jit_ops);
   print_ops(stream, "Ops run through ATen", report.aten_ops);
+  if (report.compiled_backward_passes > 0)
+    stream << "Compiled backward passes: " << report.compiled_backward_passes << "\n";
   print_lines(stream, "Followed " + std::to_string(report.followed_calls) + " of the compiled calls because",
               report.follow_reasons);
   print_lines(stream, "Fell back because", report.fallback_reasons);

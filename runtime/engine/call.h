@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "compiler/ir/signature.h"
+#include "runtime/autograd/gradient_fields.h"
 #include "runtime/follow/followed_run.h"
 #include "runtime/support/interrupted.h"
 
@@ -76,6 +77,8 @@ struct HostFindings {
   std::vector<std::int32_t> distinct_inputs;
   /// Tensors that the run could reach only through its arguments, so that the next call has others in their place.
   std::vector<at::Tensor> behind_inputs;
+  /// For a training step: every parameter that it could reach.
+  std::vector<GradientField> gradient_fields;
 };
 
 /// The guards of runs that differed from a call only in their sizes, and that still hold. The host gives one of them
@@ -122,6 +125,9 @@ class Call {
   [[nodiscard]] virtual bool is_replay() const { return false; }
   /// Whether the host cannot guard what the original reads, so that every call must run its code.
   [[nodiscard]] virtual bool is_unguarded() const { return false; }
+  /// Whether the original is expected to go backward itself, so that a real run of it is recorded below autograd. The
+  /// host must then be able to guard it, and to list its `gradient_fields`.
+  [[nodiscard]] virtual bool is_training_step() const { return false; }
   /// The user's file and line that is running now, or nothing. Asked inside a recorded run, perhaps from within an op.
   virtual std::string location() { return {}; }
 

@@ -141,7 +141,7 @@ std::optional<Entry> RangeCheck::confirmed_by(const RecordedCall& original) cons
     return std::nullopt;
   }
   // A trace recorded without gradients does not show the model's own `no_grad` blocks.
-  if (truth.planned() && !truth.planned()->lazy_backward.empty() && !source_->trace.guarded->differentiable &&
+  if (truth.planned() && truth.planned()->gradients && !source_->trace.guarded->differentiable &&
       !std::ranges::all_of(truth.trace.guarded->trace.nodes, &ir::TraceNode::grad_enabled)) {
     return std::nullopt;
   }

@@ -116,6 +116,7 @@ std::optional<Outcome> Engine::serve_compiled(Call& call, const Candidates& cand
 
 /// Nothing where a value guard missed.
 std::optional<Outcome> Engine::try_plan(const Entry& stored, Call& call, const Store::VersionPtr& version) {
+  if (stored.trains()) return try_training(stored, call, version);
   EntryPtr completed;
   if (!stored.plan()) {
     if (!context_.options.compile_on_call) return fall_back(call, *version, Fallback::for_lack_of_warm_up());
@@ -127,7 +128,12 @@ std::optional<Outcome> Engine::try_plan(const Entry& stored, Call& call, const S
     if (!completed->plan_serves(call.inputs())) return std::nullopt;
   }
   const Entry& entry = completed ? *completed : stored;
-  PlanResult result = planner_.run(entry, call);
+  return outcome_of(planner_.run(entry, call), entry, call, version, /*is_stored=*/!completed);
+}
+
+/// An entry that `is_stored` lives as long as the version does.
+std::optional<Outcome> Engine::outcome_of(PlanResult result, const Entry& entry, Call& call,
+                                          const Store::VersionPtr& version, bool is_stored) {
   if (result.status == PlanResult::Status::Missed) return std::nullopt;
   if (result.status == PlanResult::Status::Outdated) {
     return fall_back(call, *version, {Fallback::Kind::Race, "it was changed while the call waited for its lock"});
@@ -145,7 +151,7 @@ std::optional<Outcome> Engine::try_plan(const Entry& stored, Call& call, const S
   context_.ledger.count_compiled_call();
   // Every thread would write to the trace's own count of references, but the version has one for each shard.
   const auto& guarded = entry.trace.guarded;
-  return Outcome{completed ? guarded : std::shared_ptr<const ir::GuardedTrace>(version, guarded.get()),
+  return Outcome{!is_stored ? guarded : std::shared_ptr<const ir::GuardedTrace>(version, guarded.get()),
                  std::move(result.outputs), entry.guards.host};
 }
 
@@ -157,7 +163,7 @@ std::optional<Outcome> Engine::try_plans_on_copies(Call& call, const Store::Vers
   ReplayCall on_copies(call, copies, *declared);
   const Candidates candidates(on_copies, version);
   for (const Entry* entry : candidates.planned) {
-    if (!entry->planned()->takes_copies) continue;
+    if (!entry->planned()->takes_copies || !entry->plan()) continue;
     PlanResult result = planner_.run(*entry, on_copies);
     if (result.status != PlanResult::Status::Done) continue;
     note_reuse(*entry);
@@ -278,7 +284,7 @@ void Engine::pin(Call& reached, bool with_plan, Example example) {
   fresh->usage->reused = true;
 
   EntryPtr entry;
-  if (with_plan && !fresh->plan()) {
+  if (with_plan && !fresh->plan() && !fresh->trains()) {
     entry = planner_.complete(std::move(*fresh), reached, version, replaced);
   } else {
     entry = std::make_shared<const Entry>(std::move(*fresh));
@@ -288,7 +294,9 @@ void Engine::pin(Call& reached, bool with_plan, Example example) {
   if (entry->falls_back_for(Fallback::Kind::Untraceable) && has_original_ && !with_plan) {
     reached.warn("kiln has no trace of " + context_.name + " to save, because " + entry->fallback()->reason + ".");
   }
-  if (with_plan && entry->is_pure() && entry->plan_serves(reached.inputs())) {
+  if (with_plan && entry->trains() && entry->matches(reached)) {
+    std::ignore = planner_.joint_plan(*entry, reached, JointPlanner::Leave::AtAnyCost);
+  } else if (with_plan && entry->is_pure() && entry->plan() && entry->plan_serves(reached.inputs())) {
     static_cast<void>(planner_.run(*entry, reached));
   }
 }
@@ -340,6 +348,7 @@ void Engine::bind(Weights weights) {
 void Engine::reset() {
   forget_traces();
   segment_planner_.reset();
+  joint_planner_.reset();
   pace_.reset();
 }
 

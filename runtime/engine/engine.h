@@ -115,6 +115,9 @@ class Engine {
  private:
   std::optional<Outcome> serve_compiled(Call& call, const Candidates& candidates, const Store::VersionPtr& version);
   std::optional<Outcome> try_plan(const Entry& stored, Call& call, const Store::VersionPtr& version);
+  std::optional<Outcome> try_training(const Entry& entry, Call& call, const Store::VersionPtr& version);
+  std::optional<Outcome> outcome_of(PlanResult result, const Entry& entry, Call& call, const Store::VersionPtr& version,
+                                    bool is_stored);
   std::optional<Outcome> try_plans_on_copies(Call& call, const Store::Version& version);
   std::optional<Fallback> reason_not_to_trace(Call& call, const Candidates& candidates, const Store::Version& version);
   std::optional<Outcome> warm_up_and_serve(Call& reached);
@@ -144,8 +147,13 @@ class Engine {
   bool has_original_;
   Context context_;
   std::unique_ptr<Source> source_;
-  Planner planner_{context_.options, context_.store, context_.commons, context_.account};
-  follow::SegmentPlanner segment_planner_{context_.options, context_.commons.memory, context_.account,
+  JointPlanner joint_planner_{context_.options,
+                              context_.commons.memory,
+                              context_.account,
+                              {[this](const OpCounts& ops) { context_.ledger.count_plan(ops); },
+                               [ledger = context_.commons.ledger] { ledger->count_backward_pass(); }}};
+  Planner planner_{context_.options, context_.store, context_.commons, context_.account, joint_planner_};
+  follow::SegmentPlanner segment_planner_{context_.options, context_.commons.memory, context_.account, joint_planner_,
                                           [this](const OpCounts& ops) { context_.ledger.count_plan(ops); }};
   follow::Pace pace_;
   /// A trace of an unguarded original has contradicted an earlier one, so the others may be out of date too.

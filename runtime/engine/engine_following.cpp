@@ -128,7 +128,6 @@ std::string Engine::reason_for_no_trace() const {
     if (entry->is_refused() && (training.empty() || !training.front())) return entry->fallback()->reason;
   }
   std::vector<std::string> reasons = context_.ledger.report().fallback_reasons;
-  std::erase(reasons, Fallback::for_gradients().reason);
   return reasons.empty() ? "" : reasons.back();
 }
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "runtime/autograd/lazy_backward.h"
 #include "runtime/engine/engine.h"
 #include "runtime/plan/thread_limit.h"
 #include "runtime/record/skimming.h"
@@ -23,8 +22,9 @@ Outcome Engine::trace_and_serve(Call& reached, const Store::Version& version) {
 
   Outcome outcome;
   if (const Fallback* fallback = entry ? entry->fallback() : nullptr) {
+    const bool is_followed_quietly = fallback->is_followed() && fallback->is_expected() && has_original_;
     const bool was_served = fallback->is_followed() && ran_plans && relatives.any() && !options().strict;
-    if (fallback->kind != Fallback::Kind::Unguarded && !was_served) {
+    if (!is_followed_quietly && !was_served) {
       outcome = count_fallback(reached, *fallback);
     } else if (reached.is_unguarded() || ran_plans) {
       count_followed(reached, followed, *fallback);
@@ -34,9 +34,8 @@ Outcome Engine::trace_and_serve(Call& reached, const Store::Version& version) {
   } else if (entry && entry->is_pure() && entry->plan()) {
     if (auto compiled = serve_again(*entry, reached)) return std::move(*compiled);
   }
-  if (const BoundTrace& trace = recorded.entry.trace; !recorded.lost_history.empty()) {
-    attach_lazy_backward(trace.guarded, reached.inputs(), trace.captures, recorded.lost_history, recorded.outputs);
-  }
+  if (recorded.lost_history)
+    planner_.restore_history(recorded.entry.trace, *recorded.lost_history, reached, recorded.outputs);
   outcome.outputs = std::move(recorded.outputs);
   return outcome;
 }
@@ -49,7 +48,7 @@ RecordedCall Engine::record_real_call(Call& reached, const Store::Version& versi
         reached, {.is_recorded = true, .defers = sizes_vary, .sizes_vary = sizes_vary && !reached.is_unguarded()}, run,
         /*takes_footprint=*/reached.is_unguarded());
   };
-  if (reached.is_unguarded() || sizes_vary) reached.follow_recorded_run = follow_too;
+  if (reached.is_unguarded() || (sizes_vary && !reached.is_training_step())) reached.follow_recorded_run = follow_too;
   // Guards of its own serve a run only if it may get a plan of its own.
   const bool gets_no_plan =
       relatives.has_fitted() || !context_.account.allows(Account::Stake::Guess, relatives.op_count());
@@ -120,11 +119,11 @@ EntryPtr Engine::confirm_or_fit(Entry& fresh, Call& reached, const Store::Versio
 
 /// Stores the entry. Its plan is left for later where the call needs none, or where it is unlikely to repay.
 EntryPtr Engine::keep(Entry fresh, Call& reached, const Store::Version& version, bool sizes_vary, bool ran_plans) {
-  if (!fresh.planned() || !has_original_ || (fresh.trace.has_symbols() && !fresh.is_fitted()))
+  if (!fresh.trains() && (!fresh.planned() || !has_original_ || (fresh.trace.has_symbols() && !fresh.is_fitted())))
     return planner_.complete(std::move(fresh), reached, version);
 
   // A run that the host could not vouch for is kept only so that a save records it again.
-  const bool wants_plan = !fresh.plan() && (!sizes_vary || (!ran_plans && fresh.is_current()));
+  const bool wants_plan = !fresh.plan() && !fresh.trains() && (!sizes_vary || (!ran_plans && fresh.is_current()));
   if (wants_plan && (always_compiles(options()) || context_.budget.compiles_at_first_sight(fresh, sizes_vary)))
     return planner_.complete(std::move(fresh), reached, version);
   auto entry = std::make_shared<const Entry>(std::move(fresh));
@@ -154,11 +153,11 @@ std::optional<Entry> Engine::entry_from(const RecordedCall& recorded, const Call
     return entry;
   }
   const Planned* planned = entry.planned();
+  if (const auto gradients = planned != nullptr ? planned->gradients : nullptr)
+    gradients->habits = joint_planner_.habits_of(*gradients->derivation, entry.is_pure() && looks_like_inference(call));
   if (planned == nullptr || (!call.is_unguarded() && recorded.effect.empty())) return entry;
   if (!call.is_unguarded()) {
     entry.service = Fallback{Fallback::Kind::Unguarded, recorded.effect};
-  } else if (!planned->lazy_backward.empty()) {
-    entry.service = Fallback::for_unguarded_gradients();
   } else if (!entry.trace.has_symbols()) {
     entry.service = Fallback::for_lack_of_guards();
     follow::Footprint footprint = recorded.followed.footprint;

@@ -18,6 +18,10 @@ bool needs_gradients_as(const Entry& entry, std::span<const at::Tensor> inputs) 
 
 }  // namespace
 
+bool Planned::differentiates_like(const Planned& other) const {
+  return !gradients == !other.gradients && (step ? other.step && step->does_the_same_as(*other.step) : !other.step);
+}
+
 const Fallback* Entry::fallback() const {
   const auto* pause = std::get_if<Pause>(&service);
   return pause != nullptr ? &pause->fallback : std::get_if<Fallback>(&service);
@@ -48,7 +52,7 @@ bool Entry::plan_serves(std::span<const at::Tensor> inputs) const {
 }
 
 bool Entry::matches(Call& call) const {
-  if (is_replayable()) return false;
+  if (is_replayable() || (planned() && planned()->step && !planned()->step->hold())) return false;
   const std::span<const at::Tensor> inputs = call.inputs();
   const ir::GuardedTrace& guarded = *trace.guarded;
   if (trace.has_symbols()) {
@@ -66,8 +70,7 @@ bool Entry::is_current() const { return trace.captures_keep_their_layouts() && (
 
 bool Entry::serves_like(const Entry& other) const {
   return service.index() == other.service.index() && needs_gradients() == other.needs_gradients() &&
-         is_refused() == other.is_refused() &&
-         (!planned() || planned()->lazy_backward.empty() == other.planned()->lazy_backward.empty());
+         is_refused() == other.is_refused() && (!planned() || planned()->differentiates_like(*other.planned()));
 }
 
 bool Entry::is_twin_of(const Entry& other) const {

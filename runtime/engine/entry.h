@@ -3,6 +3,8 @@
 #include <atomic>
 #include <variant>
 
+#include "runtime/autograd/differentiable.h"
+#include "runtime/autograd/gradient_fields.h"
 #include "runtime/engine/bound_trace.h"
 #include "runtime/engine/call.h"
 #include "runtime/engine/fallback.h"
@@ -27,13 +29,23 @@ struct Guards {
   std::vector<ir::ValueId> confirmed_inputs;
 };
 
+struct Gradients {
+  std::shared_ptr<const Derivation> derivation;
+  /// Set before the entry is shared.
+  std::shared_ptr<BackwardHabits> habits;
+  /// By the values of the trace's symbols. They are not shared between traces.
+  Differentiables by_size;
+};
+
 /// A plan serves the entry's calls.
 struct Planned {
   /// The plan is built from the recording, and at least one of the two is set.
   std::shared_ptr<const ir::Recording> recording;
   std::shared_ptr<const Plan> plan;
-  /// For each output, whether it gets a backward that replays the trace. Empty where none does.
-  std::vector<bool> lazy_backward;
+  /// Null where no output needs gradients. While a backward pass is expected, a joint plan serves in `plan`'s place.
+  std::shared_ptr<Gradients> gradients;
+  /// Null but for a training step.
+  std::shared_ptr<const GradientFields> step;
   bool is_random = false;
   /// Where the trace has symbols: their values in `recording`.
   std::vector<std::int64_t> symbols;
@@ -43,6 +55,9 @@ struct Planned {
   std::vector<ir::Shape> runs;
   /// The `arrangement_of` the recording that the plan is built from.
   std::uint64_t arrangement = 0;
+
+  /// Whether the two leave autograd in the same state.
+  [[nodiscard]] bool differentiates_like(const Planned& other) const;
 };
 
 /// So many calls go to the source, whatever the model's state, before one is traced again.
@@ -97,8 +112,10 @@ struct Entry {
   [[nodiscard]] const Fallback* fallback() const;
 
   [[nodiscard]] bool falls_back_for(Fallback::Kind kind) const { return fallback() && fallback()->kind == kind; }
-  [[nodiscard]] bool needs_gradients() const {
-    return falls_back_for(Fallback::Kind::Gradients) || falls_back_for(Fallback::Kind::UnguardedGradients);
+  [[nodiscard]] bool needs_gradients() const { return falls_back_for(Fallback::Kind::Gradients); }
+  /// Whether a joint plan is to serve its calls for now.
+  [[nodiscard]] bool trains() const {
+    return planned() && planned()->gradients && planned()->gradients->habits->expects_backward();
   }
   [[nodiscard]] bool is_refused() const {
     return fallback() && !needs_gradients() && !falls_back_for(Fallback::Kind::Unguarded);
@@ -108,7 +125,9 @@ struct Entry {
   [[nodiscard]] bool is_fitted() const { return usage->confirmed != nullptr && planned(); }
   [[nodiscard]] bool is_retired() const { return guards.host && guards.host->is_retired(); }
   /// Whether it is planned, and an extra run of its plan would change nothing.
-  [[nodiscard]] bool is_pure() const { return planned() && !planned()->is_random && guards.access.empty(); }
+  [[nodiscard]] bool is_pure() const {
+    return planned() && !planned()->is_random && !planned()->step && guards.access.empty();
+  }
 
   /// With the sizes that are confirmed so far, if it is fitted.
   [[nodiscard]] BoundTrace trace_to_save() const;

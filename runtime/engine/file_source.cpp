@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/autograd/lazy_backward.h"
+#include "runtime/autograd/history.h"
 #include "runtime/engine/declared.h"
 #include "runtime/engine/replay.h"
 #include "runtime/engine/source.h"

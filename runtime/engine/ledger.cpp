@@ -52,6 +52,7 @@ Report Ledger::report() const {
   report.traces = traces_;
   report.followed_calls = followed_calls_.total();
   report.compiled_calls = compiled_calls_.total() + report.followed_calls;
+  report.compiled_backward_passes = backward_passes_.total();
   report.fallback_calls = fallback_calls_;
   report.compile_seconds = times_->by_name();
   return report;

@@ -19,6 +19,7 @@ class Ledger {
  public:
   void count_trace() { ++traces_; }
   void count_compiled_call() { compiled_calls_.increment(); }
+  void count_backward_pass() { backward_passes_.increment(); }
   void count_fallback_call() { ++fallback_calls_; }
   /// It counts as a compiled call too.
   void count_followed_call(const std::string& reason);
@@ -34,6 +35,7 @@ class Ledger {
  private:
   ShardCounter compiled_calls_;
   ShardCounter followed_calls_;
+  ShardCounter backward_passes_;
   /// A hash, which spares most calls the lock.
   std::atomic<std::size_t> last_follow_reason_ = 0;
   std::atomic<std::int64_t> traces_ = 0;

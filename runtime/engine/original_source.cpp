@@ -1,4 +1,3 @@
-#include <c10/core/GradMode.h>
 #include <kiln/error.h>
 
 #include <algorithm>
@@ -11,15 +10,6 @@
 
 namespace kiln::runtime {
 namespace {
-
-/// A trace of a training step serves only a file that is trained without its original, so a few are enough.
-bool has_enough_training_traces(const Call& call, const Store::Version& version) {
-  const auto is_of_such_a_step = [&](const EntryPtr& entry) {
-    return entry->needs_gradients() && entry->trace.guarded->signature.training == call.training();
-  };
-  return c10::GradMode::is_enabled() && !looks_like_inference(call) &&
-         std::ranges::count_if(version.entries, is_of_such_a_step) >= TraceBudget::kMostTrainingTraces;
-}
 
 class OriginalSource final : public Source {
  public:
@@ -77,7 +67,7 @@ class OriginalSource final : public Source {
 
   std::string note(const Fallback& fallback) override {
     const bool is_new = context_->ledger.add_reason(fallback.reason);
-    if (context_->options.strict && !fallback.passes_strict()) {
+    if (context_->options.strict && !fallback.is_expected()) {
       throw NotTraceable(context_->name + " cannot run compiled, because " + fallback.reason +
                          ". Turn the strict option off to run the original instead.");
     }
@@ -112,7 +102,6 @@ class OriginalSource final : public Source {
   }
 
   std::optional<Fallback> over_budget(Call& call, Candidates candidates, const Store::Version& version) {
-    if (has_enough_training_traces(call, version)) return Fallback::for_gradients();
     if (const Entry* refused = refused_for_random_reads(call, version)) return *refused->fallback();
     if (auto refusal = learn_from_like_refusals(call, version, candidates); refusal && !context_->options.strict)
       return refusal;

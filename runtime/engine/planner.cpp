@@ -1,11 +1,12 @@
 #include "runtime/engine/planner.h"
 
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
 
 #include "compiler/codegen/target.h"
-#include "runtime/autograd/lazy_backward.h"
+#include "runtime/autograd/history.h"
 #include "runtime/plan/build_failure.h"
 #include "runtime/record/autocast.h"
 #include "runtime/sizes/ranges.h"
@@ -26,19 +27,54 @@ const Entry* twin_stored_since(const Entry& entry, const Call& call, const Store
 }
 
 /// Tells autograd of the plan's writes, so that a graph which saved an overwritten tensor fails as it does in eager.
-void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs) {
+void bump_versions(const Entry& entry, std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures) {
   for (std::size_t i = 0; i < entry.guards.access.size(); ++i) {
-    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : entry.trace.captures[i - inputs.size()];
+    const at::Tensor& tensor = i < inputs.size() ? inputs[i] : captures[i - inputs.size()];
     if (entry.guards.access[i] == record::Access::Write && !tensor.is_inference())
       tensor.unsafeGetTensorImpl()->bump_version();
   }
+}
+
+c10::SmallVector<std::int64_t, 4> symbols_of(const BoundTrace& trace, const Call& call) {
+  return trace.has_symbols() ? RangeFit(trace.guarded->trace, call.inputs()).symbols
+                             : c10::SmallVector<std::int64_t, 4>();
+}
+
+std::vector<at::Tensor> sources_of(const BoundTrace& trace, const Call& call) {
+  std::vector<at::Tensor> sources;
+  sources.reserve(call.inputs().size() + trace.captures.size());
+  sources.assign(call.inputs().begin(), call.inputs().end());
+  sources.insert(sources.end(), trace.captures.begin(), trace.captures.end());
+  return sources;
+}
+
+std::shared_ptr<Differentiable> subject_of(const BoundTrace& trace, Gradients& gradients, const Call& call) {
+  // A range takes inputs in several layouts.
+  auto key = symbols_of(trace, call);
+  const std::size_t symbol_count = key.size();
+  for (const at::Tensor& input : call.inputs()) key.append(input.strides().begin(), input.strides().end());
+  return gradients.by_size.at(key, [&] {
+    auto subject = std::make_shared<Differentiable>();
+    subject->trace = with_sources_as_inputs(trace.guarded->trace, std::span(key).first(symbol_count));
+    subject->derivation = gradients.derivation;
+    subject->habits = gradients.habits;
+    return subject;
+  });
+}
+
+c10::intrusive_ptr<Backward> history_for(std::shared_ptr<Differentiable> subject,
+                                         const std::vector<at::Tensor>& sources, std::shared_ptr<const JointPlan> joint,
+                                         int threads) {
+  return c10::make_intrusive<Backward>(std::move(subject), sources, torch::autograd::collect_next_edges(sources),
+                                       std::move(joint), threads);
 }
 
 }  // namespace
 
 bool Planner::build(Entry& entry, std::span<const at::Tensor> inputs) {
   Planned& planned = *entry.planned();
-  PlanSettings settings = settings_for(entry.trace.captures, options_, commons_->memory);
+  PlanSettings settings = planned.step ? PlanSettings{options_, commons_->memory}
+                                       : settings_for(entry.trace.captures, options_, commons_->memory);
   if (entry.trace.has_symbols()) {
     settings.symbolic = &entry.trace.guarded->trace;
     settings.symbols = planned.symbols;
@@ -82,7 +118,39 @@ EntryPtr Planner::complete(Entry entry, Call& call, const Store::Version& seen, 
   return completed;
 }
 
-PlanResult Planner::run(const Entry& entry, Call& call) const {
+JointPlanner::Found Planner::joint_plan(const Entry& entry, Call& call, JointPlanner::Leave leave) const {
+  const auto subject = subject_of(entry.trace, *entry.planned()->gradients, call);
+  JointPlanner::Found found{JointPlanner::ready_plan(*subject)};
+  if (found.plan) return found;
+  const std::vector<at::Tensor> sources = sources_of(entry.trace, call);
+  call.unlocked([&] { found = joint_planner_->plan_for(*subject, sources, leave); });
+  return found;
+}
+
+void Planner::restore_history(const BoundTrace& trace, Gradients& gradients, const Call& call,
+                              std::vector<at::Tensor>& outputs) const {
+  if (!gradients.habits)
+    gradients.habits = joint_planner_->habits_of(*gradients.derivation, /*may_never_go_backward=*/true);
+  history_for(subject_of(trace, gradients, call), sources_of(trace, call), nullptr, options_.threads)->adopt(outputs);
+}
+
+PlanResult Planner::run(const Entry& entry, Call& call, std::shared_ptr<const JointPlan> joint) const {
+  const Planned& planned = *entry.planned();
+  const int threads = support::in_forked_child() ? 1 : options_.threads;
+  const std::vector<at::Tensor> with_gradients =
+      planned.step ? planned.step->with_gradients(entry.trace.captures) : std::vector<at::Tensor>();
+  const std::span<const at::Tensor> captures = with_gradients.empty() ? entry.trace.captures : with_gradients;
+  if (!with_gradients.empty() &&
+      record::written_overlaps(call.inputs(), captures, entry.guards.access) != entry.guards.overlaps)
+    return {PlanResult::Status::Missed};
+  if (planned.step) planned.step->drop_unread();
+
+  const std::vector<at::Tensor> sources = joint ? sources_of(entry.trace, call) : std::vector<at::Tensor>();
+  Account::Loan& loan = joint ? *joint->loan : entry.usage->loan;
+  const auto history =
+      joint ? history_for(subject_of(entry.trace, *planned.gradients, call), sources, std::move(joint), threads)
+            : nullptr;
+
   PlanResult result;
   // Autograd forbids writing to a view made under `no_grad`, so gradients stay on where there is nothing to follow.
   const bool gradients = entry.guards.grad_enabled &&
@@ -91,12 +159,11 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
     const c10::AutoGradMode mode(gradients);
     const record::WithoutAutocast as_recorded;
     try {
-      const int threads = support::in_forked_child() ? 1 : options_.threads;
-      c10::SmallVector<std::int64_t, 4> symbols;
-      if (entry.trace.has_symbols()) symbols = RangeFit(entry.trace.guarded->trace, call.inputs()).symbols;
-      const Account::Saving saving(*account_, entry.usage->loan, std::ssize(entry.trace.guarded->trace.nodes));
-      result =
-          entry.plan()->run(call.inputs(), entry.trace.captures, threads, symbols, [&] { call.check_for_interrupt(); });
+      const Account::Saving saving(*account_, loan, std::ssize(entry.trace.guarded->trace.nodes));
+      const auto between_steps = [&] { call.check_for_interrupt(); };
+      result = history
+                   ? history->forward(sources, between_steps)
+                   : planned.plan->run(call.inputs(), captures, threads, symbols_of(entry.trace, call), between_steps);
     } catch (const Interrupted&) {
       throw;
     } catch (const std::exception& error) {
@@ -106,9 +173,13 @@ PlanResult Planner::run(const Entry& entry, Call& call) const {
   });
   if (!ran) result.status = PlanResult::Status::Outdated;
   if (result.status != PlanResult::Status::Done) return result;
-  bump_versions(entry, call.inputs());
-  if (const std::vector<bool>& wanted = entry.planned()->lazy_backward; !wanted.empty()) {
-    attach_lazy_backward(entry.trace.guarded, call.inputs(), entry.trace.captures, wanted, result.outputs);
+  bump_versions(entry, call.inputs(), captures);
+  if (history) {
+    history->adopt(result.outputs);
+  } else if (planned.gradients) {
+    restore_history(entry.trace, *planned.gradients, call, result.outputs);
+  } else if (planned.step) {
+    planned.step->assign(result.outputs);
   }
   return result;
 }

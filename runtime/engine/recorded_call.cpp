@@ -25,23 +25,25 @@ std::vector<bool> gradient_flags(std::span<const at::Tensor> tensors) {
   return flags;
 }
 
-bool needs_gradients(const record::Findings& found, std::span<const at::Tensor> inputs,
-                     std::span<const at::Tensor> outputs) {
-  if (!c10::GradMode::is_enabled()) return false;
+bool writes_what_needs_gradients(const record::Findings& found, std::span<const at::Tensor> inputs) {
   for (std::size_t i = 0; i < found.access.size(); ++i) {
     const at::Tensor& tensor = i < inputs.size() ? inputs[i] : found.captures[i - inputs.size()];
     if (found.access[i] != Access::Read && wants_gradient(tensor)) return true;
   }
-  return std::ranges::any_of(outputs, wants_gradient);
+  return false;
 }
 
 /// Whether each output has memory of its own, so that one graph node can stand for the history of them all.
-bool outputs_are_separate(const ir::Recording& recording) {
+bool outputs_are_separate(const ir::Recording& recording, std::span<const at::Tensor> outputs) {
   std::map<ir::StorageId, ir::ValueId> owner;
-  return std::ranges::all_of(recording.trace.outputs, [&](ir::ValueId output) {
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const ir::ValueId output = recording.trace.outputs[i];
     const ir::StorageId storage = recording.values[output].storage;
-    return recording.storages[storage].anchor < 0 && owner.try_emplace(storage, output).first->second == output;
-  });
+    const bool is_callers = recording.storages[storage].anchor >= 0;
+    if (is_callers ? outputs[i].requires_grad() : owner.try_emplace(storage, output).first->second != output)
+      return false;
+  }
+  return true;
 }
 
 void note_writes(Guards& guards, const record::Findings& found, std::span<const at::Tensor> inputs) {
@@ -50,16 +52,43 @@ void note_writes(Guards& guards, const record::Findings& found, std::span<const 
   guards.overlaps = record::written_overlaps(inputs, found.captures, found.access);
 }
 
-/// Autograd must see each op of a training step, so that goes to the source. Inference may get its backward lazily.
+std::shared_ptr<Gradients> gradients_of(const record::Findings& found, std::span<const at::Tensor> inputs,
+                                        std::span<const at::Tensor> results) {
+  std::vector<Derivation::Source> sources;
+  for (const at::Tensor& input : inputs) sources.push_back({.needs_gradient = input.requires_grad()});
+  for (const at::Tensor& capture : found.captures)
+    sources.push_back({.needs_gradient = capture.requires_grad(), .is_capture = true});
+  std::vector<Derivation::Output> outputs;
+  const std::vector<std::size_t> firsts = first_positions(found.recording.trace.outputs);
+  for (std::size_t i = 0; i < results.size(); ++i)
+    outputs.push_back({.has_history = firsts[i] == i && wants_gradient(results[i])});
+  return std::make_shared<Gradients>(std::make_shared<const Derivation>(found.recording, sources, outputs));
+}
+
 void choose_service(RecordedCall& recorded, const record::Findings& found, const Call& call) {
   Entry& entry = recorded.entry;
   entry.service = Planned{.is_random = recorded.is_random};
-  if (!needs_gradients(found, call.inputs(), recorded.outputs)) return;
-  if (found.differentiable && entry.is_pure() && outputs_are_separate(found.recording) && looks_like_inference(call)) {
-    entry.planned()->lazy_backward = gradient_flags(recorded.outputs);
+  if (!c10::GradMode::is_enabled() || found.recording.trains) return;
+  const bool writes_history = writes_what_needs_gradients(found, call.inputs());
+  if (!writes_history && std::ranges::none_of(recorded.outputs, wants_gradient)) return;
+  if (found.differentiable && !writes_history && entry.guards.overlaps.empty() &&
+      outputs_are_separate(found.recording, recorded.outputs)) {
+    entry.planned()->gradients = gradients_of(found, call.inputs(), recorded.outputs);
   } else {
     entry.service = Fallback::for_gradients();
   }
+}
+
+/// Why a plan cannot do to autograd what a training step did, or nothing.
+std::string refusal_of_step(const record::Findings& found, const GradientFields& fields,
+                            std::span<const at::Tensor> inputs) {
+  if (!found.has_spent_history)
+    return "it goes backward, and keeps a graph or returns a result that can be differentiated";
+  if (fields.has_hooks()) return "it goes backward, and a parameter has a hook";
+  const auto has_older_history = [](const at::Tensor& capture) { return !capture.is_leaf(); };
+  if (std::ranges::any_of(inputs, wants_gradient) || std::ranges::any_of(found.captures, has_older_history))
+    return "it goes backward, and may reach an argument or an earlier result";
+  return "";
 }
 
 std::vector<RecordedCall::Written> written_by(const Entry& entry, std::span<const at::Tensor> inputs) {
@@ -81,11 +110,13 @@ void drop_history(std::vector<at::Tensor>& outputs) {
 
 /// Looks for effects of the original that its trace lacks. What it stored shows only once autograd has let go of its
 /// temporaries.
-void audit(RecordedCall& recorded, record::Recorder& recorder, record::Findings& found) {
+void audit(RecordedCall& recorded, record::Recorder& recorder, record::Findings& found, const Call& call) {
   const Entry& entry = recorded.entry;
-  if (entry.planned() && !entry.guards.host) recorded.lost_history = entry.planned()->lazy_backward;
-  if (!recorded.lost_history.empty()) drop_history(recorded.outputs);
-  const bool history_alive = !entry.planned() || entry.planned()->lazy_backward != recorded.lost_history;
+  const Planned* planned = entry.planned();
+  if (entry.is_pure() && !entry.guards.host && !call.is_unguarded() && looks_like_inference(call))
+    recorded.lost_history = planned->gradients;
+  if (recorded.lost_history) drop_history(recorded.outputs);
+  const bool history_alive = planned == nullptr || planned->step || planned->gradients != recorded.lost_history;
   recorder.audit(found, recorded.outputs, {history_alive, !entry.guards.host && !history_alive});
 }
 
@@ -125,8 +156,13 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
   std::ranges::transform(weights, state.begin(), &Weight::tensor);
 
   call.begin_trace(undo != nullptr);
-  record::Recorder recorder(call.traced_inputs(), {state, [&] { return call.location(); }, undo});
-  const auto run = [&] { call.run_original(); };
+  const bool is_step = undo == nullptr && call.is_training_step();
+  const record::Level level = is_step ? record::Level::BelowAutograd : record::Level::AboveAutograd;
+  record::Recorder recorder(call.traced_inputs(), {state, [&] { return call.location(); }, undo, level});
+  const auto run = [&] {
+    call.run_original();
+    recorder.note_return();
+  };
   recorder.run([&] {
     if (!call.follow_recorded_run) return run();
     // The plans of segments would otherwise take the weights for lent.
@@ -135,7 +171,10 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
     recorded.followed = call.follow_recorded_run(run);
   });
   HostFindings host = call.end_trace();
-  record::Findings found = recorder.finish(host.outputs);
+  std::vector<at::Tensor> with_gradients = is_step ? host.outputs : std::vector<at::Tensor>();
+  const auto fields = is_step ? std::make_shared<GradientFields>(host.gradient_fields, with_gradients) : nullptr;
+  record::Findings found = recorder.finish(is_step ? with_gradients : host.outputs);
+  if (is_step && found.refusal.empty()) found.refusal = refusal_of_step(found, *fields, call.inputs());
   recorded.outputs = std::move(host.outputs);
   recorded.effect = std::move(host.effect);
   guarded->results = std::move(host.results);
@@ -149,7 +188,7 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
   const auto is_behind_input = [&](const at::Tensor& one) { return record::shares_storage(one, host.behind_inputs); };
   if (std::ranges::any_of(found.captures, is_behind_input)) found.refusal = "it uses the `_base` of an argument";
   const auto is_overwritten = [&](const at::Tensor& one) { return record::shares_storage(one, host.overwritten); };
-  if (!found.refusal.empty() || std::ranges::any_of(found.captures, is_overwritten)) {
+  if (!found.refusal.empty() || is_step || std::ranges::any_of(found.captures, is_overwritten)) {
     if (!recorded.effect.empty()) host.refusal = std::exchange(recorded.effect, "");
   }
   if (!found.refusal.empty() || !host.refusal.empty()) {
@@ -165,10 +204,14 @@ RecordedCall record_call(Call& call, const Weights& weights, record::UndoLog* un
   recorded.is_random = std::ranges::any_of(found.recording.nodes, &ir::ObservedNode::random);
   note_writes(entry.guards, found, call.inputs());
   choose_service(recorded, found, call);
-  if (!call.is_replay()) audit(recorded, recorder, found);
+  if (is_step) {
+    fields->find_among(found.captures);
+    entry.planned()->step = fields;
+  }
+  if (!call.is_replay()) audit(recorded, recorder, found, call);
 
   recorded.may_settle = found.may_settle || host.may_settle;
-  entry.is_saved = !call.is_replay() && found.refusal.empty();
+  entry.is_saved = !call.is_replay() && !is_step && found.refusal.empty();
   adopt(entry, *guarded, std::move(found));
   call.note_captures(entry.trace.captures);
   recorded.written = written_by(entry, call.inputs());

@@ -30,8 +30,8 @@ struct RecordedCall {
   std::vector<Written> written;
   /// The entry is a refusal that the next call may not meet.
   bool may_settle = false;
-  /// For each output, whether it gave up its history, and so needs a lazy backward whatever becomes of the entry.
-  std::vector<bool> lost_history;
+  /// Set where the outputs gave up their history, and so need another whatever becomes of the entry.
+  std::shared_ptr<Gradients> lost_history;
   bool is_random = false;
   /// It ran the original, and not just to check a declared trace.
   bool is_new_trace = false;

@@ -52,7 +52,9 @@ bool suit_symbols(const ir::GuardedTrace& run, const ir::Signature& example) {
 bool is_served_like(const Entry& fresh, const Entry& earlier) {
   const ir::GuardedTrace& now = *fresh.trace.guarded;
   const ir::GuardedTrace& then = *earlier.trace.guarded;
-  return earlier.planned() && fresh.planned()->lazy_backward == earlier.planned()->lazy_backward &&
+  return earlier.planned() && fresh.planned()->differentiates_like(*earlier.planned()) &&
+         (!fresh.planned()->gradients ||
+          *fresh.planned()->gradients->derivation == *earlier.planned()->gradients->derivation) &&
          fresh.planned()->is_random == earlier.planned()->is_random &&
          fresh.guards.requires_grad == earlier.guards.requires_grad && fresh.guards.access == earlier.guards.access &&
          earlier.guards.overlaps.empty() && now.differentiable == then.differentiable &&

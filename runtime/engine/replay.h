@@ -2,17 +2,15 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <exception>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "runtime/engine/call.h"
 #include "runtime/engine/recorded_call.h"
+#include "runtime/plan/interpreter.h"
 
 namespace kiln::runtime {
-
-class GuardMissed : public std::exception {};
 
 /// The host's call on `inputs`, with a stored trace as its original. Running that may throw `GuardMissed`.
 class ReplayCall final : public Call {

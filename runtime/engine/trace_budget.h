@@ -18,7 +18,6 @@ class TraceBudget {
  public:
   /// How many sides of its value guards one signature may have.
   static constexpr std::size_t kMostSides = 6;
-  static constexpr std::int64_t kMostTrainingTraces = 8;
 
   explicit TraceBudget(Account& account) : account_(&account) {}
 

@@ -49,6 +49,8 @@ class Deferred final : public c10::TensorImpl {
 
   /// These belong to the thread that follows the segment.
   Place place;
+  /// Among the segment's taps, or -1.
+  std::int32_t tap = -1;
   /// How many ops the call had run before the one that made it.
   std::int64_t made_after = 0;
 

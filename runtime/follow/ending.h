@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/autograd/differentiable.h"
 #include "runtime/follow/operands.h"
 #include "runtime/plan/build_failure.h"
 #include "runtime/plan/plan.h"
@@ -95,6 +96,9 @@ class Ending {
   [[nodiscard]] Proposal propose(const Operands& operands, const KnownOp& last) const;
   /// Either may be null.
   void replace(const Variant* old, const std::shared_ptr<const Variant>& variant);
+
+  /// These take the place of variants where a result needs gradients.
+  runtime::Differentiables differentiables;
 
  private:
   struct Run {

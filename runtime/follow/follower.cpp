@@ -1,6 +1,9 @@
 #include "runtime/follow/follower.h"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/dropout_native.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <utility>
@@ -26,7 +29,8 @@ Follower::Follower(const Occasion& occasion, std::span<const at::Tensor> inputs,
     : occasion_(&occasion),
       inputs_(inputs),
       footprint_(takes_footprint ? &tally_.footprint : nullptr),
-      tree_(occasion.planner->tree()) {}
+      tree_(occasion.planner->tree()),
+      outer_backward_pass_(torch::autograd::get_current_graph_task_id()) {}
 
 FollowedRun Follower::run(c10::function_ref<void()> model) {
   try {
@@ -105,17 +109,16 @@ void Follower::finish(bool may_compute) {
 
 void Follower::on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run) {
   const OpFacts facts = facts_of(op);
-  ++ops_seen_;
   tally_.gain -= kSeeingAnOp;
+  if (is_within_op_) return take_op(op, facts, stack, run);
+  ++ops_seen_;
   if (footprint_ != nullptr) add_to_footprint(op, torch::jit::last(stack, facts.argument_count));
-  const bool may_defer = facts.kind == OpFacts::Kind::Computes || facts.kind == OpFacts::Kind::MakesViews;
-  if (at::Tensor view = facts.is_transpose ? transposed_weight(stack.back().toTensor()) : at::Tensor();
-      view.defined()) {
-    stack.back() = std::move(view);
-    note_made(stack.back());
-  } else if (!may_defer || is_training_ || !add_to_segment(op, facts, stack, run)) {
-    run_at_once(op, facts, stack, run);
+  if (torch::autograd::get_current_graph_task_id() != outer_backward_pass_) {
+    note_backward_pass();
+  } else if (is_past_backward_) {
+    is_past_backward_ = !c10::GradMode::is_enabled();
   }
+  if (!facts.is_dropout || !follow_parts_of_dropout(stack)) take_op(op, facts, stack, run);
   if (segment_ && std::ranges::binary_search(occasion_->clock_reads, ops_seen_)) {
     const Segment::Lock lock = segment_->lock();
     segment_->close({});
@@ -125,6 +128,40 @@ void Follower::on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_
     footprint_->add_read(result);
     for_each_tensor(result, [&](const at::Tensor& tensor) { footprint_->add_read(tensor.numel()); });
   }
+}
+
+void Follower::take_op(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack,
+                       c10::function_ref<void()> run) {
+  const bool may_defer = facts.kind == OpFacts::Kind::Computes || facts.kind == OpFacts::Kind::MakesViews;
+  if (at::Tensor view = facts.is_transpose ? transposed_weight(stack.back().toTensor()) : at::Tensor();
+      view.defined()) {
+    stack.back() = std::move(view);
+    note_made(stack.back());
+  } else if (!may_defer || is_past_backward_ || !add_to_segment(op, facts, stack, run)) {
+    run_at_once(op, facts, stack, run);
+  }
+}
+
+/// A pass that is given its gradient shows no op before it begins, so later calls end their segment in time.
+void Follower::note_backward_pass() {
+  if (std::exchange(is_past_backward_, true) || !segment_) return;
+  const Segment::Lock lock = segment_->lock();
+  if (segment_->is_open() && segment_->trains) segment_->last->forks = true;
+}
+
+/// The mask is drawn at once, and the product with it goes on with the segment.
+bool Follower::follow_parts_of_dropout(Stack& stack) {
+  const auto arguments = torch::jit::last(stack, 3);
+  if (occasion_->is_recorded || !arguments[2].toBool() || arguments[1].toDouble() == 0 ||
+      !is_pending(arguments[0].toTensor()))
+    return false;
+  is_within_op_ = true;
+  const auto restore = c10::make_scope_exit([&] { is_within_op_ = false; });
+  const record::Interception::Reentry followed;
+  at::Tensor result = at::native::dropout(arguments[0].toTensor(), arguments[1].toDouble(), /*train=*/true);
+  torch::jit::drop(stack, 3);
+  stack.emplace_back(std::move(result));
+  return true;
 }
 
 void Follower::run_at_once(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack,

@@ -59,6 +59,9 @@ class Follower final : record::OpObserver {
   };
 
   void on_op(const c10::OperatorHandle& op, Stack& stack, c10::function_ref<void()> run) override;
+  void take_op(const c10::OperatorHandle& op, const OpFacts& facts, Stack& stack, c10::function_ref<void()> run);
+  void note_backward_pass();
+  bool follow_parts_of_dropout(Stack& stack);
   /// What the tree knows of the op, for which it may refine the key. It fills `layouts` where they are not the learned
   /// ones.
   Recalled recall(const c10::OperatorHandle& op, OpKey& key, c10::ArrayRef<c10::IValue> arguments,
@@ -105,8 +108,11 @@ class Follower final : record::OpObserver {
   std::size_t made_count_ = 0;
   std::int64_t ops_seen_ = 0;
   std::int64_t ops_learned_ = 0;
-  /// An op has needed gradients. Plans for the backward pass and the optimizer would pack the weights on every step.
-  bool is_training_ = false;
+  int outer_backward_pass_;
+  /// No op has had gradients enabled since a backward pass. Plans for an optimizer would pack weights on every step.
+  bool is_past_backward_ = false;
+  /// The op at hand is a part of one that the model called.
+  bool is_within_op_ = false;
   /// The value of `ops_seen_` when the open segment got its last op.
   std::int64_t last_added_after_ = -1;
 };

@@ -12,6 +12,7 @@
 #include "runtime/follow/foresight.h"
 #include "runtime/follow/index_checks.h"
 #include "runtime/follow/lesson.h"
+#include "runtime/plan/tensors.h"
 
 namespace kiln::follow {
 namespace {
@@ -33,7 +34,7 @@ void replace_arguments(std::vector<c10::IValue>& stack, std::size_t count, std::
 }
 
 bool are_made_alike(const KnownOp::Result& a, const KnownOp::Result& b) {
-  return a.kind == b.kind && a.argument == b.argument && a.bytes == b.bytes &&
+  return a.kind == b.kind && a.argument == b.argument && a.bytes == b.bytes && a.needs_gradient == b.needs_gradient &&
          a.layout.sizes.size() == b.layout.sizes.size();
 }
 
@@ -74,7 +75,6 @@ bool Follower::add_to_segment(const c10::OperatorHandle& op, const OpFacts& fact
     Segment::Lock lock = open_segment();
     if (!lock) continue;
     OpKey key(op, facts, arguments, *segment_, progress_.values);
-    is_training_ = key.needs_gradients;
     if (!key.is_complete) return false;
     std::vector<ir::Layout> layouts;
     const auto [known, may_defer] = recall(op, key, arguments, layouts);
@@ -123,11 +123,14 @@ bool Follower::defer(const KnownOp& known, const OpKey& key, Layouts layouts, co
   const std::size_t tensor_count = segment.operands.tensors.size();
   const std::size_t number_count = segment.operands.numbers.size();
   const std::size_t cell_count = segment.cells.size();
+  const std::size_t tap_count = segment.taps.size();
   Extents& extents = segment.operands.extents;
   const std::size_t integer_count = extents.integers.size();
   const std::size_t stride_count = extents.strides.size();
   const auto arguments = torch::jit::last(stack, facts.argument_count);
   const bool may_raise = known.may_raise && !is_sure_to_succeed(known, arguments, segment);
+  // If it failed, the tensor that it writes would be left with a history that leads nowhere.
+  if (may_raise && known.moves_version && key.needs_gradients) return false;
   const bool must_close = append(known, key) || may_raise;
   Results results = results_of(known, key, layouts, {});
   if (known.moves_version) key.tensors.front()->unsafeGetTensorImpl()->bump_version();
@@ -145,6 +148,7 @@ bool Follower::defer(const KnownOp& known, const OpKey& key, Layouts layouts, co
       extents.integers.resize(integer_count);
       extents.strides.resize(stride_count);
       segment.cells.erase(segment.cells.begin() + static_cast<std::ptrdiff_t>(cell_count), segment.cells.end());
+      segment.taps.resize(std::min(tap_count, segment.taps.size()));
       segment.abandon();
       return false;
     }
@@ -210,6 +214,7 @@ bool Follower::learn(const c10::OperatorHandle& op, const OpKey& key, const OpFa
 bool Follower::append(const KnownOp& known, const OpKey& key) {
   Segment& segment = *segment_;
   segment.reads_exposed_memory |= known.ends_segment;
+  segment.trains |= key.needs_gradients;
   Extents& extents = segment.operands.extents;
   for (const OpKey::NewOperand& operand : key.new_operands) {
     if (operand.tensor == nullptr) {
@@ -218,14 +223,15 @@ bool Follower::append(const KnownOp& known, const OpKey& key) {
     }
     const bool is_at_risk = is_exposed(*operand.tensor);
     const bool is_copied = is_at_risk && is_worth_a_copy(*operand.tensor);
-    const at::Tensor copy = is_copied ? copy_of(*operand.tensor) : at::Tensor();
+    const at::Tensor copy = is_copied ? runtime::copy_of(*operand.tensor) : at::Tensor();
     const at::Tensor& tensor = is_copied ? copy : *operand.tensor;
     const bool is_new = is_copied || is_fresh(tensor);
     segment.reads_exposed_memory |= is_at_risk && !is_copied;
     if (is_new) progress_.fresh_bytes += static_cast<std::int64_t>(tensor.nbytes());
     if (!is_copied) arm(tensor);
     segment.operands.tensors.push_back({tensor, storage_of(tensor), tensor.storage_offset(), operand.number.value,
-                                        &known, &known.values[&operand - key.new_operands.data()], is_new});
+                                        &known, &known.values[&operand - key.new_operands.data()], is_new,
+                                        operand.history});
     extents.add(tensor.sizes(), tensor.strides(), 0);
   }
   extents.integers.insert(extents.integers.end(), key.integers.begin(), key.integers.end());
@@ -259,6 +265,18 @@ Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, L
   const ir::ValueId first_value = progress_.values - static_cast<ir::ValueId>(known.values.size());
 
   std::size_t next = 0;
+  const auto with_history = [&](at::Tensor result, std::size_t index) {
+    if (!known.results[index].needs_gradient) return result;
+    if (eagers.empty()) {
+      segment_->add_tap(result, key.depth + 1);
+    } else if (!result.is_same(*eagers[index])) {
+      // What autograd has saved of eager's result must notice a write to this one.
+      if (!result.is_view())
+        result.unsafeGetTensorImpl()->set_version_counter(eagers[index]->unsafeGetTensorImpl()->version_counter());
+      torch::autograd::impl::set_gradient_edge(result, torch::autograd::impl::gradient_edge(*eagers[index]));
+    }
+    return result;
+  };
   const auto make = [&](const ir::Argument& result) -> at::Tensor {
     const auto* ref = std::get_if<ir::ValueRef>(&result.value);
     if (ref == nullptr) return {};
@@ -276,20 +294,22 @@ Follower::Results Follower::results_of(const KnownOp& known, const OpKey& key, L
       segment_->cells.push_back({storage.getWeakStorageImpl(), ref->id, &value});
       made = c10::make_intrusive<Deferred>(std::move(storage), value.dtype, layout, segment_, place);
       made->made_after = ops_seen_;
-      return at::Tensor(std::move(made));
+      return with_history(at::Tensor(std::move(made)), index);
     }
     const at::Tensor& base = *key.tensors[how.argument];
     Deferred::Place& place = Deferred::of(base)->place;
     if (how.kind == Same) {
       place.value = ref->id;
-      return base;
+      return with_history(base, index);
     }
     made = c10::make_intrusive<Deferred>(base, layout, segment_, Deferred::Place{ref->id, place.cell});
     made->made_after = ops_seen_;
     if (how.kind == Alias && !base.is_inference())
       made->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
     at::Tensor view(std::move(made));
-    return how.kind == View ? torch::autograd::as_view(base, view, true, true, nullptr, nullptr, how.creation) : view;
+    return how.kind == View
+               ? with_history(torch::autograd::as_view(base, view, true, true, nullptr, nullptr, how.creation), index)
+               : view;
   };
 
   Results results;

@@ -21,6 +21,8 @@ constexpr std::int64_t kEagerOp = 1200;
 constexpr double kEagerElement = 0.15;
 /// A product over packed weights gains more than a fused pointwise op does.
 constexpr std::int64_t kGainFromPacking = 3;
+/// The backward pass gains about twice what the forward pass does.
+constexpr std::int64_t kGainFromBackward = 3;
 /// Eager takes a packed sequence step by step, with at least this many ops for each.
 constexpr std::int64_t kOpsInATimeStep = 4;
 
@@ -62,6 +64,7 @@ Lesson::Lesson(const c10::OperatorHandle& op, const OpFacts& facts, c10::ArrayRe
 
   const c10::FunctionSchema& schema = op.schema();
   known_->node.op = c10::toString(schema.operator_name());
+  known_->node.grad_enabled = c10::GradMode::is_enabled();
   try {
     const auto* value = key.values.begin();
     for (std::size_t i = 0; i < arguments.size(); ++i) {
@@ -130,7 +133,7 @@ ir::ValueId Lesson::add_result(const at::Tensor& result) {
                       .layout = {result.sizes().vec(), result.strides().vec(), result.storage_offset()}};
   ir::StorageId storage = 0;
   if (source == arguments_.end()) {
-    if (result.requires_grad() || result.is_inference() != c10::InferenceMode::is_enabled() ||
+    if ((result.requires_grad() && result.is_leaf()) || result.is_inference() != c10::InferenceMode::is_enabled() ||
         std::ranges::count(new_allocations_, allocation_of(result)) != 0) {
       throw Untraceable("");
     }
@@ -148,6 +151,8 @@ ir::ValueId Lesson::add_result(const at::Tensor& result) {
     how.kind = result.is_same(base) ? Same : result.is_view() ? View : Alias;
     if (how.kind == View) how.creation = torch::autograd::impl::get_view_autograd_meta(result)->get_creation_meta();
   }
+  how.needs_gradient =
+      c10::GradMode::is_enabled() && result.grad_fn() && (how.kind != Same || !known_->observed.writes.empty());
   known_->results.push_back(how);
   add_value(result, storage);
   return first_value_ + static_cast<ir::ValueId>(known_->values.size() - 1);
@@ -178,8 +183,8 @@ void Lesson::observe(c10::ArrayRef<c10::IValue> results, const OpFacts& facts, c
     elements += static_cast<double>(ir::element_count(result.layout.sizes));
   const auto batch_sizes = op_.schema().argumentIndexWithName("batch_sizes");
   const std::int64_t ops = batch_sizes ? kOpsInATimeStep * arguments[*batch_sizes].toTensor().numel() : 1;
-  known_->saving =
-      (ops * kEagerOp + static_cast<std::int64_t>(kEagerElement * elements)) * (has_weights ? kGainFromPacking : 1);
+  known_->saving = (ops * kEagerOp + static_cast<std::int64_t>(kEagerElement * elements)) *
+                   (has_weights ? kGainFromPacking : 1) * (key.needs_gradients ? kGainFromBackward : 1);
 }
 
 std::unique_ptr<KnownOp> Lesson::finish() && { return std::move(known_); }

@@ -53,6 +53,8 @@ OpFacts work_out(const c10::FunctionSchema& schema) {
   const std::string_view name = decompose::table_name(schema.name());
   OpFacts facts{.scalars = scalars_of(name, schema.overload_name()),
                 .is_transpose = schema.name() == "aten::t",
+                .is_dropout = schema.name() == "aten::dropout",
+                .makes_seed = schema.name() == "aten::ones_like",
                 .argument_count = schema.arguments().size(),
                 .return_count = schema.returns().size()};
   const Role role = record::role_of(schema);
@@ -83,9 +85,27 @@ OpFacts facts_of(const c10::OperatorHandle& op) {
 
 bool may_reject_values(const ir::TraceNode& call, ir::DType result) {
   const std::string_view name = decompose::table_name(call.op);
-  if (is_one_of(name, {"embedding", "gather", "index", "index_put", "index_select", "take", "take_along_dim", "one_hot",
-                       "repeat_interleave", "embedding_bag", "index_add", "index_copy", "index_fill", "scatter",
-                       "scatter_add", "scatter_reduce"})) {
+  if (is_one_of(name, {"embedding",
+                       "gather",
+                       "index",
+                       "index_put",
+                       "index_select",
+                       "take",
+                       "take_along_dim",
+                       "one_hot",
+                       "repeat_interleave",
+                       "embedding_bag",
+                       "index_add",
+                       "index_copy",
+                       "index_fill",
+                       "scatter",
+                       "scatter_add",
+                       "scatter_reduce",
+                       "_index_put_impl",
+                       "embedding_dense_backward",
+                       "binary_cross_entropy",
+                       "cross_entropy_loss"}) ||
+      name.starts_with("nll_loss")) {
     return true;
   }
   // A packed sequence's batch sizes may not describe its rows.

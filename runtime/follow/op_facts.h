@@ -29,6 +29,8 @@ struct OpFacts {
   /// The sizes of its results may depend on values.
   bool sizes_may_vary = false;
   bool is_transpose = false;
+  bool is_dropout = false;
+  bool makes_seed = false;
   std::size_t argument_count = 0;
   std::size_t return_count = 0;
   /// A bit for each argument whose memory or layout it may change.

@@ -47,6 +47,9 @@ OpKey::OpKey(const c10::OperatorHandle& op, const OpFacts& facts, c10::ArrayRef<
       static_cast<std::int64_t>(modes.excluded_.raw_repr()),
       2 * static_cast<std::int64_t>(c10::get_default_dtype_as_scalartype()) + (c10::GradMode::is_enabled() ? 1 : 0)};
   for (; argument_ < arguments.size() && is_complete; ++argument_) add_argument(arguments[argument_]);
+  // A write to a view would give its base a history too.
+  if (needs_gradients && is_complete)
+    is_complete = !runtime::is_autograd_observed() && (facts.writes == 0 || !tensors.front()->is_view());
   for (const std::int64_t word : words) hash = hash_with(hash, word);
 }
 
@@ -91,34 +94,50 @@ void OpKey::add_tensor(const at::Tensor& tensor) {
   }
   if (argument_ == 0) self_dtype_ = tensor.scalar_type();
   tensors.push_back(&tensor);
-  const auto add_known = [&](ir::ValueId value) {
-    add(Tag::Value, values.emplace_back(value));
-    add_layout(tensor);
-  };
-  if (const Deferred* deferred = Deferred::of(tensor); deferred != nullptr && &deferred->segment() == segment_) {
-    // Autograd's own record of a view would have to say that it needs gradients.
-    const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(deferred->autograd_meta());
-    is_complete = meta == nullptr || (!meta->requires_grad() && (!meta->fw_grad_ || meta->fw_grad_->empty()));
-    given.push_back(tensor.storage_offset());
-    return add_known(deferred->place.value);
-  }
+  const bool needs_gradient = c10::GradMode::is_enabled() && tensor.requires_grad();
+  if (needs_gradient) words.push_back(-1);
+  needs_gradients |= needs_gradient;
+  if (const Deferred* deferred = Deferred::of(tensor); deferred != nullptr && &deferred->segment() == segment_)
+    return add_result(tensor, *deferred);
 
-  needs_gradients = tensor.requires_grad() && c10::GradMode::is_enabled();
-  is_complete = !needs_gradients && record::unusual_external_kind(tensor) == nullptr;
+  is_complete = record::unusual_external_kind(tensor) == nullptr;
   if (!is_complete) return;
+  torch::autograd::Edge history =
+      needs_gradient ? torch::autograd::impl::gradient_edge(tensor) : torch::autograd::Edge();
+  // A view that was made under `no_grad` needs a gradient and has nowhere to send it.
+  is_complete = history.is_valid() == needs_gradient;
+  if (history.is_valid()) depth = std::max(depth, history.function->topological_nr());
   for (const Operands::Tensor& known : segment_->operands.tensors) {
-    if (known.tensor.is_same(tensor) && known.storage.is_alias_of(storage_of(tensor))) return add_known(known.value);
+    if (known.tensor.is_same(tensor) && known.storage.is_alias_of(storage_of(tensor)) && known.history == history)
+      return add_known(tensor, known.value);
   }
   for (const NewOperand& known : new_operands) {
-    if (known.tensor != nullptr && known.tensor->is_same(tensor)) return add_known(known.number.value);
+    if (known.tensor != nullptr && known.tensor->is_same(tensor)) return add_known(tensor, known.number.value);
   }
-  new_operands.push_back({&tensor, {values.emplace_back(value_count_++)}, argument_});
+  new_operands.push_back({&tensor, {values.emplace_back(value_count_++)}, argument_, std::move(history)});
   add(Tag::Operand, static_cast<std::int64_t>(tensor.scalar_type()));
   words.push_back(static_cast<std::int64_t>(tensor.key_set().raw_repr()));
   const std::size_t first_given = given.size();
   add_layout(tensor);
   // Layers of different widths share no plan, so their sizes must not look like one that varies.
   if (is_whole_parameter(tensor)) words.append(given.begin() + first_given, given.end());
+}
+
+void OpKey::add_result(const at::Tensor& tensor, const Deferred& deferred) {
+  is_complete = segment_->knows_history_of(deferred);
+  if (deferred.tap >= 0 && !segment_->taps.empty()) depth = std::max(depth, segment_->taps[deferred.tap].node->depth());
+  if (tensor.requires_grad()) {
+    // `backward()` begins with `ones_like`, and needs the history whole.
+    is_complete = is_complete && !facts_->makes_seed;
+    if (facts_->writes != 0 && argument_ == 0) is_complete = is_complete && c10::GradMode::is_enabled();
+  }
+  given.push_back(tensor.storage_offset());
+  add_known(tensor, deferred.place.value);
+}
+
+void OpKey::add_known(const at::Tensor& tensor, ir::ValueId value) {
+  add(Tag::Value, values.emplace_back(value));
+  add_layout(tensor);
 }
 
 void OpKey::add_layout(const at::Tensor& tensor) {

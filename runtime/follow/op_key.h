@@ -34,6 +34,7 @@ class OpKey {
     const at::Tensor* tensor = nullptr;
     Operands::Number number;
     std::size_t argument = 0;
+    torch::autograd::Edge history;
   };
 
   /// `value_count` is the segment's so far. The key points into `arguments`.
@@ -45,8 +46,9 @@ class OpKey {
 
   /// False where no segment can hold the call, and the rest means nothing.
   bool is_complete = true;
-  /// That is because autograd must see the op.
   bool needs_gradients = false;
+  /// The greatest `topological_nr` among the histories of its tensors.
+  std::uint64_t depth = 0;
   /// The first is the operator's.
   c10::SmallVector<std::int64_t, 48> words;
   std::uint64_t hash = 0;
@@ -69,6 +71,8 @@ class OpKey {
   }
   void add_argument(const c10::IValue& argument);
   void add_tensor(const at::Tensor& tensor);
+  void add_result(const at::Tensor& tensor, const Deferred& deferred);
+  void add_known(const at::Tensor& tensor, ir::ValueId value);
   void add_layout(const at::Tensor& tensor);
   void add_scalar(const c10::Scalar& scalar, bool may_vary);
   [[nodiscard]] bool takes_any(const c10::Scalar& scalar) const;

@@ -36,6 +36,8 @@ struct KnownOp {
     ir::Layout layout;
     /// Of a new one's storage, where it does not just fill it.
     std::int64_t bytes = 0;
+    /// The op gives it a history.
+    bool needs_gradient = false;
   };
   /// How the results' layouts are known at other sizes than the learned ones.
   enum class Foresight : std::uint8_t {

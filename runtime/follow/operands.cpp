@@ -42,14 +42,6 @@ bool is_worth_a_copy(const at::Tensor& exposed) {
   return !is_parameter(exposed) && support::bytes_of(exposed).size() <= kMostBytes;
 }
 
-at::Tensor copy_of(const at::Tensor& tensor) {
-  const std::span<const std::byte> bytes = support::bytes_of(tensor);
-  c10::Storage storage = runtime::allocate_storage(std::ssize(bytes));
-  std::ranges::copy(bytes, static_cast<std::byte*>(storage.mutable_data()));
-  return runtime::tensor_in(std::move(storage), {static_cast<ir::DType>(tensor.scalar_type()),
-                                                 {tensor.sizes().vec(), tensor.strides().vec()}});
-}
-
 at::Tensor transposed_weight(const at::Tensor& weight) {
   if (c10::GradMode::is_enabled() || c10::InferenceMode::is_enabled() ||
       c10::AutogradState::get_tls_state().get_view_replay_enabled() || !is_parameter(weight) || weight.is_inference() ||

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/TensorBody.h>
+#include <torch/csrc/autograd/edge.h>
 
 #include <cstdint>
 #include <span>
@@ -29,8 +30,6 @@ bool is_exposed(const at::Tensor& tensor);
 
 /// A segment reads a copy of an exposed tensor. Where that would cost too much, it ends with the op that reads it.
 bool is_worth_a_copy(const at::Tensor& exposed);
-/// With the same strides, and without an op.
-at::Tensor copy_of(const at::Tensor& tensor);
 
 /// `weight.t()`, which every `torch::nn::Linear` calls, without the four dispatches that cost more than a small product
 /// does. Undefined unless it is of a plain matrix of parameters under `no_grad`.
@@ -48,6 +47,8 @@ struct Operands {
     const KnownValue* known = nullptr;
     /// The call was given it or has made it, so the next call will have another.
     bool is_fresh = false;
+    /// Where its gradient goes, if the ops that use it need one.
+    torch::autograd::Edge history;
     std::size_t storage_bytes = storage ? storage.nbytes() : 0;
   };
   struct Number {

@@ -160,8 +160,14 @@ void Segment::close(const Cause& cause) {
   }
 
   // Ops that have run already get the plan's results too, so that their call agrees with later ones to the bit.
-  const bool may_compute = !has_caught_up || (is_of_this_thread() && operands_kept_their_values());
-  if (may_compute && (last->may_raise || std::ranges::any_of(known->wanted, is_alive))) {
+  const bool may_compute = !has_caught_up || (is_of_this_thread() && operands_kept_their_values() && !trains);
+  if (needs_history()) {
+    compute([&] {
+      ran_plan = occasion_ != nullptr && run_joint_plan(known->wanted);
+      lacked_plan = !ran_plan;
+      if (!ran_plan) replay();
+    });
+  } else if (may_compute && (last->may_raise || std::ranges::any_of(known->wanted, is_alive))) {
     compute([&] {
       auto variant = occasion_ != nullptr ? known->variant_for(operands) : nullptr;
       if (!variant && occasion_ != nullptr) variant = occasion_->planner->variant_for(*this, tree_, *occasion_, cause);
@@ -176,6 +182,7 @@ void Segment::close(const Cause& cause) {
   }
   for (const std::int32_t cell : known->wanted) cells[cell].is_done |= has_caught_up || !is_alive(cell);
   is_open_ = false;
+  taps.clear();
 }
 
 void Segment::abandon() {
@@ -200,7 +207,7 @@ void Segment::settle() {
 }
 
 bool Segment::is_finished() {
-  return (!is_open_ || last == nullptr) &&
+  return (!is_open_ || last == nullptr) && taps.empty() &&
          std::ranges::all_of(cells, [](const Cell& cell) { return cell.is_done || cell.storage.expired(); });
 }
 
@@ -277,7 +284,8 @@ void Segment::replay() {
     empty.push_back(cell);
     trace.outputs.push_back(cells[cell].value);
   }
-  const std::vector<at::Tensor> results = runtime::interpret(trace, inputs, {}).value();
+  const std::vector<at::Tensor> results =
+      taps.empty() ? runtime::interpret(trace, inputs, {}).value() : replay_under_autograd(trace);
   for (std::size_t i = 0; i < empty.size(); ++i) {
     // An op that may reject values may also give other sizes for them. This error has it run as eager's.
     TORCH_CHECK(!last->may_raise || results[i].sizes() == cells[empty[i]].known->sizes_in(operands.extents),

@@ -8,12 +8,14 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/autograd/history.h"
 #include "runtime/follow/ending.h"
 #include "runtime/follow/op_tree.h"
 #include "runtime/follow/operands.h"
 
 namespace kiln::follow {
 
+class Deferred;
 class SegmentPlanner;
 
 std::uint64_t number_a_call();
@@ -52,6 +54,13 @@ class Segment : public std::enable_shared_from_this<Segment> {
     const KnownValue* known = nullptr;
     /// It has its elements, and whether it is wanted is known.
     bool is_done = false;
+  };
+  /// The history of a result that needs gradients. It leads nowhere until the segment is computed.
+  struct Tapped {
+    c10::intrusive_ptr<runtime::Tap> node;
+    ir::ValueId value = 0;
+    /// Whether anything can still give it a gradient or ask for one.
+    [[nodiscard]] bool is_alive() const;
   };
   /// Why it closes.
   struct Cause {
@@ -105,9 +114,18 @@ class Segment : public std::enable_shared_from_this<Segment> {
   /// Notes what the operands from `first` on hold now, once the segment has caught up.
   void checksum_operands(std::size_t first);
 
+  /// `depth` is as for `Tap`.
+  void add_tap(const at::Tensor& result, std::uint64_t depth);
+  /// False where the model has done something with a result's history that later ops of the segment would not heed.
+  [[nodiscard]] bool knows_history_of(const Deferred& result) const;
+
   const KnownOp* last = nullptr;
   Operands operands;
   std::vector<Cell> cells;
+  /// In the order of their values. It is empty once the segment has been computed.
+  std::vector<Tapped> taps;
+  /// An op has needed gradients.
+  bool trains = false;
   /// The ops so far have run as eager's do.
   std::atomic<bool> has_caught_up = false;
   /// An operand may change without a sign, so the segment ends with the op that reads it.
@@ -122,6 +140,11 @@ class Segment : public std::enable_shared_from_this<Segment> {
   [[nodiscard]] bool operands_kept_their_values();
   bool run_plan(const Variant& variant, const Cause& cause);
   void replay();
+  [[nodiscard]] bool needs_history() const;
+  [[nodiscard]] std::shared_ptr<runtime::Differentiable> subject_for(std::span<const std::int32_t> wanted,
+                                                                     std::span<const ir::ValueId> tapped) const;
+  bool run_joint_plan(std::span<const std::int32_t> wanted);
+  std::vector<at::Tensor> replay_under_autograd(const ir::Trace& trace);
   void fill(std::int32_t cell, const at::Tensor& result);
 
   std::shared_ptr<const OpTree> tree_;

@@ -38,8 +38,13 @@ ir::Recording recording_for(const Variant& variant, const Segment& segment) {
 }  // namespace
 
 SegmentPlanner::SegmentPlanner(const Options& options, std::shared_ptr<runtime::PlanMemory> memory,
-                               runtime::Account& account, std::function<void(const runtime::OpCounts&)> count_plan)
-    : options_(options), memory_(std::move(memory)), account_(&account), count_plan_(std::move(count_plan)) {}
+                               runtime::Account& account, runtime::JointPlanner& joint_planner,
+                               std::function<void(const runtime::OpCounts&)> count_plan)
+    : options_(options),
+      memory_(std::move(memory)),
+      account_(&account),
+      joint_planner_(&joint_planner),
+      count_plan_(std::move(count_plan)) {}
 
 std::shared_ptr<const OpTree> SegmentPlanner::tree() {
   for (;;) {

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "runtime/autograd/joint_planner.h"
 #include "runtime/follow/segment.h"
 
 namespace kiln::follow {
@@ -15,7 +16,7 @@ namespace kiln::follow {
 class SegmentPlanner {
  public:
   SegmentPlanner(const Options& options, std::shared_ptr<runtime::PlanMemory> memory, runtime::Account& account,
-                 std::function<void(const runtime::OpCounts&)> count_plan);
+                 runtime::JointPlanner& joint_planner, std::function<void(const runtime::OpCounts&)> count_plan);
 
   /// The tree for a call that begins now. One that has grown too large makes way for an empty one.
   [[nodiscard]] std::shared_ptr<const OpTree> tree();
@@ -28,6 +29,7 @@ class SegmentPlanner {
                                              const Occasion& occasion, const Segment::Cause& cause);
   void note_run(const Variant& variant);
   [[nodiscard]] runtime::Account& account() const { return *account_; }
+  [[nodiscard]] runtime::JointPlanner& joint_planner() const { return *joint_planner_; }
 
  private:
   /// A variant that counts against `Options::max_plans`.
@@ -44,6 +46,7 @@ class SegmentPlanner {
   Options options_;
   std::shared_ptr<runtime::PlanMemory> memory_;
   runtime::Account* account_;
+  runtime::JointPlanner* joint_planner_;
   std::function<void(const runtime::OpCounts&)> count_plan_;
   runtime::Published<OpTree> tree_;
   std::atomic<std::int64_t> most_segments_ = 1;

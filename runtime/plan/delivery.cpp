@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "runtime/plan/tensors.h"
 #include "runtime/plan/thread_limit.h"
 
 namespace kiln::runtime {
 namespace {
+
+constexpr std::size_t kBytesWorthADispatch = 1 << 16;
 
 /// By value: whether it came of a `detach`.
 std::vector<bool> find_detached(const ir::Trace& trace) {
@@ -37,7 +40,8 @@ at::Tensor view_of(const at::Tensor& base, const Anchor& anchor, const ir::Obser
 }  // namespace
 
 Delivery::Delivery(const compiler::Compilation& compiled, const ir::Recording& recording,
-                   const std::vector<Anchor>& anchors) {
+                   const std::vector<Anchor>& anchors)
+    : forward_results_(recording.backward ? recording.backward->output : recording.trace.outputs.size()) {
   std::map<ir::StorageId, std::size_t> output_of;
   for (const ir::StorageId storage : compiled.output_storages) output_of.emplace(storage, output_of.size());
 
@@ -97,8 +101,11 @@ Delivery Delivery::with_sizes(const SizedRecording& recording) const {
 
 std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outputs& outputs) const {
   std::vector<at::Tensor> tensors;
-  tensors.reserve(results_.size());
-  for (const Result& result : results_) {
+  const std::span<const Result> all = results_;
+  const std::span<const Result> results =
+      call.is_backward ? all.subspan(forward_results_) : all.first(forward_results_);
+  tensors.reserve(results.size());
+  for (const Result& result : results) {
     switch (result.kind) {
       case Result::Kind::New:
         tensors.push_back(tensor_in(outputs[result.place], result.value));
@@ -114,11 +121,17 @@ std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outpu
         break;
     }
   }
+  if (call.is_backward) return tensors;
   // Last, so that nothing is written if making the results fails. Version counters are the engine's to move.
   for (const Write& write : writes_) {
     const c10::Storage& contents = outputs[write.output];
-    const ThreadLimit limit(call.threads);
     char* first = static_cast<char*>(call.tensor(write.anchor).mutable_data_ptr()) - write.anchor.byte_offset;
+    if (contents.nbytes() <= kBytesWorthADispatch &&
+        std::cmp_equal(ir::element_count(write.value.layout.sizes) * size_of(write.value.dtype), contents.nbytes())) {
+      std::copy_n(static_cast<const char*>(contents.data()), contents.nbytes(), first);
+      continue;
+    }
+    const ThreadLimit limit(call.threads);
     tensor_in(borrow_storage(first, static_cast<std::int64_t>(contents.nbytes())), write.value)
         .copy_(tensor_in(contents, write.value));
   }

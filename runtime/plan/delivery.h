@@ -42,6 +42,8 @@ class Delivery {
 
   std::vector<Write> writes_;
   std::vector<Result> results_;
+  /// The results after so many are those of a backward pass.
+  std::size_t forward_results_;
 };
 
 }  // namespace kiln::runtime

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "compiler/decompose/op_table.h"
+#include "compiler/lower/buffers.h"
 #include "runtime/plan/tensors.h"
 #include "runtime/plan/thread_limit.h"
 
@@ -61,6 +62,7 @@ Executable::Executable(lower::Program program, std::shared_ptr<const Blueprint> 
     : blueprint_(std::move(blueprint)),
       arena_bytes_(program.arena_bytes),
       local_bytes_(program.local_bytes),
+      tape_bytes_(program.tape_bytes),
       resident_(resident) {
   std::vector<std::int32_t> slots;
   slots.reserve(program.buffers.size());
@@ -75,7 +77,8 @@ Executable::Executable(lower::Program program, std::shared_ptr<const Blueprint> 
 
   double region_cycles = 0;
   const auto region_for = [&](double cycles) -> Region& {
-    if (steps_.empty() || !std::holds_alternative<Region>(steps_.back()) || region_cycles > kLongestRegionCycles) {
+    if (steps_.empty() || !std::holds_alternative<Region>(steps_.back()) || region_cycles > kLongestRegionCycles ||
+        steps_.size() == first_backward_step_) {
       steps_.emplace_back(Region());
       region_cycles = 0;
     }
@@ -87,9 +90,15 @@ Executable::Executable(lower::Program program, std::shared_ptr<const Blueprint> 
     return StepInfo{*label++, true, static_cast<double>(step.flops.fixed())};
   };
   for (lower::Step& step : program.steps) {
-    if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
+    if (first_backward_step_ != SIZE_MAX)
+      for_each_buffer(step, [&](lower::BufferId id) { bindings_[id].is_for_backward = true; });
+    if (const auto* handover = std::get_if<lower::HandoverStep>(&step)) {
+      first_backward_step_ = steps_.size();
+      forward_outputs_ = handover->outputs;
+    } else if (auto* compute = std::get_if<lower::ComputeStep>(&step)) {
       StepInfo info = info_of(*compute);
       Region& region = region_for(compute->cycles);
+      if (&step + program.final_steps == program.steps.data() + program.steps.size()) first_final_step_ = steps_.size();
       journals_.add(*compute, steps_.size() - 1, program.buffers);
       region.add(std::move(*compute), std::move(info));
     } else if (auto* loop = std::get_if<lower::LoopStep>(&step)) {
@@ -122,9 +131,11 @@ void Executable::bind(const CallArguments& call, std::span<char* const> folds, c
     frame.data[id] = static_cast<char*>(call.tensor(anchor).mutable_data_ptr()) - anchor.byte_offset;
   }
   for (std::size_t i = 0; i < bindings_.size(); ++i) {
-    const auto& [buffer, anchor, slot] = bindings_[i];
+    const auto& [buffer, anchor, slot, is_for_backward] = bindings_[i];
+    if (call.is_backward && !is_for_backward) continue;
     switch (buffer.kind) {
       case BufferKind::Source:
+        if (anchor.is_input && anchor.position >= call.inputs.size()) break;
         // Only read. Asking for mutable data would look like a write to whoever watches the weight.
         frame.data[i] =
             const_cast<char*>(static_cast<const char*>(call.tensor(anchor).const_data_ptr())) - anchor.byte_offset;
@@ -135,16 +146,23 @@ void Executable::bind(const CallArguments& call, std::span<char* const> folds, c
       case BufferKind::Scratch:
         frame.data[i] = arena + buffer.place;
         break;
+      case BufferKind::Saved:
+        frame.data[i] = call.tape->memory.value().data() + buffer.place;
+        break;
       case BufferKind::Local:
         frame.data[i] = frame.locals + buffer.place;
         break;
       case BufferKind::Output:
+        if (is_for_backward != call.is_backward) break;
         frame.owners[slot] =
             resident_ ? allocate_resident_storage(buffer.bytes.fixed()) : allocate_storage(buffer.bytes.fixed());
         frame.data[i] = static_cast<char*>(frame.owners[slot].mutable_data());
         break;
-      case BufferKind::Written:
       case BufferKind::Aten:
+        if (call.is_backward && call.tape->owners[slot])
+          frame.data[i] = static_cast<char*>(call.tape->owners[slot].mutable_data());
+        break;
+      case BufferKind::Written:
         break;
     }
   }
@@ -165,8 +183,9 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
 
   std::size_t done = 0;
   auto take_back = c10::make_scope_exit([&] { journals_.take_back(frame, done); });
-  for (const auto& step : steps_) {
-    if (call.between_steps && &step != &steps_.front()) call.between_steps();
+  const std::size_t boundary = std::min(first_backward_step_, steps_.size());
+  for (const auto& step : call.is_backward ? std::span(steps_).subspan(boundary) : std::span(steps_).first(boundary)) {
+    if (call.between_steps && done > 0 && done < first_final_step_) call.between_steps();
     if (const auto* region = std::get_if<Region>(&step)) {
       region->run(frame, blueprint_->code, call.threads);
     } else if (const auto* loop = std::get_if<LongLoop>(&step)) {
@@ -184,9 +203,18 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
     }
     ++done;
   }
-  Outputs outputs;
-  for (const std::int32_t slot : output_slots_)
-    outputs.push_back(slot < 0 ? c10::Storage() : std::move(frame.owners[slot]));
+  Outputs outputs(output_slots_.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (output_slots_[i] >= 0 && (i >= forward_outputs_) == call.is_backward)
+      outputs[i] = std::move(frame.owners[output_slots_[i]]);
+  }
+  if (call.tape != nullptr && !std::exchange(call.tape->is_filled, true)) {
+    call.tape->owners.resize(slot_count_);
+    for (const Binding& binding : bindings_) {
+      if (binding.is_for_backward && binding.slot >= 0)
+        call.tape->owners[binding.slot] = std::move(frame.owners[binding.slot]);
+    }
+  }
   finish(outputs);
   take_back.release();
 }

@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBody.h>
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -28,18 +29,27 @@ struct Anchor {
 /// By storage. Those that the trace allocates have none that means anything.
 std::vector<Anchor> find_anchors(const ir::Recording& recording);
 
+struct Tape {
+  std::optional<ArenaPool::Lease> memory;
+  /// As in `Frame`, for what ATen steps have made.
+  c10::SmallVector<c10::Storage, 4> owners;
+  bool is_filled = false;
+};
+
 struct CallArguments {
   std::span<const at::Tensor> inputs;
   std::span<const at::Tensor> captures;
   int threads = 0;
   c10::function_ref<void()> between_steps = nullptr;
+  Tape* tape = nullptr;
+  bool is_backward = false;
 
   [[nodiscard]] const at::Tensor& tensor(const Anchor& anchor) const {
     return (anchor.is_input ? inputs : captures)[anchor.position];
   }
 };
 
-/// Empty for a storage of the caller's that was written in place.
+/// Empty for a storage of the caller's that was written in place, and for one of the other pass.
 using Outputs = c10::SmallVector<c10::Storage, 4>;
 
 /// What the executables of one program share, whatever their sizes.
@@ -64,6 +74,8 @@ class Executable {
   void run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, PlanResult& result,
            c10::function_ref<void(Outputs&)> finish) const;
 
+  [[nodiscard]] std::int64_t tape_bytes() const { return tape_bytes_; }
+
  private:
   struct LabelledAtenStep {
     AtenStepRunner runner;
@@ -80,6 +92,8 @@ class Executable {
     Anchor anchor;
     /// Among the frame's owners, for a buffer that the call allocates.
     std::int32_t slot = -1;
+    /// The backward pass uses it, where there is one.
+    bool is_for_backward = false;
   };
 
   void bind(const CallArguments& call, std::span<char* const> folds, char* arena, Frame& frame) const;
@@ -94,6 +108,11 @@ class Executable {
   std::int32_t slot_count_ = 0;
   std::int64_t arena_bytes_;
   std::int64_t local_bytes_;
+  std::int64_t tape_bytes_;
+  /// Among `steps_`: the first of the backward pass, and the first before which the run can no longer be stopped.
+  std::size_t first_backward_step_ = SIZE_MAX;
+  std::size_t first_final_step_ = SIZE_MAX;
+  std::size_t forward_outputs_ = SIZE_MAX;
   bool resident_;
 };
 

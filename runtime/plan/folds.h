@@ -21,6 +21,7 @@ struct FoldedValue {
 struct PlanMemory {
   std::shared_ptr<PhaseTimes> times;
   ArenaPool arenas;
+  ArenaPool tapes;
   SparedWeights spared;
   /// By what they were computed from and how. Guarded by `support::brief_lock` on this object.
   std::unordered_map<std::string, std::weak_ptr<const FoldedValue>> folds;

@@ -51,7 +51,7 @@ std::vector<AtenCall> resolve_calls(const ir::Trace& trace, std::span<const at::
 
 std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::span<const at::Tensor> inputs,
                                                  std::span<const at::Tensor> captures,
-                                                 c10::function_ref<void()> between_ops) {
+                                                 c10::function_ref<void()> between_ops, AfterOp after_op) {
   // Resolving every op first means that one which this process lacks leaves nothing half done.
   const std::vector<AtenCall> calls = resolve_calls(trace, inputs);
   const auto dying = last_uses(trace);
@@ -74,6 +74,7 @@ std::optional<std::vector<at::Tensor>> interpret(const ir::Trace& trace, std::sp
       if (undo) undo->roll_back();
       return std::nullopt;
     }
+    if (after_op) after_op(n, values);
     for (const ir::ValueId value : dying[n]) values[value].reset();
   }
 

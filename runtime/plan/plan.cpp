@@ -143,7 +143,7 @@ Plan::~Plan() = default;
 bool Plan::serves(std::span<const at::Tensor> inputs, std::span<const std::int64_t> symbols) const {
   if (!parts_->by_size) return true;
   const auto instance = parts_->by_size->at(symbols);
-  return instance && std::ranges::equal(inputs, instance->inputs, lies_as);
+  return instance && std::ranges::equal(inputs, std::span(instance->inputs).first(inputs.size()), lies_as);
 }
 
 const Plan* Plan::stand_in(std::span<const at::Tensor> captures) const {
@@ -156,15 +156,15 @@ const Plan* Plan::stand_in(std::span<const at::Tensor> captures) const {
 }
 
 PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
-                     std::span<const std::int64_t> symbols, c10::function_ref<void()> between_steps) const {
+                     std::span<const std::int64_t> symbols, c10::function_ref<void()> between_steps, Tape* tape) const {
   if (const Plan* other = parts_->recipe ? stand_in(captures) : nullptr)
     return other->run(inputs, captures, threads, symbols, between_steps);
   const auto sized = parts_->by_size ? parts_->by_size->at(symbols) : nullptr;
   const Instance* instance = parts_->only ? &*parts_->only : sized.get();
   if (instance == nullptr) throw ir::InternalError("a plan is run at sizes that it does not serve");
-  const CallArguments call{inputs, captures, threads, between_steps};
+  const CallArguments call{inputs, captures, threads, between_steps, tape, tape != nullptr && tape->is_filled};
   PlanResult result;
-  const auto folded = parts_->folds.current(call, result);
+  const auto folded = parts_->folds.current({inputs, captures, threads, between_steps}, result);
   if (result.status == PlanResult::Status::Outgrown) {
     parts_->recipe->outgrow();
     return run(inputs, captures, threads, symbols, between_steps);
@@ -176,6 +176,8 @@ PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Ten
   auto rewind = c10::make_scope_exit([&] {
     if (draws) draws->rewind();
   });
+  if (tape != nullptr && !tape->is_filled)
+    tape->memory.emplace(parts_->memory->tapes, instance->executable.tape_bytes());
   instance->executable.run(call, folded->data, parts_->memory->arenas, result, [&](const Outputs& outputs) {
     result.outputs = instance->delivery.deliver(call, outputs);
     rewind.release();

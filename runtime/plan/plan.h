@@ -21,6 +21,9 @@ namespace kiln::runtime {
 struct PlanMemory;
 std::shared_ptr<PlanMemory> make_plan_memory(std::shared_ptr<PhaseTimes> times = std::make_shared<PhaseTimes>());
 
+/// What a forward pass leaves for its backward pass.
+struct Tape;
+
 struct PlanSettings {
   Options options;
   std::shared_ptr<PlanMemory> memory;
@@ -78,16 +81,20 @@ class Plan {
   Plan& operator=(const Plan&) = delete;
 
   /// Whether the plan holds for these values of its trace's symbols and for inputs with these strides. It does for the
-  /// recorded ones, and usually for all others where no symbol is 1. Without symbols it always does.
+  /// recorded ones, and usually for all others where no symbol is 1. Without symbols it always does. A backward
+  /// pass's inputs may be left out.
   [[nodiscard]] bool serves(std::span<const at::Tensor> inputs, std::span<const std::int64_t> symbols) const;
 
   /// `inputs` and `captures` stand beside the trace's. The caller has checked that their dtypes, sizes, strides and
   /// overlaps are those recorded, or that it `serves` them. The plan itself notices where a capture is another tensor
   /// than before, or has other values. `threads` is as in `Options`. `between_steps` may throw to end the run, which
   /// then has no effect.
+  ///
+  /// A plan with a backward pass runs its forward pass on a new `tape`, without the backward pass's inputs. Any later
+  /// run with that tape is the backward pass. The tape must end before the plan does.
   [[nodiscard]] PlanResult run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
                                std::span<const std::int64_t> symbols = {},
-                               c10::function_ref<void()> between_steps = nullptr) const;
+                               c10::function_ref<void()> between_steps = nullptr, Tape* tape = nullptr) const;
 
   [[nodiscard]] const OpCounts& op_counts() const;
 

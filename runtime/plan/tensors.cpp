@@ -3,8 +3,11 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <algorithm>
 #include <memory>
 #include <utility>
+
+#include "runtime/support/memory.h"
 
 namespace kiln::runtime {
 
@@ -26,6 +29,14 @@ at::Tensor tensor_in(c10::Storage storage, const ir::ObservedValue& value, std::
   if (value.negated) impl._set_neg(true);
   if (value.is_number) impl.set_wrapped_number(true);
   return tensor;
+}
+
+at::Tensor copy_of(const at::Tensor& tensor) {
+  const std::span<const std::byte> bytes = support::bytes_of(tensor);
+  c10::Storage storage = allocate_storage(std::ssize(bytes));
+  std::ranges::copy(bytes, static_cast<std::byte*>(storage.mutable_data()));
+  return tensor_in(std::move(storage),
+                   {static_cast<ir::DType>(tensor.scalar_type()), {tensor.sizes().vec(), tensor.strides().vec()}});
 }
 
 bool lies_as(const at::Tensor& tensor, const ir::Layout& layout) {

@@ -14,6 +14,9 @@ c10::Storage borrow_storage(void* data, std::int64_t bytes);
 /// The tensor that `value` describes, in a storage whose part for it starts at element `first`.
 at::Tensor tensor_in(c10::Storage storage, const ir::ObservedValue& value, std::int64_t first = 0);
 
+/// With the same strides, and without an op.
+at::Tensor copy_of(const at::Tensor& tensor);
+
 /// Whether the tensor has the layout's sizes and strides. The stride of a dimension of size 1 does not count.
 bool lies_as(const at::Tensor& tensor, const ir::Layout& layout);
 

@@ -12,7 +12,8 @@ using c10::DispatchKeySet;
 
 const char* active_mode() {
   const auto local = c10::impl::tls_local_dispatch_key_set();
-  const DispatchKeySet extra = local.included_ - c10::default_included_set - DispatchKeySet(DispatchKey::DeferredInit);
+  const DispatchKeySet extra =
+      local.included_ - c10::default_included_set - DispatchKeySet({DispatchKey::DeferredInit, DispatchKey::Fake});
   if (extra.empty()) return nullptr;
   if (extra.has(DispatchKey::FuncTorchDynamicLayerFrontMode)) return "a torch.func transform";
   if (extra.has(DispatchKey::Tracer)) return "torch.jit.trace";

@@ -38,6 +38,8 @@ struct Findings {
   bool differentiable = false;
   /// The run applied a custom `autograd::Function`, whose backward is not in the trace.
   bool ran_custom_function = false;
+  /// Below autograd: the run went backward, and no output is left with a history that could be differentiated.
+  bool has_spent_history = false;
 };
 
 /// The pairs among the inputs and then the captures that share memory where the run writes to one of them. A plan holds

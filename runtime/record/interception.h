@@ -6,6 +6,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "runtime/record/tripwire.h"
@@ -15,6 +16,13 @@ class OperatorHandle;
 }
 
 namespace kiln::record {
+
+enum class Level : std::uint8_t {
+  /// The ops that the user's code calls, such as `linear`.
+  AboveAutograd,
+  /// Those that they are made of and that their derivatives call, such as `addmm`.
+  BelowAutograd,
+};
 
 class OpObserver {
  public:
@@ -32,11 +40,14 @@ class Interception {
    public:
     /// An `item()` that PyTorch hides from the dispatcher's observers, as in `torch.tensor([a, b])`.
     virtual void on_hidden_item(const at::Tensor& tensor) = 0;
+    /// For one below autograd: an op above it, whose parts follow.
+    virtual void on_outer_op(const c10::FunctionSchema& schema) = 0;
   };
   struct Observers {
     Recording* recorder = nullptr;
     OpObserver* follower = nullptr;
     bool is_inside_op = false;
+    Level level = Level::AboveAutograd;
   };
 
   /// Hides this thread's ops from its observers for as long as it lives.
@@ -62,7 +73,7 @@ class Interception {
   };
 
   /// These throw `kiln::Error` where another library has taken the dispatch key.
-  explicit Interception(Recording& recorder);
+  Interception(Recording& recorder, Level level);
   explicit Interception(OpObserver& follower);
   ~Interception();
   Interception(const Interception&) = delete;
@@ -81,6 +92,7 @@ class Interception {
 
  private:
   c10::impl::IncludeDispatchKeyGuard key_;
+  std::optional<c10::impl::IncludeDispatchKeyGuard> lower_key_;
   Observers outer_;
   std::uint64_t callback_ = 0;
 };

@@ -63,7 +63,7 @@ class Recorder::Impl final : public Interception::Recording {
 
   void run(c10::function_ref<void()> model) {
     refusing_into(findings_, [&] { builder_.begin(); });
-    const Interception interception(*this);
+    const Interception interception(*this, settings_.level);
     model();
     padded_batches_.clear();
     refusing_into(findings_, [&] {
@@ -76,7 +76,9 @@ class Recorder::Impl final : public Interception::Recording {
     refusing_into(findings_, [&] {
       for (const at::Tensor& output : outputs) check_output(output);
       findings_ = builder_.finish(outputs);
-      findings_.differentiable = autograd_.is_replayable(outputs);
+      findings_.recording.trains = is_below_autograd();
+      findings_.differentiable = !is_below_autograd() && autograd_.is_replayable(outputs);
+      findings_.has_spent_history = is_below_autograd() && autograd_.is_spent(outputs);
       findings_.ran_custom_function = autograd_.ran_custom_function();
     });
     return std::move(findings_);
@@ -118,6 +120,19 @@ class Recorder::Impl final : public Interception::Recording {
     autograd_.after_op();
   }
 
+  void note_return() { autograd_.after_model(); }
+
+  void introduce(const at::Tensor& tensor) {
+    step([&] { builder_.value_of(tensor); });
+  }
+
+  /// These ops leave no sign below autograd.
+  void on_outer_op(const c10::FunctionSchema& schema) override {
+    const Role role = role_of(schema);
+    if (role == Role::ResolveNeg) step([] { throw Untraceable("it reads values with tolist() or numpy()"); });
+    if (role == Role::AssignsData) step([] { throw Untraceable("it assigns to a tensor's .data"); });
+  }
+
   void on_hidden_item(const at::Tensor& tensor) override {
     step([&] { builder_.guard_elements(tensor); });
   }
@@ -136,6 +151,8 @@ class Recorder::Impl final : public Interception::Recording {
 
  private:
   using Role = OpTraits::Role;
+
+  [[nodiscard]] bool is_below_autograd() const { return settings_.level == Level::BelowAutograd; }
 
   template <typename Step>
   void note_refusal(const Step& work) {
@@ -156,7 +173,10 @@ class Recorder::Impl final : public Interception::Recording {
   void check_surroundings() {
     autograd_.before_op();
     if (const char* mode = active_mode()) throw Untraceable(std::string("it enters ") + mode);
-    if (autograd_.in_backward()) throw Untraceable("it runs a backward pass");
+    if (autograd_.in_backward()) {
+      if (!is_below_autograd()) throw Untraceable("it runs a backward pass");
+      autograd_.note_backward();
+    }
     if (generator_.was_reset()) throw Untraceable("it seeds or rewinds the random generator");
     if (c10::get_default_dtype() != default_dtype_) throw Untraceable("it changes the default dtype");
   }
@@ -202,7 +222,9 @@ class Recorder::Impl final : public Interception::Recording {
         return pending.operands.back().value;
       };
       const c10::Argument& formal = schema.arguments()[i];
-      pending.node.arguments.push_back({formal.name(), to_argument(arguments[i], *formal.real_type(), name)});
+      const bool is_hidden = formal.name() == "workspace" && has_workspace(schema);
+      pending.node.arguments.push_back(
+          {formal.name(), is_hidden ? ir::Argument() : to_argument(arguments[i], *formal.real_type(), name)});
     }
     check_view(pending);
   }
@@ -255,8 +277,13 @@ class Recorder::Impl final : public Interception::Recording {
       return defined.emplace_back(values.add_result(tensor, likeliest_first));
     };
     for (std::size_t i = 0; i < results.size(); ++i) {
-      pending.node.results.push_back(to_argument(results[i], *schema.returns()[i].real_type(), define));
+      const bool is_hidden = i == 3 && results.size() == 4 && has_workspace(schema);
+      pending.node.results.push_back(is_hidden ? ir::Argument()
+                                               : to_argument(results[i], *schema.returns()[i].real_type(), define));
     }
+    // A loss is new on each step, so no guard on it would hold.
+    if (is_below_autograd() && results.size() == 1 && results[0].isDouble())
+      throw Untraceable("it reads a value with item()");
 
     check_filled(pending, defined);
     builder_.add_node(std::move(pending.node), {note_writes(pending), random});
@@ -264,6 +291,11 @@ class Recorder::Impl final : public Interception::Recording {
       if (pending.traits.role == Role::Unfilled) values.region_of(value).unfilled = true;
       if (pending.traits.sizes_depend_on_values) builder_.guard_sizes(value);
     }
+  }
+
+  /// oneDNN's LSTM keeps notes for its backward pass in a form of its own, which the compiler has no use for.
+  [[nodiscard]] bool has_workspace(const c10::FunctionSchema& schema) const {
+    return is_below_autograd() && schema.name().starts_with("aten::mkldnn_rnn_layer");
   }
 
   /// Memory from `empty` that is read before any op wrote to it was filled in some way that the trace lacks.
@@ -324,6 +356,12 @@ Recorder::Recorder(std::span<const at::Tensor> inputs, Settings settings)
 Recorder::~Recorder() = default;
 
 void Recorder::run(c10::function_ref<void()> model) { impl_->run(model); }
+
+void Recorder::note_return() { impl_->note_return(); }
+
+void Recorder::introduce(const at::Tensor& tensor) { impl_->introduce(tensor); }
+
+std::size_t Recorder::node_count() const { return impl_->builder().node_count(); }
 
 Findings Recorder::finish(std::span<const at::Tensor> outputs) { return impl_->finish(outputs); }
 

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "runtime/record/findings.h"
+#include "runtime/record/interception.h"
 
 namespace kiln::record {
 
@@ -25,6 +26,9 @@ class Recorder {
     std::function<std::string()> location;
     /// Is told of each op, where the run is to be taken back.
     UndoLog* undo = nullptr;
+    /// Below autograd, the run may go backward too. Its trace can then be compiled, but neither differentiated nor
+    /// saved.
+    Level level = Level::AboveAutograd;
   };
   struct Audit {
     /// Autograd still holds the run's temporaries.
@@ -41,6 +45,11 @@ class Recorder {
 
   /// Call it once, and not while `is_recording()`. What `model` throws passes through.
   void run(c10::function_ref<void()> model);
+  /// These three may be called within `run`. This one says that what follows is no work of the model's.
+  void note_return();
+  /// Gives the tensor its value now, as an op that used it would.
+  void introduce(const at::Tensor& tensor);
+  [[nodiscard]] std::size_t node_count() const;
   Findings finish(std::span<const at::Tensor> outputs);
   /// Refuses `findings` where the tensors that outlive the run show that it did something unseen.
   void audit(Findings& findings, std::span<const at::Tensor> outputs, Audit audit) const;

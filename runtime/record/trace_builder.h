@@ -46,6 +46,7 @@ class TraceBuilder {
   [[nodiscard]] bool is_external(const at::Tensor& tensor) const {
     return externals_.contains(tensor.unsafeGetTensorImpl());
   }
+  [[nodiscard]] std::size_t node_count() const { return findings_.recording.nodes.size(); }
   [[nodiscard]] ValueTable& values() { return values_; }
 
   [[nodiscard]] std::span<const at::Tensor> captures() const { return findings_.captures; }

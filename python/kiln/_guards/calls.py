@@ -38,6 +38,8 @@ class Calls:
         self.surroundings = Surroundings()
         self.differentiable = True
         self.uses_grad_mode = False
+        self.goes_backward = False
+        self.may_go_backward = False
 
     def on_call(self, frame: FrameType, offset: int, function: Any, first_argument: object) -> None:
         if any(function is accessor for accessor in _BY_NAME):
@@ -114,6 +116,10 @@ class Calls:
             self._on_indirect_call(frame, function.func, given[0])
         elif function is print and "file" not in bytecode.names_in(frame.f_code).attributes:
             self.surroundings.note_output("it calls print()")
+        elif name.endswith("_EngineBase.run_backward"):
+            self.goes_backward = True
+            if not self.may_go_backward:
+                self._refusal.give("it runs a backward pass", abandons=True)
         elif reason := purity.refusal_of(name):
             if purity.reads_clock(name):
                 self.surroundings.clock_reads.add(_C.ops_recorded())

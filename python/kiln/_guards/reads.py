@@ -210,6 +210,10 @@ class Reads:
     def has_reached(self, value: object) -> bool:
         return id(value) in self._seen
 
+    def has_other_holders(self, value: object) -> bool:
+        """Whether it was reached in more than one way."""
+        return self._other_holders[id(value)] > 1
+
     def owners(self) -> list[int]:
         """The `id` of each object that it has reached and that has attributes."""
         return list(self._owned)

@@ -77,6 +77,9 @@ class Findings(NamedTuple):
     behind_inputs: list[torch.Tensor]
     # The lock that it took, or None.
     lock: object
+    goes_backward: bool
+    # For a training step: each parameter that it could reach, with its `.grad` as the run began.
+    gradient_fields: Collection[tuple[torch.Tensor, torch.Tensor | None]] = ()
 
 
 @dataclass
@@ -121,7 +124,7 @@ class Watch:
         self.exits: dict[FrameType, Callable[[object], None]] = {}
         self._undo = Undo(modules) if revocable else None
         self._refusal = Refusal(self._undo)
-        self.reads = Reads(modules, self._undo.note if self._undo else id)
+        self.reads = Reads(modules, self.on_reach)
         self.reads.reach(original, "self")
         if hasattr(forward, "__wrapped__"):
             # A decorator sees whether an argument came by position, which the signature that it shows does not.
@@ -197,7 +200,7 @@ class Watch:
         if self._last.changes is not None:
             self._last.changes.append(changes)
         if not refusal and not effect:  # A training step would outdate its own refusal with each new gradient.
-            kept += self.reads.gradient_checks()
+            kept += [] if self._calls.may_go_backward else self.reads.gradient_checks()
         self._last.depended_on_mode = bool(refusal) or "training" in self.reads.names
         return Findings(
             kept,
@@ -211,6 +214,7 @@ class Watch:
             self._arguments.distinct_positions(),
             self._arguments.bases(),
             next(iter(locks.shared()), None),
+            self._calls.goes_backward,
         )
 
     def _second_look(self, changes: list[Change]) -> list[checks.Check]:
@@ -218,11 +222,14 @@ class Watch:
         variables = {change.variable for change in changes}
         is_new = bool(variables) and variables.isdisjoint(self._last.changed)
         self._last.changed = variables
-        return [checks.NEVER] if is_new and not self._refusal.reason else []
+        is_misjudged = self._calls.goes_backward != self._calls.may_go_backward and self._grad_enabled
+        return [checks.NEVER] if is_misjudged or (is_new and not self._refusal.reason) else []
 
     def _reason_to_refuse(self, changes: list[Change], holds_an_input: bool) -> tuple[str, bool]:
         if not self._heard:
             return "Python's monitoring events are not available here, as at a debugger's prompt", False
+        if self._calls.goes_backward and not self._calls.may_go_backward:
+            return self._refusal.reason, True  # The next run is watched as a training step.
         if self._refusal.reason:
             return self._refusal.reason, False
         if unseen := self.reads.unseen_state():
@@ -250,6 +257,11 @@ class Watch:
             if line := bytecode.line_naming(code, variable, store=store):
                 return f"{reason} ({code.co_filename}:{line})"
         return reason
+
+    def on_reach(self, value: object) -> None:
+        """Takes each object that the run can reach, before it can have changed it."""
+        if self._undo:
+            self._undo.note(value)
 
     def on_call(self, frame: FrameType, offset: int, function: Any, first_argument: object) -> None:
         if not frame.f_code.co_filename.startswith(KILN_FOLDER) or frame.f_code is Watch.run.__code__:

@@ -14,6 +14,7 @@ from .._errors import FallbackWarning, warn
 from .._floats.watch import FloatWatch, Varying
 from .._guards import checks
 from .._guards.watch import LastRun, Watch
+from .._training.watch import StepWatch
 from .._transformers import is_language_model
 from .assignment import KEY, assignment_of, caller
 from .table import rows_of
@@ -115,7 +116,9 @@ class Host(_C.Dispatcher):
                 trace,
             ]
 
-    def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool) -> Watch:
+    def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool, is_step: bool) -> Watch:
+        if is_step:
+            return StepWatch(self.original, self.forward, self.modules(), self.last_run, inputs)
         if floats:
             varying = [Varying(**fields) for fields in floats]
             return FloatWatch(self.original, self.forward, self.modules(), self.last_run, inputs, floats=varying)
@@ -165,8 +168,8 @@ class PartHost(Host):
     def module(self) -> torch.nn.Module | None:
         return self._module
 
-    def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool) -> Watch:
-        watch = super().watch(inputs, floats, revocable)
+    def watch(self, inputs: list[torch.Tensor], floats: list[dict[str, Any]], revocable: bool, is_step: bool) -> Watch:
+        watch = super().watch(inputs, floats, revocable, is_step)
         watch.reads.reach(self._module, "self")
         return watch
 

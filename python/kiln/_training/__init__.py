@@ -1,0 +1,1 @@
+"""Lets a function that goes backward and steps an optimizer be compiled whole."""
