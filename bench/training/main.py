@@ -36,7 +36,9 @@ def _measure(job: str, engines: list[str], threads: int, rounds: int, logs: Path
         results[engine]["step"] = statistics.median(each)
     for engine in _OURS:
         if not math.isclose(results[engine]["loss"], results["eager"]["loss"], rel_tol=0.02):
-            raise SystemExit(f"{job}: {engine}'s loss is {results[engine]['loss']}, and eager's {results['eager']['loss']}")
+            raise SystemExit(
+                f"{job}: {engine}'s loss is {results[engine]['loss']}, and eager's {results['eager']['loss']}"
+            )
     return results
 
 

@@ -28,7 +28,7 @@ def make_step(job: str, engine: str) -> Step:
     def step(inputs: Tensor, targets: Tensor) -> Tensor:
         optimizer.zero_grad()
         loss = loss_of(forward(inputs), targets)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         return loss.detach()
 

@@ -9,7 +9,8 @@ namespace kiln::runtime {
 
 BackwardHabits::BackwardHabits(const Derivation& derivation, bool may_never_go_backward,
                                std::function<void()> count_compiled)
-    : may_never_go_backward_(may_never_go_backward),
+    : output_count_(derivation.outputs.size()),
+      may_never_go_backward_(may_never_go_backward),
       count_compiled_(std::move(count_compiled)),
       forwards_in_a_row_(may_never_go_backward ? kMostForwardsInARow : 0) {
   // An output that leads to another, as logits do to their loss, is seldom given a gradient of its own.

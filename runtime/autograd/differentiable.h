@@ -34,6 +34,7 @@ class BackwardHabits {
   BackwardHabits(const Derivation& derivation, bool may_never_go_backward, std::function<void()> count_compiled);
 
   [[nodiscard]] bool expects_backward() const { return forwards_in_a_row_ < kMostForwardsInARow; }
+  [[nodiscard]] std::size_t output_count() const { return output_count_; }
   /// By output: whether a gradient is expected for it.
   [[nodiscard]] std::shared_ptr<const std::vector<bool>> seeded() const { return seeded_.load(); }
   /// So many backward passes were replayed that eager would be faster.
@@ -47,6 +48,7 @@ class BackwardHabits {
   static constexpr int kMostForwardsInARow = 32;
   static constexpr int kMostExcessReplays = 16;
 
+  std::size_t output_count_;
   bool may_never_go_backward_;
   std::function<void()> count_compiled_;
   Published<std::vector<bool>> seeded_;

@@ -54,12 +54,13 @@ JointPlanner::JointPlanner(const Options& options, std::shared_ptr<PlanMemory> m
 std::shared_ptr<BackwardHabits> JointPlanner::habits_of(const Derivation& derivation, bool may_never_go_backward) {
   auto habits = std::make_shared<BackwardHabits>(derivation, may_never_go_backward, counters_.backward);
   std::vector<std::shared_ptr<Family>> forgotten;
+  std::shared_ptr<BackwardHabits> known;
   const auto lock = support::brief_lock(this);
   std::erase_if(families_,
                 [&](auto& entry) { return entry.second->habits.expired() && forgotten.emplace_back(entry.second); });
   const auto [family, is_new] = families_.try_emplace(derivation.digest, std::make_shared<Family>());
-  if (auto known = family->second->habits.lock(); known && known->seeded()->size() == derivation.outputs.size())
-    return known;
+  known = family->second->habits.lock();
+  if (known && known->output_count() == derivation.outputs.size()) return known;
   family->second->habits = habits;
   return habits;
 }

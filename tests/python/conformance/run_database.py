@@ -1,6 +1,7 @@
 """Runs PyTorch's `op_db` or `module_db` through `kiln.compile`, and prints how the samples ran.
 
 Each sample is traced, called again with other values, saved, loaded without its original, and called once more.
+With `--gradients` each call goes backward too, and it is the backward pass that counts as compiled or not.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from pathlib import Path
 import samples
 import torch
 from agreement import assert_same_outcome, observe, reference_for, reloaded
+from gradients import Differentiated
 
 import kiln
 
@@ -75,6 +77,29 @@ def judge(sample):
     return Verdict(GENERATED, computes=_has_new_memory(first))
 
 
+def judge_gradients(sample):
+    eager = _twin(sample.function)
+    fast = kiln.compile(sample.function)
+    for tensors in (sample.tensors, sample.tensors, sample.other_tensors):
+        reference = reference_for(Differentiated(_twin(eager), sample.wanted), tensors)
+        want = observe(Differentiated(eager, sample.wanted), tensors)
+        got = observe(Differentiated(fast, sample.wanted), tensors)
+        assert_same_outcome(got, want, reference, sample.has_defined_values)
+        if isinstance(eager, torch.nn.Module):
+            torch.testing.assert_close(fast.state_dict(), eager.state_dict(), equal_nan=True)
+        if want.error is not None:
+            return Verdict(SKIPPED, f"eager raises {type(want.error).__name__}, and so does kiln")
+    if not any(want.result[0]):
+        return Verdict(SKIPPED, "no result has a gradient")
+    report = kiln.explain(fast)
+    if not report.compiled_backward_passes:
+        reason = next(iter([*report.fallback_reasons, *report.follow_reasons]), "its backward pass is replayed")
+        return Verdict(FELL_BACK, re.sub(r" \(\S+:\d+.*", "", reason))
+    if report.aten_ops:
+        return Verdict(WITH_ATEN, " ".join(report.aten_ops))
+    return Verdict(GENERATED, computes=True)
+
+
 def _reloaded_with_any_op(fast):
     try:
         return reloaded(fast), ()
@@ -101,7 +126,7 @@ def judge_entry(samples_of, entry, choices):
     for choice in choices:
         for sample in samples_of(entry, choice):
             try:
-                verdict = judge(sample)
+                verdict = judge_gradients(sample) if choice.gradients else judge(sample)
             except Exception as error:
                 verdict = Verdict(FAILED, f"{sample.description}: {type(error).__name__}: {error}")
             yield str(choice.dtype).removeprefix("torch."), verdict
@@ -175,6 +200,7 @@ def parse_arguments():
     parser.add_argument("--dtypes", nargs="+", metavar="NAME")
     parser.add_argument("--in-place", action="store_true", help="the operators' in-place forms")
     parser.add_argument("--thorough", action="store_true", help="the reference inputs, with extreme values")
+    parser.add_argument("--gradients", action="store_true", help="compare gradients, by default in float32 alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the counts there too")
     return parser.parse_args()
 
@@ -183,11 +209,11 @@ def main():
     options = parse_arguments()
     entries, samples_of, dtypes = DATABASES[options.database]
     choices = [
-        samples.Choice(getattr(torch, dtype), options.samples, options.in_place, options.thorough)
-        for dtype in options.dtypes or dtypes
+        samples.Choice(getattr(torch, dtype), options.samples, options.in_place, options.thorough, options.gradients)
+        for dtype in options.dtypes or (["float32"] if options.gradients else dtypes)
     ]
     warnings.simplefilter("ignore")
-    torch.set_grad_enabled(False)
+    torch.set_grad_enabled(options.gradients)
     torch.set_num_threads(1)
 
     tally = Tally()

@@ -3,7 +3,6 @@
 Importing PyTorch's test internals changes its global settings, so only the process of `run_database.py` does it.
 """
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from agreement import copied
 from torch.testing._internal import common_methods_invocations, common_modules
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 # The database seeds inside the call of each random op, which no model does. Here the caller seeds.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -29,6 +28,8 @@ class Sample:
     description: str
     # False for an op such as `empty`, of whose result only the dtype, sizes and strides are defined.
     has_defined_values: bool = True
+    # By tensor: whether it is one to differentiate by.
+    wanted: tuple[bool, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Choice:
     in_place: bool = False
     # PyTorch's longer list, which has extreme values and odd layouts.
     thorough: bool = False
+    gradients: bool = False
 
 
 def operators():
@@ -55,8 +57,10 @@ def operator_samples(op, choice):
     function = op.inplace_variant if choice.in_place else op.op
     if function is None or choice.dtype not in op.supported_dtypes("cpu"):
         return
+    if choice.gradients and not (op.supports_autograd and choice.dtype in op.supported_backward_dtypes("cpu")):
+        return
     make = op.reference_inputs if choice.thorough else op.sample_inputs
-    for first, second in _twice(lambda: make("cpu", choice.dtype, set_seed=False), choice.limit):
+    for first, second in _twice(lambda: make("cpu", choice.dtype, choice.gradients, set_seed=False), choice.limit):
         call, other = (((each.input, *each.args), each.kwargs) for each in (first, second))
         sample = _sample(lambda template: _bound_function(function, template), call, other)
         sample.has_defined_values = not op.has_nondeterministic_output
@@ -69,14 +73,14 @@ def module_samples(info, choice):
     for training in (False, True) if info.train_and_eval_differ else (False,):
 
         def make(training=training):
-            return info.module_inputs_func(info, "cpu", choice.dtype, requires_grad=False, training=training)
+            return info.module_inputs_func(info, "cpu", choice.dtype, requires_grad=choice.gradients, training=training)
 
         for first, second in _twice(make, choice.limit):
             module = info.module_cls(*first.constructor_input.args, **first.constructor_input.kwargs)
             module.to(choice.dtype).train(training)
             call, other = ((each.forward_input.args, each.forward_input.kwargs) for each in (first, second))
             if info.is_lazy:
-                module(*copy.deepcopy(call[0]), **copy.deepcopy(call[1]))
+                module(*_unlinked(call[0]), **_unlinked(call[1]))
             sample = _sample(functools.partial(BoundModule, module), call, other)
             sample.description = f"{first.desc} training={training} {sample.description}"
             yield sample
@@ -138,7 +142,12 @@ def _sample(bind, call, other_call):
         others = _changed(tensors, copied(others))
     template = Template(call)
     description = str(template.fill(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors))
-    return Sample(bind(template), tensors, others, description.replace("torch.", ""))
+    wanted = tuple(leaf.requires_grad for leaf in tree_flatten(call)[0] if isinstance(leaf, torch.Tensor))
+    return Sample(bind(template), tensors, others, description.replace("torch.", ""), wanted=wanted)
+
+
+def _unlinked(value):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
 
 
 def _tensors_of(call):
