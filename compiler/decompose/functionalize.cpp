@@ -151,6 +151,14 @@ class Functionalizer {
     return needed;
   }
 
+  /// Wholly, or row by row as the gates of a recurrent cell do.
+  static bool lies_before(const ir::Placement& a, const ir::Placement& b) {
+    if (generally_at_most(a.end(), b.offset)) return true;
+    return a.sizes.size() == 2 && a.sizes == b.sizes && a.strides == b.strides && a.strides[1] == 1 &&
+           generally_at_most(a.offset + a.sizes[1], b.offset) &&
+           generally_at_most(b.offset + b.sizes[1], a.offset + a.strides[0]);
+  }
+
   /// Whether the op makes new tensors, or updates its first argument elementwise from what no write can disturb.
   [[nodiscard]] bool has_plain_effects() const {
     if (observed().random || !std::ranges::all_of(needed_results(), [&](ValueId id) { return storages_.is_plain(id); }))
@@ -172,8 +180,8 @@ class Functionalizer {
              if (other.storage != target.storage) return true;
              const ir::Placement& read = geometry_.values[id];
              const ir::Placement& written = geometry_.values[results_[0]];
-             return other.dtype == target.dtype && (read == written || generally_at_most(read.end(), written.offset) ||
-                                                    generally_at_most(written.end(), read.offset));
+             return other.dtype == target.dtype &&
+                    (read == written || lies_before(read, written) || lies_before(written, read));
            });
   }
 

@@ -186,6 +186,8 @@ Views place_views(const ViewCall& call) {
       {"split", pieces},
       {"split_with_sizes", pieces},
       {"chunk", pieces},
+      {"unsafe_split", pieces},
+      {"unsafe_chunk", pieces},
       {"tensor_split", pieces},
       {"unbind", pieces},
       {"unfold", windows},

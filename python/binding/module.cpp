@@ -82,6 +82,7 @@ void bind_dispatcher(py::module_& module) {
       .def("bind", &Dispatcher::bind)
       .def("snapshot", &Dispatcher::snapshot)
       .def_readwrite("has_adapter", &Dispatcher::has_adapter)
+      .def_readonly("goes_backward", &Dispatcher::goes_backward)
       .def("commons", [](Dispatcher& self) { return self.engine().commons(); })
       .def("call_compiled", &Dispatcher::call_compiled)
       .def("follow", &Dispatcher::follow)

@@ -49,6 +49,8 @@ class Pretence final : public record::OpObserver {
     }
     for (const ir::Argument& result : std::span(node.results).subspan(results.size()))
       results.push_back(made_up(result));
+    // The recording leaves the workspace out, and autograd insists on one.
+    if (schema.name() == "aten::mkldnn_rnn_layer") results.back() = results.front().toTensor().new_empty({0});
     torch::jit::drop(stack, schema.arguments().size());
     std::ranges::move(results, std::back_inserter(stack));
   }

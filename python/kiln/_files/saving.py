@@ -102,7 +102,10 @@ def _saved_state(
         state.original = _C.SavedOriginal(pickled.data, appendix, pickled.tensors)
     if for_file and host.has_adapter and host.has_generated:
         lost += _add_generation(wrapper, state)
-    if runs_from_traces:
+    if host.goes_backward and not _C.traces_of(state):
+        # A checkpoint of a training step is meant to be loaded with its original.
+        notes += [] if share_owners else ["A training step is saved with no trace, and runs only with its original."]
+    elif runs_from_traces:
         notes += lost + (state.warnings(host.reason_for_no_trace()) if _C.traces_of(state) or not hooks else []) + hooks
     if notes:
         warn("\n".join(notes), SaveWarning)
