@@ -18,10 +18,12 @@ dependencies:
   - ruff
   - mypy
   - pip:
+      - accelerate
       - expecttest
       - import-linter
       # conda-forge's build needs an older protobuf than LibTorch does.
       - mlflow-skinny
+      - peft
       # The versions that pip gives users. conda-forge's are older.
       - sentence-transformers==6.3.*
       - transformers==5.27.*

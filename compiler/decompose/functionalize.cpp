@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 #include <span>
+#include <stdexcept>
 #include <utility>
 
 #include "compiler/decompose/op_table.h"
@@ -252,6 +253,9 @@ class Functionalizer {
   }
 
   void add_aten_node() {
+    // The recording lacks the workspace that ATen's own kernels would pass on.
+    if (table_name(node().op) == "mkldnn_rnn_layer_backward")
+      throw std::runtime_error("this form of LSTM has no generated backward pass");
     std::set<ir::StorageId> written;
     for (const ValueId id : observed().writes) written.insert(storage_of(id));
     const bool pure = !table_name(node().op).empty() && written.empty() && !observed().random && !results_.empty() &&

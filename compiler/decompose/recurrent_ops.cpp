@@ -196,15 +196,12 @@ Results lstm_layer_gradients(OpCall& call) {
     return matrix_product(transpose(of_gates, 0, 1), reshape(x, {steps * batch, x.size(-1)}));
   };
   const Value of_bias = sum(of_gates, {0});
-  const auto of_any_bias = [&](std::string_view name) {
-    return call.flag("has_biases") ? of_bias : constant(call.graph(), 0.0, inputs.dtype(), call.shape_of(name));
-  };
   const Value first = select(states, 0, steps);
   return {in_turn(reshape(matrix_product(of_gates, of_inputs), inputs.shape())),
           of_weights(inputs),
           of_weights(hidden),
-          of_any_bias("weight3"),
-          of_any_bias("weight4"),
+          of_bias,
+          of_bias,
           to_hidden(first),
           select(first, 1, 4)};
 }

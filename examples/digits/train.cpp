@@ -1,10 +1,11 @@
-// Trains a classifier of handwritten digits, compiles it and saves it. classify.cpp runs the saved file.
+// Trains a classifier of handwritten digits through kiln, and saves it. classify.cpp runs the saved file.
 #include <kiln/kiln.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
 #include <torch/optim/adam.h>
 #include <torch/utils.h>
 
+#include <chrono>
 #include <cstdio>
 #include <iostream>
 
@@ -30,36 +31,59 @@ class ClassifierImpl : public torch::nn::Module {
 };
 TORCH_MODULE(Classifier);
 
-void train(Classifier& net, const digits::Examples& examples) {
+/// Returns the last loss.
+template <typename Model>
+double train(Model& model, const digits::Examples& examples) {
   constexpr int kEpochs = 30;
   constexpr int kBatchSize = 64;
-  torch::optim::Adam optimizer(net->parameters(), 2e-3);
+  torch::manual_seed(1);
+  torch::optim::Adam optimizer(model->parameters(), 2e-3);
   torch::Tensor loss;
   for (int epoch = 0; epoch < kEpochs; ++epoch) {
     for (const torch::Tensor& batch : torch::randperm(examples.labels.size(0), torch::kLong).split(kBatchSize)) {
       optimizer.zero_grad();
-      loss = torch::cross_entropy_loss(net(examples.images.index_select(0, batch)),
+      loss = torch::cross_entropy_loss(model(examples.images.index_select(0, batch)),
                                        examples.labels.index_select(0, batch));
       loss.backward();
       optimizer.step();
     }
   }
-  std::printf("trained for %d epochs on %ld digits; last loss %.4f\n", kEpochs, examples.labels.size(0),
-              loss.item<double>());
+  return loss.item<double>();
+}
+
+template <typename Model>
+double seconds_to_train(const char* name, Model& model, const digits::Dataset& data) {
+  const auto start = std::chrono::steady_clock::now();
+  const double loss = train(model, data.training);
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  model->eval();
+  const torch::NoGradGuard no_grad;
+  const torch::Tensor is_right = model(data.held_out.images).argmax(1) == data.held_out.labels;
+  std::printf("trained %s in %.2f s; last loss %.4f; %.1f%% of the held-out digits are right\n", name, seconds.count(),
+              loss, 100 * is_right.to(torch::kFloat).mean().item<double>());
+  return seconds.count();
+}
+
+Classifier untrained() {
+  torch::manual_seed(0);
+  return {};
 }
 
 void train_and_save(const digits::Dataset& data, const std::filesystem::path& folder) {
-  torch::manual_seed(0);
-  Classifier net;
-  train(net, data.training);
+  Classifier twin = untrained();
+  const double eager_seconds = seconds_to_train("in eager mode", twin, data);
 
-  net->eval();
+  Classifier net = untrained();
+  kiln::Compiled fast = kiln::compile(net);
+  const double compiled_seconds = seconds_to_train("through kiln", fast, data);
+  std::printf("training ran %.2f times as fast, compiling included, with %ld compiled backward passes\n",
+              eager_seconds / compiled_seconds, kiln::explain(fast).compiled_backward_passes);
+
   const torch::NoGradGuard no_grad;
   const torch::Tensor all_digits = data.held_out.images;
   const torch::Tensor one_digit = all_digits.narrow(0, 0, 1);
 
   // The file serves the shapes that were called before the save. The values do not matter.
-  kiln::Compiled fast = kiln::compile(net);
   fast->forward(torch::zeros_like(one_digit));
   fast->forward(torch::zeros_like(all_digits));
   kiln::save(fast, folder / "digits.pt");

@@ -23,6 +23,7 @@ struct JointPlan {
   /// By source: whether the backward pass reads it.
   std::vector<bool> is_held;
   std::vector<std::size_t> differentiated;
+  std::vector<bool> is_reached;
   std::shared_ptr<Account::Loan> loan;
 };
 

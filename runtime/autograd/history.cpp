@@ -87,6 +87,12 @@ Backward::Backward(std::shared_ptr<Differentiable> subject, std::span<const at::
     versions_.push_back(version_of(sources_.back()));
   }
   references_.emplace(weights);
+  // What eager's graph would not lead to must not run: a hook or a custom function there would be called.
+  if (joint_ && std::ranges::equal(joint_->seeded, derivation.outputs, {}, {}, &Derivation::Output::has_history)) {
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      if (!joint_->is_reached[i]) next_edges_[i] = {};
+    }
+  }
   if (derivation.is_random) generator_state_ = default_generator_state();
   subject_->habits->note_forward();
 }

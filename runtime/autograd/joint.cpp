@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "compiler/ir/open_sizes.h"
 #include "compiler/ir/placement.h"
@@ -24,6 +25,7 @@ namespace kiln::runtime {
 namespace {
 
 using torch::autograd::Edge;
+using torch::autograd::Node;
 using torch::autograd::impl::gradient_edge;
 
 /// Gives each op results of the foreseen sizes, and leaves their memory untouched. Only views are really made.
@@ -62,8 +64,9 @@ class Pretence final : public record::OpObserver {
 
   [[nodiscard]] bool is_view(const ir::TraceNode& node) const {
     const auto storage_of = [&](const ir::Argument& argument) {
-      const auto* ref = std::get_if<ir::ValueRef>(&argument.value);
-      return ref != nullptr ? example_.values[ref->id].storage : -1;
+      ir::StorageId storage = -1;
+      for_each_value(argument, [&](ir::ValueId id) { storage = example_.values[id].storage; });
+      return storage;
     };
     return !node.arguments.empty() && !node.results.empty() && storage_of(node.results[0]) >= 0 &&
            storage_of(node.results[0]) == storage_of(node.arguments[0].value);
@@ -100,6 +103,25 @@ std::vector<at::Tensor> stand_ins_for(std::span<const at::Tensor> sources, const
   return stand_ins;
 }
 
+std::set<const Node*> nodes_behind(const std::vector<Edge>& roots) {
+  std::set<const Node*> found;
+  std::vector<Edge> pending = roots;
+  while (!pending.empty()) {
+    const Node* node = pending.back().function.get();
+    pending.pop_back();
+    if (node != nullptr && found.insert(node).second)
+      pending.insert(pending.end(), node->next_edges().begin(), node->next_edges().end());
+  }
+  return found;
+}
+
+bool writes_outside(const ir::Recording& recording, std::size_t first_node) {
+  const auto is_outside = [&](ir::ValueId id) { return recording.storages[recording.values[id].storage].anchor >= 0; };
+  return std::ranges::any_of(std::span(recording.nodes).subspan(first_node), [&](const ir::ObservedNode& node) {
+    return std::ranges::any_of(node.writes, is_outside);
+  });
+}
+
 /// One run of both passes, under a recorder.
 class JointRun {
  public:
@@ -119,6 +141,7 @@ class JointRun {
     record::Findings found = recorder_.finish(outputs_);
     if (!found.refusal.empty()) return {found.refusal};
     joint_.recording = std::move(found.recording);
+    if (writes_outside(joint_.recording, start_.node)) return {"it writes to a tensor that it did not make"};
     joint_.recording.backward = start_;
     joint_.captures = std::move(found.captures);
     // The recorder took the seeds for captures, in the order in which they were first used.
@@ -158,6 +181,9 @@ class JointRun {
     for (const at::Tensor& source : sources_) {
       if (source.requires_grad()) targets.push_back(gradient_edge(source));
     }
+    const std::set<const Node*> reached = nodes_behind(roots_);
+    for (const at::Tensor& source : sources_)
+      joint_.is_reached.push_back(source.requires_grad() && reached.contains(gradient_edge(source).function.get()));
     const std::vector<at::Tensor> gradients = differentiate(roots_, seeds_, targets, false, false);
     const c10::NoGradGuard no_grad;
     auto gradient = gradients.begin();

@@ -19,6 +19,8 @@ struct Joint {
   ir::Recording recording;
   std::vector<at::Tensor> captures;
   std::vector<std::size_t> differentiated;
+  /// By source: whether autograd's graph leads to it from a seeded output.
+  std::vector<bool> is_reached;
 };
 
 /// What a joint recording is likely to be at other sizes.

@@ -25,7 +25,8 @@ std::shared_ptr<JointPlan> plan_like(const Joint& joint, const std::vector<bool>
   auto plan = std::make_shared<JointPlan>(JointPlan{.seeded = seeded,
                                                     .symbols = std::move(symbols),
                                                     .captures = joint.captures,
-                                                    .differentiated = joint.differentiated});
+                                                    .differentiated = joint.differentiated,
+                                                    .is_reached = joint.is_reached});
   const std::set<ir::StorageId> held = decompose::held_storages(joint.recording);
   for (const ir::ValueId input : joint.recording.trace.inputs)
     plan->is_held.push_back(held.contains(plan->inputs.emplace_back(joint.recording.values[input]).storage));

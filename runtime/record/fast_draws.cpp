@@ -59,7 +59,9 @@ void draw_words(at::mt19937_data_pod& engine, std::span<std::uint32_t> words) {
 }
 
 /// ATen makes a fraction of 53 bits from two words, and compares it with the probability.
-[[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "avx2", "default")]] void draw_mask(at::Generator generator, double probability, std::span<float> mask) {
+[[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "avx2", "default")]] void draw_mask(at::Generator generator,
+                                                                                         double probability,
+                                                                                         std::span<float> mask) {
   const auto limit = static_cast<std::uint64_t>(std::ceil(std::ldexp(probability, 53)));
   const auto high_limit = static_cast<std::uint32_t>(limit >> 32);
   const auto low_limit = static_cast<std::uint32_t>(limit);

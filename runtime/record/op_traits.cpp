@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <string_view>
 
@@ -173,6 +174,14 @@ OpTraits traits_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arg
     }
   }
   return traits;
+}
+
+bool is_steered_by_values(const c10::FunctionSchema& schema) {
+  constexpr std::array<std::string_view, 5> kRead{"batch_sizes", "lengths", "input_lengths",
+                                                  "tensor_indices_or_sections", "shape"};
+  return std::ranges::any_of(schema.arguments(), [&](const c10::Argument& argument) {
+    return argument.type()->kind() == c10::TypeKind::TensorType && std::ranges::count(kRead, argument.name()) != 0;
+  });
 }
 
 }  // namespace kiln::record

@@ -50,4 +50,8 @@ bool is_written(const c10::Argument& formal);
 
 OpTraits traits_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
+/// Whether the op reads lengths or sizes straight from a tensor's memory, and hands them to its parts as numbers. A
+/// recording of those parts would hold for these values alone.
+bool is_steered_by_values(const c10::FunctionSchema& schema);
+
 }  // namespace kiln::record

@@ -131,6 +131,8 @@ class Recorder::Impl final : public Interception::Recording {
     const Role role = role_of(schema);
     if (role == Role::ResolveNeg) step([] { throw Untraceable("it reads values with tolist() or numpy()"); });
     if (role == Role::AssignsData) step([] { throw Untraceable("it assigns to a tensor's .data"); });
+    if (is_steered_by_values(schema))
+      step([&] { throw Untraceable("the values of its arguments choose the ops of " + schema.name()); });
   }
 
   void on_hidden_item(const at::Tensor& tensor) override {

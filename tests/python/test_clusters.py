@@ -78,11 +78,11 @@ def train_under_ddp(rank, store, fast):
     assert_close(fast.state_dict(), plain.state_dict())
     assert_close(evaluations[:3], evaluations[3:])
     report = kiln.explain(fast)
-    assert (report.compiled_calls, report.compilations) == (3, 1), report
+    assert (report.compiled_calls, report.compiled_backward_passes, report.fallback_calls) == (5, 2, 0), report
     torch.distributed.destroy_process_group()
 
 
-def test_training_under_ddp_ends_with_eagers_weights_and_evaluates_compiled(tmp_path):
+def test_training_under_ddp_ends_with_eagers_weights_and_runs_compiled(tmp_path):
     fast = kiln.compile(models.Cnn(), example_inputs=(models.images(),))
     torch.multiprocessing.spawn(train_under_ddp, args=(tmp_path / "store", fast), nprocs=2)
 
@@ -118,6 +118,10 @@ LIGHTNING = """
             wrappers = [module for module in (self, self.part) if hasattr(module, "_kiln")]
             assert wrappers and all(kiln.explain(wrapper).compiled_calls > 0 for wrapper in wrappers)
 
+        def on_train_end(self):
+            trained = self if hasattr(self, "_kiln") else self.net
+            assert kiln.explain(trained).compiled_backward_passes > 0, kiln.explain(trained)
+
         def configure_optimizers(self):
             return torch.optim.SGD([*self.net.parameters(), *self.twin.parameters()], lr=0.1)
 
@@ -126,7 +130,10 @@ LIGHTNING = """
         model, data = Pair(), torch.randn(16, 4)
         before = model.net[0].weight.clone()
         model.part = kiln.compile(model.part)
-        model = kiln.compile(model) if whole else model
+        if whole:
+            model = kiln.compile(model)
+        else:
+            model.net = kiln.compile(model.net)
         trainer = lightning.Trainer(
             strategy=strategy, devices=devices, accelerator="cpu", max_epochs=2, num_sanity_val_steps=0, barebones=True
         )

@@ -250,7 +250,7 @@ def test_a_forward_that_logs_is_followed_and_trains_compiled():
     assert_close(train(fast, MODELS["mlp"][1], sizes), train(twin, MODELS["mlp"][1], sizes))
     assert_close(fast.log, twin.log, rtol=1e-5, atol=1e-6)
     report = kiln.explain(fast)
-    assert report.followed_calls > 0 and report.compiled_backward_passes > 0, report
+    assert min(report.followed_calls, report.compiled_backward_passes) > 0, report
 
 
 def test_a_wrapper_pickled_between_forward_and_backward_resumes_elsewhere_to_the_same_losses(tmp_path):
@@ -269,3 +269,33 @@ def test_a_wrapper_pickled_between_forward_and_backward_resumes_elsewhere_to_the
     """
     run_script(script, cwd=tmp_path)
     assert_close(torch.load(tmp_path / "result.pt"), train(fast, models.images))
+
+
+class Packed(Recurrent):
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+        return nn.utils.rnn.pad_packed_sequence(self.layers(packed)[0], batch_first=True)[0].sum()
+
+
+class Aligned(Features):
+    def forward(self, x, lengths):
+        scores = super().forward(x)[1].log_softmax(-1).transpose(0, 1)
+        return F.ctc_loss(scores, torch.ones(3, 1, dtype=torch.long), lengths, torch.ones_like(lengths))
+
+
+@pytest.mark.parametrize("make", [lambda: Packed(nn.LSTM), lambda: Packed(nn.GRU), Aligned])
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_lengths_that_an_op_reads_for_itself_are_not_taken_for_constants(make, whole_step):
+    model = make()
+    twin = copy.deepcopy(model)
+
+    def step_of(forward):
+        return lambda x, lengths: forward(x, lengths).backward()
+
+    step = kiln.compile(step_of(model)) if whole_step else step_of(kiln.compile(model))
+    with ignoring(kiln.FallbackWarning):
+        for lengths in [[5, 3, 1]] * 4 + [[5, 2, 2]] * 2:
+            x = torch.randn(3, 5, 4)
+            step(x, torch.tensor(lengths))
+            step_of(twin)(x, torch.tensor(lengths))
+            assert_close([one.grad for one in model.parameters()], [one.grad for one in twin.parameters()])

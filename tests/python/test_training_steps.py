@@ -73,7 +73,7 @@ def test_a_step_is_one_plan_of_generated_code(name):
     with compiled_calls(step, 4):
         assert_alike(step, job, twin)
     report = kiln.explain(step)
-    assert (report.followed_calls, report.aten_ops) == (0, {}), report
+    assert (report.followed_calls, report.aten_ops, report.compiled_backward_passes >= 4) == (0, {}, True), report
     assert job.optimizer.state_dict()["param_groups"] == twin.optimizer.state_dict()["param_groups"]
 
 
@@ -174,7 +174,8 @@ def test_the_gradients_of_an_earlier_step_keep_their_values():
     values = kept.clone()
     with compiled_calls(step):
         run(step, 1)
-    assert torch.equal(kept, values) and not torch.equal(job.model[0].weight.grad, values)
+    assert torch.equal(kept, values)
+    assert not torch.equal(job.model[0].weight.grad, values)
 
 
 @pytest.mark.parametrize("kind", [optim.RMSprop, optim.Adagrad, optim.NAdam, optim.Adafactor])

@@ -333,7 +333,7 @@ TEST_F(Following, AProgramThatCannotGainIsLeftAlone) {
   EXPECT_TRUE(mentions(explain(fast).fallback_reasons.back(), "does not pay"));
 }
 
-TEST_F(Following, GradientsComeFromTheOriginalEvenUnderStrict) {
+TEST_F(Following, GradientsFollowAMemberThatChanges) {
   const auto net = std::make_shared<Tunable>();
   net->eval();
   Compiled fast = compile(net, {.strict = true});
@@ -344,7 +344,7 @@ TEST_F(Following, GradientsComeFromTheOriginalEvenUnderStrict) {
     EXPECT_TRUE(agree(torch::autograd::grad({fast(x).sum()}, {net->fc->weight})[0],
                       torch::autograd::grad({net->forward(x).sum()}, {net->fc->weight})[0]));
   }
-  EXPECT_TRUE(fell_back_because(fast, "NoGradGuard"));
+  EXPECT_EQ(explain(fast).compiled_backward_passes, 2);
 }
 
 TEST_F(Following, AssumePureSkipsTheCode) {

@@ -71,20 +71,73 @@ TEST_F(Gradients, TrainingGivesEagersLossesAndStateAndThenEvaluatesCompiled) {
 
     const torch::NoGradGuard no_grad;
     EXPECT_TRUE(agree(in_eval_mode(fast)(x), in_eval_mode(eager)(x)));
-    EXPECT_EQ(explain(fast).compiled_calls, epoch);
   }
   EXPECT_EQ(explain(fast).traces, 2);
-  EXPECT_TRUE(fell_back_because(fast, "gradients are needed"));
+  EXPECT_TRUE(ran_compiled(fast, 9));
+  EXPECT_EQ(explain(fast).compiled_backward_passes, 7);
   EXPECT_TRUE(warnings.empty());
 }
 
+TEST_F(Gradients, TrainingIsFollowedByDefault) {
+  const Normalised net;
+  Normalised eager = twin_of(net);
+  Compiled fast = compile(net);
+  for (int epoch = 0; epoch < 3; ++epoch)
+    EXPECT_TRUE(agree(train(fast, fast->parameters()), train(eager, eager->parameters())));
+  expect_same_state(*fast, *eager);
+  EXPECT_GE(explain(fast).compiled_backward_passes, 8);
+}
+
 TEST_F(Gradients, TrainingOnManyShapesTracesAFewAndCostsEvaluationNothing) {
-  Compiled fast = compile_pure(Mlp());
-  for (int rows = 1; rows <= 50; ++rows) fast(torch::randn({rows, 6})).sum().backward();
-  EXPECT_EQ(explain(fast).traces, 8);
+  Mlp net;
+  Compiled fast = compile_pure(net, {.strict = true});
+  for (int rows = 1; rows <= 50; ++rows) {
+    const Tensor x = torch::randn({rows, 6});
+    EXPECT_TRUE(agree(torch::autograd::grad({fast(x).sum()}, {net->hidden->weight})[0],
+                      torch::autograd::grad({net(x).sum()}, {net->hidden->weight})[0]));
+  }
+  const Report trained = explain(fast);
+  EXPECT_LE(trained.traces, 8);
+  EXPECT_LE(trained.compilations, 8);
+  EXPECT_GE(trained.compiled_backward_passes, 40);
   in_eval_mode(fast)(torch::randn({3, 6}));
-  EXPECT_EQ(explain(fast).compiled_calls, 1);
+  EXPECT_EQ(explain(fast).compiled_calls, trained.compiled_calls + 1);
   EXPECT_TRUE(warnings.empty());
+}
+
+TEST_F(Gradients, AWholeStepLeavesWhatEagersDoes) {
+  using namespace torch::optim;  // NOLINT(google-build-using-namespace)
+  const std::vector<std::function<std::shared_ptr<Optimizer>(Tensors)>> optimizers{
+      [](Tensors weights) { return std::make_shared<SGD>(std::move(weights), SGDOptions(0.1).momentum(0.9)); },
+      [](Tensors weights) { return std::make_shared<Adam>(std::move(weights), 0.01); },
+      [](Tensors weights) { return std::make_shared<AdamW>(std::move(weights), 0.01); },
+  };
+  for (const auto& make_optimizer : optimizers) {
+    const auto step_of = [&](Mlp net) -> Unary {
+      return [net, optimizer = make_optimizer(net->parameters())](const Tensor& x) mutable {
+        optimizer->zero_grad();
+        const Tensor loss = net(x).square().mean();
+        loss.backward();
+        torch::nn::utils::clip_grad_norm_(net->parameters(), 0.5);
+        optimizer->step();
+        optimizer->param_groups()[0].options().set_lr(optimizer->param_groups()[0].options().get_lr() * 0.9);
+        return loss.detach();
+      };
+    };
+    for (const bool assume_pure : {false, true}) {
+      const Mlp net;
+      const Mlp twin = twin_of(net);
+      Compiled fast = compile(step_of(net), {.assume_pure = assume_pure});
+      const Unary eager = step_of(twin);
+      for (int step = 0; step < 10; ++step) {
+        const Tensor x = torch::randn({16, 6});
+        EXPECT_TRUE(agree(fast(x), eager(x)));
+      }
+      expect_same_state(*net, *twin);
+      EXPECT_TRUE(agree(net->head->weight.grad(), twin->head->weight.grad()));
+      EXPECT_GE(explain(fast).compiled_backward_passes, 6) << explain(fast);
+    }
+  }
 }
 
 TEST_F(Gradients, AForwardModeGradientIsNotDropped) {
@@ -168,7 +221,10 @@ TEST_F(Gradients, WhatAReplayWouldLackRunsTheOriginal) {
         return torch::autograd::grad({(x * w).sin().sum()}, {x}, {}, true, /*create_graph=*/true)[0];
       },
   };
-  for (const Binary& body : bodies) EXPECT_EQ(explain(expect_eagers_gradients(body)).fallback_calls, 2);
+  for (const Binary& body : bodies) {
+    const Report report = explain(expect_eagers_gradients(body));
+    EXPECT_EQ(report.compiled_calls, report.followed_calls) << report;
+  }
 }
 
 TEST_F(Gradients, FreezingAWeightLaterCounts) {

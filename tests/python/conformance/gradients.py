@@ -7,15 +7,15 @@ from torch.utils._pytree import tree_leaves
 class Differentiated(torch.nn.Module):
     """Gives the outputs of `function`, and the gradients of its parameters and of those tensors that are `wanted`."""
 
-    def __init__(self, function, wanted):
+    def __init__(self, function, wanted, copy=None):
         super().__init__()
-        self.function, self.wanted = function, wanted
+        self.function, self.wanted, self.copy = function, wanted, copy or _Copy.apply
 
     def forward(self, *tensors):
         with torch.enable_grad():
             leaves = [x.detach().requires_grad_(wanted) for x, wanted in zip(tensors, self.wanted, strict=True)]
             # A leaf may not be written, and a view of all of it would hide its strides.
-            arguments = [_Copy.apply(x) if x.requires_grad else x for x in leaves]
+            arguments = [self.copy(x) if x.requires_grad else x for x in leaves]
             outputs = [value for value in tree_leaves(self.function(*arguments)) if isinstance(value, torch.Tensor)]
             ends = [output for output in outputs if output.requires_grad]
             sources = [x for x in (*leaves, *self.parameters()) if x.requires_grad]
