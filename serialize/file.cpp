@@ -5,6 +5,7 @@
 #include "serialize/appendix.h"
 #include "serialize/archive_layout.h"
 #include "serialize/io/file_error.h"
+#include "serialize/safetensors.h"
 #include "serialize/support/errors.h"
 #include "serialize/support/limits.h"
 #include "serialize/support/text.h"
@@ -216,6 +217,7 @@ State load(std::istream& stream, const LoadOptions& options) {
 NamedTensors load_state_dict(const std::filesystem::path& path) {
   return naming_the_file(kLoad, &path, [&] {
     const auto source = open_source(path);
+    if (is_safetensors(source.read(0, std::min<std::uint64_t>(source.size(), 16)))) return read_safetensors(source);
     TorchFileReader file(source);
     NamedTensors tensors = read_named_tensors(file, find_state_dict(file), OtherValues::Skip);
     file.read_storages(/*map=*/false);

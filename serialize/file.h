@@ -26,8 +26,8 @@ State load(const std::filesystem::path& path, const LoadOptions& options = {});
 /// Reads from the stream's position to its end. It need not be seekable.
 State load(std::istream& stream, const LoadOptions& options = {});
 
-/// The tensors of a Python `state_dict` file, of a checkpoint that holds one under "state_dict", or of a kiln file,
-/// under the file's own keys. Runs no code from it.
+/// The tensors of a Python `state_dict` file, of a checkpoint that holds one under "state_dict", or of a kiln file or
+/// a safetensors file, under the file's own keys. Runs no code from it.
 NamedTensors load_state_dict(const std::filesystem::path& path);
 
 }  // namespace kiln::serialize

@@ -70,7 +70,11 @@ UnmatchedKeys load_state_dict(torch::nn::Module& module, const std::filesystem::
       copies.emplace_back(target.mapped(), source);
     }
   }
-  for (const auto& [name, tensor] : targets) unmatched.missing.push_back(name);
+  for (const auto& [name, tensor] : targets) {
+    // A safetensors file holds a tied weight under one of its names.
+    const auto is_this = [&](const auto& copy) { return copy.first.is_same(tensor); };
+    if (std::ranges::none_of(copies, is_this)) unmatched.missing.push_back(name);
+  }
   if (!problems.empty() || (strict && !(unmatched.missing.empty() && unmatched.unexpected.empty()))) {
     throw Error("kiln::load_state_dict: '" + serialize::printable(path.string()) + "' does not fit " + module.name() +
                 ":" + problems + listed_keys("\n  missing from the file: ", unmatched.missing) +

@@ -35,4 +35,9 @@ target_link_libraries(readme_program PRIVATE kiln_test_support)
 target_precompile_headers(readme_program REUSE_FROM kiln_test_support)
 set_target_properties(readme_program PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# python/test_real_time.py links it with Clang's RealtimeSanitizer.
+add_library(real_time_stream STATIC real_time/stream.cpp)
+set_target_properties(real_time_stream PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(real_time_stream PRIVATE kiln)
+
 add_subdirectory(fuzz)

@@ -299,6 +299,7 @@ std::set<ir::StorageId> held_storages(const ir::Recording& recording) {
     if (recording.storages[storage].anchor >= 0 && !written.contains(storage)) held.insert(storage);
   };
   for (const ir::TraceNode& node : std::span(recording.trace.nodes).subspan(recording.backward.value().node)) {
+    if (node.op == "aten::empty_like") continue;
     for (const ir::NamedArgument& argument : node.arguments) for_each_value(argument.value, hold);
   }
   return held;

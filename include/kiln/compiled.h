@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -87,6 +88,8 @@ class KILN_API CompiledImpl : public torch::nn::Module {
   /// For any model: its tensor arguments and results in order, with nested tuples, lists and dicts flattened.
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs);
   std::vector<at::Tensor> run(std::initializer_list<at::Tensor> inputs);
+  /// Throws `Cancelled` soon after another thread requests a stop. A plan that is stopped has had no effect.
+  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, const std::stop_token& stop);
   /// By the names that `signatures` lists.
   std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
 

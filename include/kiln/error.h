@@ -30,4 +30,10 @@ class KILN_API NotTraceable : public Error {
   using Error::Error;
 };
 
+/// A stop was requested of a call's `std::stop_token`.
+class KILN_API Cancelled : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace kiln

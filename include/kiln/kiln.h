@@ -1,5 +1,6 @@
 #pragma once
 
+#include <kiln/bound_call.h>
 #include <kiln/compiled.h>
 #include <kiln/error.h>
 #include <kiln/export.h>

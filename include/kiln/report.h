@@ -33,8 +33,7 @@ struct Report {
   /// Those of the compiled calls in which the original's own code ran, while plans did the work of its ops.
   std::int64_t followed_calls = 0;
   std::vector<std::string> follow_reasons;
-  /// Backward passes that a plan ran, after a compiled call. Those within a compiled training step are part of its
-  /// call.
+  /// Backward passes that a plan ran. Each segment of a followed call has its own.
   std::int64_t compiled_backward_passes = 0;
 };
 

@@ -20,8 +20,9 @@ struct UnmatchedKeys {
 };
 
 /// Copies the weights of a Python `torch.save(model.state_dict(), path)` into `module`, converting their dtype, and
-/// runs no code from the file. It also reads a kiln file, and a checkpoint that has the dict under "state_dict",
-/// "model_state_dict" or "model". The prefixes that `torch.compile` and `DistributedDataParallel` leave are understood.
+/// runs no code from the file. It also reads a safetensors file, a kiln file, and a checkpoint that has the dict under
+/// "state_dict", "model_state_dict" or "model". The prefixes that `torch.compile` and `DistributedDataParallel` leave
+/// are understood.
 ///
 /// Throws `kiln::Error`, and changes nothing, where a shape differs or, if `strict`, a key is unmatched.
 KILN_API UnmatchedKeys load_state_dict(torch::nn::Module& module, const std::filesystem::path& path,

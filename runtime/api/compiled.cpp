@@ -63,6 +63,10 @@ std::vector<at::Tensor> CompiledImpl::run(std::initializer_list<at::Tensor> inpu
   return wrapper_->run(std::span(inputs));
 }
 
+std::vector<at::Tensor> CompiledImpl::run(const std::vector<at::Tensor>& inputs, const std::stop_token& stop) {
+  return wrapper_->run(inputs, stop);
+}
+
 std::vector<at::Tensor> CompiledImpl::run(const std::map<std::string, at::Tensor>& inputs) {
   return wrapper_->run(inputs);
 }

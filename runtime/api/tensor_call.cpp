@@ -99,6 +99,13 @@ HostFindings TensorCall::end_trace() {
   return run;
 }
 
+void TensorCall::check_for_interrupt() {
+  struct Stopped final : Cancelled, Interrupted {
+    using Cancelled::Cancelled;
+  };
+  if (stop != nullptr && stop->stop_requested()) throw Stopped("The call was cancelled.");
+}
+
 void TensorCall::warn(const std::string& message) { TORCH_WARN(message); }
 
 std::vector<at::Tensor> TensorCall::outputs_of(Outcome outcome) {

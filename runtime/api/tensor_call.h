@@ -4,6 +4,7 @@
 #include <kiln/original.h>
 
 #include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -30,10 +31,14 @@ class TensorCall final : public Call {
   void begin_trace(bool revocable) override;
   std::span<const at::Tensor> traced_inputs() override { return aliases_; }
   HostFindings end_trace() override;
+  void check_for_interrupt() override;
   void warn(const std::string& message) override;
 
   /// The call's tensors, given the engine's account of it.
   std::vector<at::Tensor> outputs_of(Outcome outcome);
+
+  /// Null where the call cannot be cancelled.
+  const std::stop_token* stop = nullptr;
 
  private:
   const detail::Original* original_;

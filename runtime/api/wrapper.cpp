@@ -95,8 +95,8 @@ const std::vector<bool>& Wrapper::modes(const ModuleTree& tree) const {
   return original_ ? tree.training() : loaded_modes_;
 }
 
-std::vector<at::Tensor> Wrapper::run(std::span<const at::Tensor> inputs) {
-  return run_as(inputs, forms_.for_positions(inputs, loaded_modes_));
+std::vector<at::Tensor> Wrapper::run(std::span<const at::Tensor> inputs, const std::stop_token& stop) {
+  return run_as(inputs, forms_.for_positions(inputs, loaded_modes_), stop);
 }
 
 std::vector<at::Tensor> Wrapper::run(const std::map<std::string, at::Tensor>& inputs) {
@@ -105,10 +105,21 @@ std::vector<at::Tensor> Wrapper::run(const std::map<std::string, at::Tensor>& in
   return run_as(ordered, form);
 }
 
-std::vector<at::Tensor> Wrapper::run_as(std::span<const at::Tensor> inputs, const ir::Tree* form) {
+std::vector<at::Tensor> Wrapper::run_as(std::span<const at::Tensor> inputs, const ir::Tree* form,
+                                        const std::stop_token& stop) {
   const auto tree = synchronise();
   TensorCall call(inputs, modes(*tree), original(), form, engine_.options());
+  call.stop = &stop;
+  call.check_for_interrupt();
   return call.outputs_of(engine_.call(call));
+}
+
+std::unique_ptr<Wrapper::Binding> Wrapper::bind(std::span<const at::Tensor> inputs) {
+  const auto tree = synchronise();
+  TensorCall call(inputs, modes(*tree), original(), forms_.for_positions(inputs, loaded_modes_), engine_.options());
+  const std::unique_ptr<BoundPlan> plan = engine_.bind_plan(call);
+  return plan ? std::make_unique<Binding>(Binding{std::move(*plan), engine_.commons().ledger, tree, changes_})
+              : nullptr;
 }
 
 Wrapper::Method& Wrapper::method_named(const std::string& name) {
@@ -317,11 +328,13 @@ Report Wrapper::report() const {
 }
 
 void Wrapper::reset() {
+  ++*changes_;
   engine_.reset();
   for (auto& [name, method] : methods_) method.engine.reset();
 }
 
 void Wrapper::train(bool on) {
+  ++*changes_;
   if (members_) members_->train(on);
   loaded_modes_.assign(loaded_modes_.size(), on);
 }

@@ -3,10 +3,12 @@
 #include <kiln/compiled.h>
 #include <kiln/original.h>
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -14,6 +16,7 @@
 #include "runtime/api/forms.h"
 #include "runtime/api/module_tree.h"
 #include "runtime/api/saved_state.h"
+#include "runtime/plan/bound_plan.h"
 #include "runtime/support/published.h"
 
 namespace kiln::runtime {
@@ -24,12 +27,30 @@ class Wrapper {
   /// Where there is an original, the state's parameters and buffers are its own.
   Wrapper(const serialize::State& state, std::optional<detail::Original> original, const Commons& commons = {});
 
+  ~Wrapper() { ++*changes_; }
+  Wrapper(const Wrapper&) = delete;
+  Wrapper& operator=(const Wrapper&) = delete;
+
   static Wrapper& of(const CompiledImpl& module) { return *module.wrapper_; }
 
   /// Keeps `module` showing the members of the model.
   void show_in(torch::nn::Module& module);
 
-  std::vector<at::Tensor> run(std::span<const at::Tensor> inputs);
+  /// A plan that is bound to a call, with all else that it rests on.
+  struct Binding {
+    /// It takes no lock.
+    [[nodiscard]] bool is_current() const { return *changes == changes_seen && tree->is_current(); }
+
+    BoundPlan plan;
+    std::shared_ptr<Ledger> ledger;
+    std::shared_ptr<const ModuleTree> tree;
+    std::shared_ptr<const std::atomic<std::uint64_t>> changes;
+    std::uint64_t changes_seen = *changes;
+  };
+  /// Null where `Engine::bind_plan` is.
+  [[nodiscard]] std::unique_ptr<Binding> bind(std::span<const at::Tensor> inputs);
+
+  std::vector<at::Tensor> run(std::span<const at::Tensor> inputs, const std::stop_token& stop = {});
   std::vector<at::Tensor> run(const std::map<std::string, at::Tensor>& inputs);
   std::map<std::string, at::Tensor> call(const std::string& method, const std::map<std::string, at::Tensor>& inputs);
   /// For one of the file's methods other than `forward`.
@@ -82,13 +103,16 @@ class Wrapper {
   std::shared_ptr<const ModuleTree> synchronise();
   [[nodiscard]] const std::vector<bool>& modes(const ModuleTree& tree) const;
   [[nodiscard]] const detail::Original* original() const { return original_ ? &*original_ : nullptr; }
-  std::vector<at::Tensor> run_as(std::span<const at::Tensor> inputs, const ir::Tree* form);
+  std::vector<at::Tensor> run_as(std::span<const at::Tensor> inputs, const ir::Tree* form,
+                                 const std::stop_token& stop = {});
   void warm_up_as(std::span<const at::Tensor> inputs, const ir::Tree* form, Example example);
 
   std::optional<detail::Original> original_;
   std::shared_ptr<torch::nn::Module> members_;
   torch::nn::Module* shown_in_ = nullptr;
   Published<ModuleTree> tree_;
+  /// Counts what outdates a binding and does not show in the tree: a change of mode, a reset and this object's end.
+  std::shared_ptr<std::atomic<std::uint64_t>> changes_ = std::make_shared<std::atomic<std::uint64_t>>(0);
   /// Guarded by `support::brief_lock` on this object.
   std::vector<Declared> declared_;
 

@@ -64,6 +64,25 @@ void find_upstream(const ir::Recording& recording, std::vector<Derivation::Outpu
   }
 }
 
+void find_reads(const ir::Recording& recording, std::vector<Derivation::Output>& outputs) {
+  const std::vector<ir::ValueId> sources = source_values(recording.trace);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].has_history) continue;
+    std::vector<bool> is_read(recording.storages.size());
+    const auto read = [&](ir::ValueId id) { is_read[recording.values[id].storage] = true; };
+    read(recording.trace.outputs[i]);
+    for (std::size_t n = recording.nodes.size(); n-- > 0;) {
+      bool matters = false;
+      const auto note = [&](ir::ValueId id) { matters |= is_read[recording.values[id].storage]; };
+      std::ranges::for_each(recording.nodes[n].writes, note);
+      for (const ir::Argument& result : recording.trace.nodes[n].results) for_each_value(result, note);
+      if (!matters) continue;
+      for (const ir::NamedArgument& argument : recording.trace.nodes[n].arguments) for_each_value(argument.value, read);
+    }
+    for (const ir::ValueId source : sources) outputs[i].reads.push_back(is_read[recording.values[source].storage]);
+  }
+}
+
 }  // namespace
 
 Derivation::Derivation(const ir::Recording& recording, std::vector<Source> given_sources,
@@ -84,6 +103,7 @@ Derivation::Derivation(const ir::Recording& recording, std::vector<Source> given
   for (const ir::ValueId output : recording.trace.outputs) digest = c10::hash_combine(digest, output);
   find_last_nodes(recording, outputs);
   find_upstream(recording, outputs);
+  find_reads(recording, outputs);
 }
 
 bool Derivation::has_chained_outputs() const {

@@ -27,6 +27,8 @@ struct Derivation {
     std::size_t last_node = 0;
     /// The other outputs with a history that it is computed from, by a way that passes none of them.
     std::vector<std::size_t> upstream;
+    /// By source: whether its values may depend on it.
+    std::vector<bool> reads;
     bool operator==(const Output&) const = default;
   };
 

@@ -19,6 +19,7 @@
 #include "runtime/record/eligibility.h"
 #include "runtime/record/interception.h"
 #include "runtime/sizes/specs.h"
+#include "runtime/support/memory.h"
 
 namespace kiln::runtime {
 namespace {
@@ -73,7 +74,8 @@ Backward::Backward(std::shared_ptr<Differentiable> subject, std::span<const at::
   const Derivation& derivation = *subject_->derivation;
   c10::SmallVector<at::Tensor, 16> weights;
   sources_.reserve(sources.size());
-  versions_.reserve(sources.size());
+  seen_.reserve(sources.size());
+  is_spent_.resize(derivation.outputs.size());
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const Derivation::Source& role = derivation.sources[i];
     // Eager lets the caller change an input that it did not save, and a replay needs it as it was.
@@ -84,7 +86,7 @@ Backward::Backward(std::shared_ptr<Differentiable> subject, std::span<const at::
       // After `x += model(x)` this node is part of the input's history, which it must not keep alive in turn.
       sources_.push_back(role.is_capture ? weights.emplace_back(sources[i]) : sources[i].tensor_data());
     }
-    versions_.push_back(version_of(sources_.back()));
+    seen_.push_back({version_of(sources_.back()), support::storage_of(sources_.back()).getWeakStorageImpl()});
   }
   references_.emplace(weights);
   // What eager's graph would not lead to must not run: a hook or a custom function there would be called.
@@ -137,13 +139,35 @@ void Backward::adopt(std::span<const c10::intrusive_ptr<Tap>> taps) {
 
 void Backward::release_variables() {
   const std::lock_guard lock(mutex_);
+  if (std::ranges::count(last_seeded_, true) == 0) return;
+  for (std::size_t i = 0; i < last_seeded_.size(); ++i) {
+    if (last_seeded_[i]) note_spent(i);
+  }
+  tape_.reset();
+  if (!std::ranges::equal(is_spent_, subject_->derivation->outputs, std::greater_equal(), {},
+                          &Derivation::Output::has_history))
+    return;
   references_.reset();
   sources_.clear();
-  tape_.reset();
+}
+
+void Backward::note_spent(std::size_t output) {
+  if (is_spent_[output]) return;
+  is_spent_[output] = true;
+  for (const std::size_t upstream : subject_->derivation->outputs[output].upstream) note_spent(upstream);
+}
+
+void Backward::check_replayable(std::size_t output) const {
+  TORCH_CHECK(!sources_.empty(), torch::autograd::ERR_BACKWARD_TWICE);
+  const std::vector<bool>& reads = subject_->derivation->outputs[output].reads;
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    if (reads[i]) check_unchanged(i);
+  }
 }
 
 void Backward::check_unchanged(std::size_t source) const {
-  TORCH_CHECK(version_of(sources_[source]) == versions_[source],
+  TORCH_CHECK(version_of(sources_[source]) == seen_[source].version &&
+                  support::allocation_of(sources_[source]) == seen_[source].storage._unsafe_get_target(),
               "one of the variables needed for gradient computation has been modified by an inplace operation: an "
               "argument or weight of a model compiled by kiln changed between forward and backward");
 }
@@ -162,9 +186,7 @@ bool Backward::is_observed() {
 }
 
 std::shared_ptr<Replay> Backward::replay() {
-  TORCH_CHECK(!sources_.empty(), torch::autograd::ERR_BACKWARD_TWICE);
   const bool is_cut = is_observed();
-  for (std::size_t i = 0; i < sources_.size(); ++i) check_unchanged(i);
   if (!replay_) replay_ = std::make_shared<Replay>(*subject_, sources_, next_edges_, generator_state_, is_cut);
   return replay_;
 }
@@ -195,9 +217,12 @@ std::optional<variable_list> Backward::run_plan(const variable_list& gradients) 
 
 variable_list Backward::apply(variable_list&& gradients) {
   const std::lock_guard lock(mutex_);
-  TORCH_CHECK(!sources_.empty(), torch::autograd::ERR_BACKWARD_TWICE);
-  std::vector<bool> seeded(gradients.size());
-  for (std::size_t i = 0; i < seeded.size(); ++i) seeded[i] = gradients[i].defined();
+  std::vector<bool>& seeded = last_seeded_;
+  seeded.resize(gradients.size());
+  for (std::size_t i = 0; i < seeded.size(); ++i) {
+    seeded[i] = gradients[i].defined();
+    TORCH_CHECK(!seeded[i] || !is_spent_[i], torch::autograd::ERR_BACKWARD_TWICE);
+  }
   if (std::ranges::count(seeded, true) == 0) return variable_list(num_outputs());
 
   // A recorder or a mode must see the ops.
@@ -211,6 +236,9 @@ variable_list Backward::apply(variable_list&& gradients) {
     }
   }
   subject_->habits->note_replay(is_observed() ? *subject_->habits->seeded() : seeded);
+  for (std::size_t i = 0; i < seeded.size(); ++i) {
+    if (seeded[i]) check_replayable(i);
+  }
   const std::shared_ptr<Replay> replayed = replay();
   replay_.reset();
   return replayed->of_sources(gradients, [&](std::size_t i) { return task_should_compute_output(i); });
@@ -229,8 +257,10 @@ variable_list Tap::apply(variable_list&& gradients) {
   variable_list passed = std::move(gradients);
   if (num_outputs() > 1 && passed[0].defined()) {
     const std::lock_guard lock(backward_->mutex_);
-    if (backward_->is_observed())
-      std::ranges::move(backward_->replay()->of_upstream(next_edge(0).input_nr, passed[0]), std::back_inserter(passed));
+    if (const std::size_t output = next_edge(0).input_nr; backward_->is_observed()) {
+      backward_->check_replayable(output);
+      std::ranges::move(backward_->replay()->of_upstream(output, passed[0]), std::back_inserter(passed));
+    }
   }
   passed.resize(num_outputs());
   return passed;

@@ -39,6 +39,9 @@ class Backward final : public torch::autograd::Node {
       const torch::autograd::variable_list& gradients) const;
   /// Whether this backward pass must show the whole gradient of an output that leads to another.
   [[nodiscard]] bool is_observed();
+  /// Throws unless a backward pass from this output can still be replayed.
+  void check_replayable(std::size_t output) const;
+  void note_spent(std::size_t output);
   [[nodiscard]] std::shared_ptr<Replay> replay();
   void check_unchanged(std::size_t source) const;
 
@@ -48,7 +51,15 @@ class Backward final : public torch::autograd::Node {
   int threads_;
   /// As they were before the run, but for weights that were changed since.
   torch::autograd::variable_list sources_;
-  std::vector<std::int64_t> versions_;
+  struct Seen {
+    std::uint32_t version;
+    /// It keeps the storage's address from being used again.
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  };
+  std::vector<Seen> seen_;
+  /// By output. Outputs that eager computes apart can go backward one after the other, each freeing its own graph.
+  std::vector<bool> is_spent_;
+  std::vector<bool> last_seeded_;
   /// Without it, an output that is kept would make the weights look lent, and so have them read on every call.
   std::optional<OwnReferences> references_;
   at::Tensor generator_state_;

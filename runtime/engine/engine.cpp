@@ -7,6 +7,7 @@
 
 #include "runtime/engine/layer_names.h"
 #include "runtime/engine/replay.h"
+#include "runtime/plan/bound_plan.h"
 #include "runtime/plan/folds.h"
 #include "runtime/plan/thread_limit.h"
 #include "runtime/record/interception.h"
@@ -98,6 +99,14 @@ std::optional<Outcome> Engine::call_compiled(Call& call) {
     if (auto outcome = try_plan(*entry, call, version)) return outcome;
   }
   return std::nullopt;
+}
+
+std::unique_ptr<BoundPlan> Engine::bind_plan(Call& call) {
+  if (obstacle_to(call)) return nullptr;
+  const Store::VersionPtr version = context_.store.current();
+  const Candidates candidates(call, *version);
+  const Entry* entry = candidates.planned.empty() ? nullptr : candidates.planned.front();
+  return entry != nullptr && entry->plan() && !entry->guards.host ? planner_.bind(*entry, call) : nullptr;
 }
 
 std::optional<Outcome> Engine::serve_compiled(Call& call, const Candidates& candidates,

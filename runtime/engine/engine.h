@@ -46,6 +46,9 @@ class Engine {
   /// serve such a call, as a clause, or nothing.
   [[nodiscard]] std::string rehearse(Call& call);
 
+  /// Null unless a plan that is built already serves the call, and nothing but its tensors can change that.
+  [[nodiscard]] std::unique_ptr<BoundPlan> bind_plan(Call& call);
+
   /// Records `call` for `example_inputs`, in the caller's modes. It builds no plan, takes the run back, and
   /// keeps the trace past `Options::max_plans`. Where the run cannot be traced it
   /// warns, or throws under `Options::strict`.

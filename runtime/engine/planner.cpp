@@ -1,5 +1,7 @@
 #include "runtime/engine/planner.h"
 
+#include "runtime/plan/bound_plan.h"
+
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
@@ -132,6 +134,16 @@ void Planner::restore_history(const BoundTrace& trace, Gradients& gradients, con
   if (!gradients.habits)
     gradients.habits = joint_planner_->habits_of(*gradients.derivation, /*may_never_go_backward=*/true);
   history_for(subject_of(trace, gradients, call), sources_of(trace, call), nullptr, options_.threads)->adopt(outputs);
+}
+
+std::unique_ptr<BoundPlan> Planner::bind(const Entry& entry, const Call& call) const {
+  std::vector<at::Tensor> written;
+  const std::vector<at::Tensor> sources = sources_of(entry.trace, call);
+  for (std::size_t i = 0; i < entry.guards.access.size(); ++i) {
+    if (entry.guards.access[i] != record::Access::Read) written.push_back(sources[i]);
+  }
+  return Plan::bind(entry.planned()->plan, call.inputs(), entry.trace.captures, options_.threads,
+                    symbols_of(entry.trace, call), std::move(written));
 }
 
 PlanResult Planner::run(const Entry& entry, Call& call, std::shared_ptr<const JointPlan> joint) const {

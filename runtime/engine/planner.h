@@ -30,6 +30,7 @@ class Planner {
   /// Runs `joint` if that is given, and otherwise the entry's own plan. An error inside it counts as `Faulted`, since
   /// only the source can tell what eager makes of it.
   [[nodiscard]] PlanResult run(const Entry& entry, Call& call, std::shared_ptr<const JointPlan> joint = nullptr) const;
+  [[nodiscard]] std::unique_ptr<BoundPlan> bind(const Entry& entry, const Call& call) const;
 
   /// Gives the outputs of a run that changed nothing a history that replays the trace.
   void restore_history(const BoundTrace& trace, Gradients& gradients, const Call& call,

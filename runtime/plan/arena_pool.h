@@ -7,7 +7,8 @@
 
 namespace kiln::runtime {
 
-/// Scratch memory that is kept between calls: one arena for each call that runs at the same time. Takes no lock.
+/// Scratch memory that is kept between calls: one arena for each call that runs at the same time. It gives back one
+/// that is very large, or that calls have stopped needing. Takes no lock.
 class ArenaPool {
  public:
   /// An arena, which goes back to its pool at the end of the scope.
@@ -33,7 +34,11 @@ class ArenaPool {
 
  private:
   struct alignas(64) Slot {
+    /// Notes a call that needs `bytes`, and tells whether many in a row have needed far less than is held.
+    bool is_wasted_on(const c10::StorageImpl& held, std::int64_t bytes);
+
     std::atomic<c10::StorageImpl*> arena = nullptr;
+    std::atomic<int> small_calls = 0;
   };
   std::array<Slot, 64> slots_;
 };

@@ -99,13 +99,12 @@ Delivery Delivery::with_sizes(const SizedRecording& recording) const {
   return sized;
 }
 
-std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outputs& outputs) const {
+std::vector<at::Tensor> Delivery::results(const CallArguments& call, const Outputs& outputs) const {
   std::vector<at::Tensor> tensors;
   const std::span<const Result> all = results_;
-  const std::span<const Result> results =
-      call.is_backward ? all.subspan(forward_results_) : all.first(forward_results_);
-  tensors.reserve(results.size());
-  for (const Result& result : results) {
+  const std::span<const Result> wanted = call.is_backward ? all.subspan(forward_results_) : all.first(forward_results_);
+  tensors.reserve(wanted.size());
+  for (const Result& result : wanted) {
     switch (result.kind) {
       case Result::Kind::New:
         tensors.push_back(tensor_in(outputs[result.place], result.value));
@@ -121,6 +120,22 @@ std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outpu
         break;
     }
   }
+  return tensors;
+}
+
+at::Tensor Delivery::target_of(const Write& write, const CallArguments& call, const Outputs& outputs) {
+  char* first = static_cast<char*>(call.tensor(write.anchor).mutable_data_ptr()) - write.anchor.byte_offset;
+  return tensor_in(borrow_storage(first, static_cast<std::int64_t>(outputs[write.output].nbytes())), write.value);
+}
+
+void Delivery::for_each_write(const CallArguments& call, const Outputs& outputs,
+                              c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) const {
+  for (const Write& write : writes_)
+    visit(tensor_in(outputs[write.output], write.value), target_of(write, call, outputs));
+}
+
+std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outputs& outputs) const {
+  std::vector<at::Tensor> tensors = results(call, outputs);
   if (call.is_backward) return tensors;
   // Last, so that nothing is written if making the results fails. Version counters are the engine's to move.
   for (const Write& write : writes_) {
@@ -132,8 +147,7 @@ std::vector<at::Tensor> Delivery::deliver(const CallArguments& call, const Outpu
       continue;
     }
     const ThreadLimit limit(call.threads);
-    tensor_in(borrow_storage(first, static_cast<std::int64_t>(contents.nbytes())), write.value)
-        .copy_(tensor_in(contents, write.value));
+    target_of(write, call, outputs).copy_(tensor_in(contents, write.value));
   }
   return tensors;
 }

@@ -17,6 +17,11 @@ class Delivery {
 
   [[nodiscard]] std::vector<at::Tensor> deliver(const CallArguments& call, const Outputs& outputs) const;
 
+  /// The two halves of `deliver`, for a caller that makes the writes itself.
+  [[nodiscard]] std::vector<at::Tensor> results(const CallArguments& call, const Outputs& outputs) const;
+  void for_each_write(const CallArguments& call, const Outputs& outputs,
+                      c10::function_ref<void(const at::Tensor& from, const at::Tensor& to)> visit) const;
+
  private:
   struct Write {
     ir::ValueId id = 0;
@@ -39,6 +44,8 @@ class Delivery {
     bool detached = false;
     ir::ObservedValue value;
   };
+
+  static at::Tensor target_of(const Write& write, const CallArguments& call, const Outputs& outputs);
 
   std::vector<Write> writes_;
   std::vector<Result> results_;

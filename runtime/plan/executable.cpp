@@ -123,6 +123,7 @@ Executable::Executable(lower::Program program, std::shared_ptr<const Blueprint> 
 }
 
 void Executable::bind(const CallArguments& call, std::span<char* const> folds, char* arena, Frame& frame) const {
+  frame.locals = arena + arena_bytes_;
   frame.data.resize(bindings_.size());
   frame.owners.resize(slot_count_);
   // First, since a storage that shares its memory until it is written moves now.
@@ -168,14 +169,61 @@ void Executable::bind(const CallArguments& call, std::span<char* const> folds, c
   }
 }
 
+std::int64_t Executable::lay_out(const CallArguments& call, Frame& frame) const {
+  frame.local_bytes = local_bytes_;
+  if (local_bytes_ > 0) frame.local_threads = call.threads == 1 ? 1 : at::get_num_threads();
+  return arena_bytes_ + frame.local_threads * local_bytes_;
+}
+
 void Executable::run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, PlanResult& result,
                      c10::function_ref<void(Outputs&)> finish) const {
   Frame frame;
-  frame.local_bytes = local_bytes_;
-  if (local_bytes_ > 0) frame.local_threads = at::get_num_threads();
-  const ArenaPool::Lease arena(arenas, arena_bytes_ + frame.local_threads * local_bytes_);
-  frame.locals = arena.data() + arena_bytes_;
+  const ArenaPool::Lease arena(arenas, lay_out(call, frame));
   bind(call, folds, arena.data(), frame);
+  run_steps(call, frame, result, [&] {
+    Outputs outputs(output_slots_.size());
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (output_slots_[i] >= 0 && (i >= forward_outputs_) == call.is_backward)
+        outputs[i] = std::move(frame.owners[output_slots_[i]]);
+    }
+    if (call.tape != nullptr && !std::exchange(call.tape->is_filled, true)) {
+      call.tape->owners.resize(slot_count_);
+      for (const Binding& binding : bindings_) {
+        if (binding.is_for_backward && binding.slot >= 0)
+          call.tape->owners[binding.slot] = std::move(frame.owners[binding.slot]);
+      }
+    }
+    finish(outputs);
+  });
+}
+
+Executable::Workspace Executable::make_workspace(const CallArguments& call, std::span<char* const> folds) const {
+  Workspace workspace;
+  workspace.arena = allocate_resident_storage(lay_out(call, workspace.frame));
+  bind(call, folds, static_cast<char*>(workspace.arena.mutable_data()), workspace.frame);
+  for (const std::int32_t slot : output_slots_)
+    workspace.outputs.push_back(slot >= 0 ? workspace.frame.owners[slot] : c10::Storage());
+  // No run then waits for the system to find a page.
+  const auto touch = [](const c10::Storage& one) {
+    std::fill_n(static_cast<char*>(one.mutable_data()), one.nbytes(), 0);
+  };
+  touch(workspace.arena);
+  std::ranges::for_each(workspace.frame.owners, touch);
+  return workspace;
+}
+
+bool Executable::run_in(Workspace& workspace, const CallArguments& call) const {
+  PlanResult result;
+  run_steps(call, workspace.frame, result, [] {});
+  return result.status == PlanResult::Status::Done;
+}
+
+bool Executable::has_aten_steps() const {
+  return std::ranges::any_of(steps_, [](const auto& step) { return std::holds_alternative<LabelledAtenStep>(step); });
+}
+
+void Executable::run_steps(const CallArguments& call, Frame& frame, PlanResult& result,
+                           c10::function_ref<void()> finish) const {
   const auto stop = [&](bool fault, std::int32_t node) {
     result.status = fault ? PlanResult::Status::Faulted : PlanResult::Status::Missed;
     result.node = node;
@@ -203,19 +251,7 @@ void Executable::run(const CallArguments& call, std::span<char* const> folds, Ar
     }
     ++done;
   }
-  Outputs outputs(output_slots_.size());
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (output_slots_[i] >= 0 && (i >= forward_outputs_) == call.is_backward)
-      outputs[i] = std::move(frame.owners[output_slots_[i]]);
-  }
-  if (call.tape != nullptr && !std::exchange(call.tape->is_filled, true)) {
-    call.tape->owners.resize(slot_count_);
-    for (const Binding& binding : bindings_) {
-      if (binding.is_for_backward && binding.slot >= 0)
-        call.tape->owners[binding.slot] = std::move(frame.owners[binding.slot]);
-    }
-  }
-  finish(outputs);
+  finish();
   take_back.release();
 }
 

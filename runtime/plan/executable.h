@@ -74,6 +74,17 @@ class Executable {
   void run(const CallArguments& call, std::span<char* const> folds, ArenaPool& arenas, PlanResult& result,
            c10::function_ref<void(Outputs&)> finish) const;
 
+  /// All the memory of a run, for a program without ATen steps.
+  struct Workspace {
+    c10::Storage arena;
+    Frame frame;
+    Outputs outputs;
+  };
+  [[nodiscard]] Workspace make_workspace(const CallArguments& call, std::span<char* const> folds) const;
+  /// For the call that the workspace was made for. Returns whether the run reached its end.
+  [[nodiscard]] bool run_in(Workspace& workspace, const CallArguments& call) const;
+
+  [[nodiscard]] bool has_aten_steps() const;
   [[nodiscard]] std::int64_t tape_bytes() const { return tape_bytes_; }
 
  private:
@@ -96,7 +107,11 @@ class Executable {
     bool is_for_backward = false;
   };
 
+  /// Gives the frame its sizes, and returns those of its arena.
+  std::int64_t lay_out(const CallArguments& call, Frame& frame) const;
   void bind(const CallArguments& call, std::span<char* const> folds, char* arena, Frame& frame) const;
+  /// Calls `finish` if it reaches the end. Otherwise, or if that throws, it takes its writes back.
+  void run_steps(const CallArguments& call, Frame& frame, PlanResult& result, c10::function_ref<void()> finish) const;
 
   std::shared_ptr<const Blueprint> blueprint_;
   std::vector<Binding> bindings_;

@@ -14,6 +14,7 @@
 #include "compiler/codegen/target.h"
 #include "compiler/compile.h"
 #include "compiler/ir/internal_error.h"
+#include "runtime/plan/bound_plan.h"
 #include "runtime/plan/folds.h"
 #include "runtime/plan/instances.h"
 #include "runtime/plan/tensors.h"
@@ -183,6 +184,20 @@ PlanResult Plan::run(std::span<const at::Tensor> inputs, std::span<const at::Ten
     rewind.release();
   });
   return result;
+}
+
+std::unique_ptr<BoundPlan> Plan::bind(const std::shared_ptr<const Plan>& plan, std::span<const at::Tensor> inputs,
+                                      std::span<const at::Tensor> captures, int threads,
+                                      std::span<const std::int64_t> symbols, std::vector<at::Tensor> written) {
+  const Plan* other = plan->parts_->recipe ? plan->parts_->recipe->unencoded() : nullptr;
+  const Parts& parts = *(other != nullptr ? other : plan.get())->parts_;
+  auto instance = parts.only ? std::shared_ptr<const Instance>(plan, &*parts.only) : parts.by_size->at(symbols);
+  if (!instance || instance->executable.has_aten_steps()) return nullptr;
+  const CallArguments call{inputs, captures, threads};
+  PlanResult result;
+  auto folded = parts.folds.current(call, result);
+  if (!folded) return nullptr;
+  return std::make_unique<BoundPlan>(plan, std::move(instance), std::move(folded), call, std::move(written));
 }
 
 const OpCounts& Plan::op_counts() const { return parts_->op_counts; }

@@ -23,6 +23,7 @@ std::shared_ptr<PlanMemory> make_plan_memory(std::shared_ptr<PhaseTimes> times =
 
 /// What a forward pass leaves for its backward pass.
 struct Tape;
+class BoundPlan;
 
 struct PlanSettings {
   Options options;
@@ -95,6 +96,14 @@ class Plan {
   [[nodiscard]] PlanResult run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> captures, int threads,
                                std::span<const std::int64_t> symbols = {},
                                c10::function_ref<void()> between_steps = nullptr, Tape* tape = nullptr) const;
+
+  /// For arguments as those of `run`, of which the trace changes those that are `written`. Null where the plan has
+  /// ATen steps, or its weights cannot be packed.
+  [[nodiscard]] static std::unique_ptr<BoundPlan> bind(const std::shared_ptr<const Plan>& plan,
+                                                       std::span<const at::Tensor> inputs,
+                                                       std::span<const at::Tensor> captures, int threads,
+                                                       std::span<const std::int64_t> symbols,
+                                                       std::vector<at::Tensor> written);
 
   [[nodiscard]] const OpCounts& op_counts() const;
 

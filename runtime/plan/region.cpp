@@ -77,7 +77,7 @@ void run_fill(const lower::Fill& fill, char* data, Share share) {
 
 void run_kernel(const lower::KernelCall& call, const Frame& frame, std::span<const codegen::MachineCode> code,
                 std::int64_t begin, std::int64_t end, std::int64_t turn, std::int64_t thread) {
-  c10::SmallVector<codegen::Parameter, 32> parameters;
+  c10::SmallVector<codegen::Parameter, 256> parameters;
   for (const auto& argument : call.arguments) {
     char* data = frame.data[argument.buffer];
     if (thread > 0 && data >= frame.locals && data < frame.locals + frame.local_bytes)
@@ -157,7 +157,7 @@ Region::Position Region::after(Position position, std::int64_t end_turn) const {
 }
 
 void Region::run(const Frame& frame, std::span<const codegen::MachineCode> code, int threads, Turns turns) const {
-  int team = static_cast<int>(std::min(shared_cycles_ / kCyclesWorthAThread, 4096.0));
+  int team = threads == 1 ? 1 : static_cast<int>(std::min(shared_cycles_ / kCyclesWorthAThread, 4096.0));
   if (team > 1)
     team = at::in_parallel_region() ? 1 : std::min({team, at::get_num_threads(), threads > 0 ? threads : team});
   if (frame.local_bytes > 0) team = std::min(team, frame.local_threads);

@@ -29,6 +29,9 @@ class WeightWatches {
   /// Whether each is unchanged. Checksums that are worth it are shared among `threads`, which is as in `Options`.
   [[nodiscard]] bool unchanged(std::span<const at::Tensor> captures, int threads) const;
 
+  /// Whether `unchanged` on one thread asks nothing of the system. It does for a mapped file, and to end an exposure.
+  [[nodiscard]] bool are_real_time() const { return files_.empty() && exposed_bytes_ == 0; }
+
   /// Call it once the weights have been read. One that changed meanwhile then counts as changed, even if it changes
   /// back.
   void end_reading(int threads) const;

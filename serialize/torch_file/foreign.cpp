@@ -4,6 +4,7 @@
 #include <array>
 #include <cctype>
 
+#include "serialize/safetensors.h"
 #include "serialize/support/text.h"
 #include "serialize/torch_file/reader.h"
 
@@ -43,8 +44,6 @@ constexpr std::array<Magic, 9> kMagics = {{
     {"\x28\xb5\x2f\xfd", "compressed with zstd", kUnpackFirst},
     {"\xfd\x37zXZ", "compressed with xz", kUnpackFirst},
 }};
-
-bool is_safetensors(std::string_view start) { return start.size() > 9 && start.substr(5, 4) == "\0\0\0{"sv; }
 
 /// A protobuf that opens with a small `ir_version`, and goes on with another field of ONNX's ModelProto.
 bool is_onnx(std::string_view start) {

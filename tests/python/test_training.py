@@ -210,6 +210,45 @@ def test_an_unused_output_gives_its_weights_no_gradient():
     assert_alike(lambda model, x: model(x)[0].square().sum().backward(), Features(), passes=STEPS - 2)
 
 
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = models.mlp(), models.mlp()
+
+    def forward(self, x):
+        return self.left(x), self.right(x)
+
+
+def test_outputs_that_were_computed_apart_go_backward_one_after_the_other():
+    def use(model, x):
+        left, right = model(x)
+        left.square().sum().backward()
+        with torch.no_grad():
+            model.left[2].weight.mul_(0.9)
+        right.square().sum().backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            left.square().sum().backward()
+
+    assert_alike(use, Towers(), passes=0)
+
+
+def test_only_a_weight_that_the_backward_pass_needs_must_stay_as_it_was():
+    def use(model, x):
+        y = model(x)
+        with torch.no_grad():
+            model[0].weight.mul_(0.9)
+            model[2].bias.add_(1)
+        y.square().sum().backward()
+
+    assert_alike(use)
+    fast = kiln.compile(models.mlp())
+    train(fast, MODELS["mlp"][1])
+    y = fast(torch.randn(6, 4))
+    fast[2].weight.data = fast[2].weight.data + 1
+    with pytest.raises(RuntimeError, match="changed between forward and backward"):
+        y.sum().backward()
+
+
 class Checkpointed(nn.Module):
     def __init__(self, reentrant):
         super().__init__()

@@ -16,6 +16,7 @@ from support import compiled_calls, run_script
 OPTIMIZERS = {
     "sgd": functools.partial(optim.SGD, lr=0.1),
     "sgd_nesterov": functools.partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
+    "sgd_foreach": functools.partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=True),
     "sgd_fused": functools.partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.1, fused=True),
     "adam": functools.partial(optim.Adam, lr=0.01, weight_decay=0.01),
     "adam_amsgrad": functools.partial(optim.Adam, lr=0.01, amsgrad=True, maximize=True, foreach=True),
@@ -166,6 +167,27 @@ def test_a_step_that_returns_a_number_runs_compiled():
     assert_close(run(step, 12), run(twin, 12), rtol=1e-5, atol=1e-6)
     assert_close(job.state(), twin.state())
     assert kiln.explain(step).compiled_calls > 0
+
+
+class Adversarial(Job):
+    """The first layer is the generator. Its graph outlives the other's backward pass and update."""
+
+    def __call__(self, x, labels):
+        generator, critic = self.model[0], self.model[2]
+        fake = generator(x)
+        for inputs, sign in ((fake.detach(), 1), (fake, -1)):
+            self.optimizer.zero_grad()
+            loss = F.cross_entropy(critic(inputs), labels) * sign
+            loss.backward()
+            self.optimizer.step()
+        return loss.item()
+
+
+def test_a_step_may_go_backward_through_two_graphs():
+    step, job, twin = warmed_up(OPTIMIZERS["sgd"], Adversarial)
+    assert_close(run(step, 12), run(twin, 12), rtol=1e-5, atol=1e-6)
+    assert_close(job.state(), twin.state())
+    assert kiln.explain(step).compiled_backward_passes > 0
 
 
 def test_the_gradients_of_an_earlier_step_keep_their_values():

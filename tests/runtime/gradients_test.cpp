@@ -100,6 +100,7 @@ TEST_F(Gradients, TrainingOnManyShapesTracesAFewAndCostsEvaluationNothing) {
   EXPECT_LE(trained.traces, 8);
   EXPECT_LE(trained.compilations, 8);
   EXPECT_GE(trained.compiled_backward_passes, 40);
+  const torch::NoGradGuard no_grad;
   in_eval_mode(fast)(torch::randn({3, 6}));
   EXPECT_EQ(explain(fast).compiled_calls, trained.compiled_calls + 1);
   EXPECT_TRUE(warnings.empty());

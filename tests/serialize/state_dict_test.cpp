@@ -1,5 +1,7 @@
 #include <kiln/state_dict.h>
 
+#include <fstream>
+
 #include "tests/serialize/samples.h"
 #include "tests/support/scratch_folder.h"
 
@@ -52,6 +54,43 @@ TEST_F(StateDict, APythonFileGivesACppModulePythonsOutputs) {
     net->eval();
     EXPECT_TRUE(net->forward(example.at(0).second).allclose(example.at(1).second, 1e-5, 1e-6)) << name;
     EXPECT_EQ(net->named_buffers()["1.num_batches_tracked"].item<int>(), 1);
+  }
+}
+
+std::filesystem::path safetensors_file(const std::filesystem::path& path, const std::string& header,
+                                       const std::vector<float>& values) {
+  const std::uint64_t length = header.size();
+  std::ofstream(path, std::ios::binary)
+      .write(reinterpret_cast<const char*>(&length), sizeof length)
+      .write(header.data(), std::ssize(header))
+      .write(reinterpret_cast<const char*>(values.data()), std::ssize(values) * 4);
+  return path;
+}
+
+TEST_F(StateDict, ASafetensorsFileLoadsThoughItHoldsATiedWeightOnce) {
+  const testing::ScratchFolder folder;
+  const auto module = module_with({"a", "child.b"});
+  module->register_parameter("tied", module->named_parameters()["a"]);
+  const std::string header = R"({"__metadata__": {"format": "pt"},
+      "child.b": {"dtype": "F32", "shape": [2], "data_offsets": [8, 16]},
+      "a": {"dtype": "BF16", "shape": [2], "data_offsets": [2, 6]}}  )";
+  kiln::load_state_dict(*module, safetensors_file(folder / "model.safetensors", header, {1.5, 0, 3, 4}));
+  EXPECT_EQ(first(*module, "tied"), 1.5);
+  EXPECT_EQ(first(*module, "child.b"), 3);
+}
+
+TEST_F(StateDict, ADamagedSafetensorsFileIsRefused) {
+  const testing::ScratchFolder folder;
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {R"({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}})", "lacks the bytes of 'a'"},
+      {R"({"a": {"dtype": "F32", "shape": [-2, -1], "data_offsets": [0, 8]}})", "does not fit its bytes"},
+      {R"({"a": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}})", "unknown dtype 'F4'"},
+      {R"({"a": {"dtype": "F32"}})", "does not describe tensors"},
+      {R"({"a": )", "is not JSON"},
+  };
+  for (const auto& [header, complaint] : cases) {
+    const auto path = safetensors_file(folder / "model.safetensors", header, {1, 2});
+    EXPECT_TRUE(fails_saying<FormatError>(complaint, [&] { load_state_dict(path); }));
   }
 }
 

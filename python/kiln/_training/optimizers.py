@@ -103,7 +103,13 @@ def _sgd(group: Group, *rates: torch.Tensor) -> Update:
             gradient = gradient + parameter * decay
         if group["momentum"] != 0:
             velocity = state["momentum_buffer"].mul_(momentum).add_(gradient * share)
-            gradient = gradient + velocity * momentum if group["nesterov"] else velocity
+            if not group["nesterov"]:
+                gradient = velocity
+            elif group["foreach"]:
+                # PyTorch's own leaves this sum in the `.grad` field.
+                gradient.add_(velocity * momentum)
+            else:
+                gradient = gradient + velocity * momentum
         parameter.sub_(gradient * rate)
 
     return update
