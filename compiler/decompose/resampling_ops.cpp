@@ -64,10 +64,67 @@ Value linear_between(Value x, const Resize& resize, const OpCall& call) {
   return mul_add(index_select(x, resize.dim, low + 1), weight, index_select(x, resize.dim, low) * (1 - weight));
 }
 
+/// Where a coordinate from -1 to 1 falls among `size` pixels, once the padding mode has brought it inside.
+Value pixel_position(Value coordinate, Size size, const OpCall& call) {
+  constexpr std::int64_t kZeros = 0;
+  constexpr std::int64_t kReflection = 2;
+  const bool aligns = call.flag("align_corners");
+  const Value span = value_of(coordinate.graph(), aligns ? size - 1 : size, coordinate.dtype());
+  const double edge = aligns ? 0 : -0.5;
+  Value inside = (coordinate + 1) * (span / 2);
+  if (call.integer("padding_mode") == kZeros) return inside + edge;
+  if (call.integer("padding_mode") == kReflection) {
+    const Value period = maximum(span * 2, 1);
+    inside = abs(inside) - apply(ScalarOp::Floor, abs(inside) / period) * period;
+    inside = minimum(inside, period - inside);
+  }
+  return clamp(inside + edge, 0, value_of(coordinate.graph(), size - 1, coordinate.dtype()));
+}
+
+/// The linear mode alone. In the nearest, rounding would decide which pixel is read.
+Results grid_sample(OpCall& call) {
+  const Value image = floating(call.tensor("input"));
+  const Value grid = call.tensor("grid");
+  support_only(call.integer("interpolation_mode") == 0 && grid.dtype() == image.dtype());
+  // Eager's kernels differ among themselves in what they make of coordinates that are not finite or overflow.
+  constexpr double kFarthest = 1e6;
+  call.require(less(abs(grid), kFarthest));
+
+  const std::int64_t rank = image.rank() - 2;
+  std::vector<Value> positions;
+  for (std::int64_t d = 0; d < rank; ++d)
+    positions.push_back(unsqueeze(pixel_position(select(grid, -1, rank - 1 - d), image.size(d + 2), call), 1));
+  Dims kept(image.rank(), -1);
+  kept[0] = 0;
+  kept[1] = 1;
+  std::optional<Value> total;
+  for (std::int64_t corner = 0; corner < 1 << rank; ++corner) {
+    std::vector<Value> indices;
+    Value weight = constant(image.graph(), 1.0, image.dtype());
+    Value is_inside = equal(weight, 1);
+    for (std::int64_t d = 0; d < rank; ++d) {
+      const Value low = apply(ScalarOp::Floor, positions[d]);
+      const bool is_high = (corner >> d & 1) != 0;
+      const Value pixel = is_high ? low + 1 : low;
+      const Value last = value_of(image.graph(), image.size(d + 2) - 1, image.dtype());
+      weight = weight * (is_high ? positions[d] - low : low + 1 - positions[d]);
+      is_inside = is_inside & less_equal(0, pixel) & less_equal(pixel, last);
+      indices.push_back(cast(clamp(pixel, 0, last), DType::Int64));
+    }
+    const Value term =
+        where(is_inside, gather(image, dims_from(2, image.rank()), indices, call.result_shape(), kept), 0);
+    total = total ? mul_add(term, weight, *total) : term * weight;
+  }
+  return total.value();
+}
+
 }  // namespace
 
 OpTable resampling_ops() {
   return {
+      {"grid_sampler", grid_sample},
+      {"grid_sampler_2d", grid_sample},
+      {"grid_sampler_3d", grid_sample},
       {"upsample_nearest1d", resampling({"scales"}, nearest)},
       {"upsample_nearest2d", resampling({"scales_h", "scales_w"}, nearest)},
       {"upsample_nearest3d", resampling({"scales_d", "scales_h", "scales_w"}, nearest)},

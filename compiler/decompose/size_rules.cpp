@@ -220,6 +220,35 @@ Shapes convolution(C call) {
   return {result};
 }
 
+Shapes transposed_convolution(C call) {
+  const Sizes weight = tensor(call, "weight");
+  const std::size_t rank = weight.size() - 2;
+  Sizes result = first(call);
+  support_only(result.size() > rank && result.size() <= weight.size());
+  for (std::size_t d = 0; d < rank; ++d) {
+    const auto along = [&](std::string_view name) { return integers(call, name, rank).at(d); };
+    Size& size = result[result.size() - rank + d];
+    size = (size - 1) * along("stride") - 2 * along("padding") + along("dilation") * (weight[d + 2] - 1) +
+           along("output_padding") + 1;
+    support_only(size.example() > 0);
+  }
+  Size& channels = at(result, 1 - std::ssize(weight));
+  require_equal(channels, weight[0]);
+  channels = weight[1] * integers(call, "groups").at(0);
+  if (has(call, "bias")) require_equal(tensor(call, "bias"), {channels});
+  return {result};
+}
+
+Shapes sampled_on_grid(C call) {
+  const Sizes image = first(call);
+  Sizes result = without_last(tensor(call, "grid"), 1);
+  support_only(result.size() + 1 == image.size());
+  require_equal(result.at(0), image[0]);
+  require_equal(tensor(call, "grid").back(), std::ssize(image) - 2);
+  result.insert(result.begin() + 1, image[1]);
+  return {result};
+}
+
 SizeRule pooling(std::size_t rank) {
   return [=](C call) {
     return Shapes(call.node.results.size(), after_windows(call, first(call), integers(call, "kernel_size", rank)));
@@ -436,6 +465,8 @@ std::map<std::string_view, SizeRule> table() {
   add([](C c) { return Shapes{followed_by(first(c), tensor(c, "vec2"))}; }, {"outer"});
   add(einsum, {"einsum"});
   add(convolution, {"conv1d", "conv2d", "conv3d", "convolution", "_convolution"});
+  add(transposed_convolution, {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"});
+  add(sampled_on_grid, {"grid_sampler", "grid_sampler_2d", "grid_sampler_3d"});
   add(pooling(1), {"max_pool1d", "max_pool1d_with_indices", "avg_pool1d"});
   add(pooling(2), {"max_pool2d", "max_pool2d_with_indices", "avg_pool2d"});
   add(pooling(3), {"max_pool3d", "max_pool3d_with_indices", "avg_pool3d"});

@@ -146,6 +146,10 @@ std::int64_t winograd_tile(const Sizes& shape, std::int64_t input_channels, cons
   constexpr double kWeightCost = 2;
   constexpr double kTransformCost = 12;
   const auto pairs = static_cast<double>(input_channels * output[3]);
+  // The transformed filters are kept. Where they are large, each of their weights must also save this much on a call.
+  constexpr double kMemoryCost = 8;
+  constexpr double kPairsInALargeFilter = 1 << 19;
+  const double memory = pairs < kPairsInALargeFilter ? 0 : pairs * kMemoryCost;
   const auto cost = [&](std::int64_t tile) {
     const auto points = static_cast<double>((tile + 2) * (tile + 2));
     const auto tiles = static_cast<double>(output[0] * ir::ceil_div(output[1], tile) * ir::ceil_div(output[2], tile));
@@ -153,7 +157,8 @@ std::int64_t winograd_tile(const Sizes& shape, std::int64_t input_channels, cons
     const double weights = points * pairs * kWeightCost;
     const double vectors =
         tile == 1 ? 0 : static_cast<double>(ir::ceil_div(input_channels, lanes) + ir::ceil_div(output[3], lanes));
-    return std::max(products, weights) + std::min(products, weights) / 4 + points * tiles * vectors * kTransformCost;
+    return std::max(products, weights) + std::min(products, weights) / 4 + points * tiles * vectors * kTransformCost +
+           (points - 9) * memory;
   };
   // The plain method is the case of one output and nine products. It is more exact, so it wins a near tie.
   const std::int64_t best = cost(4) < cost(2) ? 4 : 2;

@@ -244,6 +244,20 @@ TEST_P(Layers, ABatchNormGoesIntoTheFiltersOnlyWhereNothingElseSeesTheConvolutio
   }
 }
 
+TEST_P(Layers, GridSamplingAgrees) {
+  const Function samples = [](const Tensors& x) {
+    Tensors results;
+    for (const std::int64_t padding : {0, 1, 2}) {
+      for (const bool aligns : {false, true}) {
+        results.push_back(at::grid_sampler(x[0], x[1], 0, padding, aligns));
+        results.push_back(at::grid_sampler(x[0].select(2, 0), x[1].select(1, 0).narrow(-1, 0, 2), 0, padding, aligns));
+      }
+    }
+    return results;
+  };
+  expect_generated_as_eager(samples, {random_tensor({2, 3, 1, 5, 7}), random_tensor({2, 2, 3, 19, 3})}, kLongSum);
+}
+
 TEST_P(Layers, IndexingAndMovementAgree) {
   const Function moves = [](const Tensors& x) {
     const at::Tensor indices = x[1].abs() % 17;
