@@ -158,7 +158,10 @@ std::optional<Outcome> Engine::outcome_of(PlanResult result, const Entry& entry,
   note_reuse(entry);
   context_.budget.note_guards_held();
   context_.ledger.count_compiled_call();
-  if (entry.planned()->step) context_.ledger.count_backward_pass();
+  if (entry.planned()->step) {
+    context_.ledger.count_backward_pass();
+    context_.budget.note_step_reused();
+  }
   // Every thread would write to the trace's own count of references, but the version has one for each shard.
   const auto& guarded = entry.trace.guarded;
   return Outcome{!is_stored ? guarded : std::shared_ptr<const ir::GuardedTrace>(version, guarded.get()),

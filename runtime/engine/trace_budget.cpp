@@ -31,10 +31,22 @@ std::size_t hash_of_sizes(const Call& call) {
 
 void TraceBudget::forgive() {
   account_->forgive();
-  traces_ = first_plans_ = 0;
+  traces_ = first_plans_ = unused_steps_ = 0;
 }
 
 bool TraceBudget::admits(Call& call, const Relatives& relatives) {
+  // A step is recorded at eager's speed, while one that is followed has both passes compiled whatever changes.
+  constexpr std::int64_t kMostUnusedSteps = 16;
+  if (!call.is_training_step()) return admits_by_cost(call, relatives);
+  // Its traces are not saved, so few are promised.
+  if (unused_steps_ >= kMostUnusedSteps || (traces_ >= kPromisedPlans && !account_->allows(Recurring)) ||
+      !admits_by_cost(call, relatives))
+    return false;
+  ++unused_steps_;
+  return true;
+}
+
+bool TraceBudget::admits_by_cost(Call& call, const Relatives& relatives) {
   if (traces_ < kPromisedTraces || (traces_ < 2 * kPromisedTraces && account_->allows(AllSizes)) ||
       (traces_ < 8 * kPromisedTraces && account_->allows(Guess))) {
     return true;
@@ -80,13 +92,16 @@ bool TraceBudget::has_repaid_its_trace(const Entry& entry) {
 std::optional<Entry> TraceBudget::pause_after(std::span<const Entry* const> outdated, const Entry* past_pause) {
   constexpr std::size_t kMostPlans = 12;
   constexpr std::size_t kMostFallbacks = 6;
+  constexpr std::size_t kMostSteps = 4;
   constexpr std::int64_t kLongestPause = 1 << 16;
   if (outdated.empty()) return std::nullopt;
   Entry entry = outdated.back()->hollow();
   // A trace that leads to no plan gains nothing even where it lasts, so fewer are tried.
   const bool had_plan = entry.fallback() == nullptr;
-  if (past_pause == nullptr && outdated.size() < (had_plan ? kMostPlans : kMostFallbacks)) return std::nullopt;
-  const std::int64_t first_pause = had_plan ? 64 : 1024;
+  const bool is_step = outdated.back()->planned() && outdated.back()->planned()->step;
+  const std::size_t most = is_step ? kMostSteps : had_plan ? kMostPlans : kMostFallbacks;
+  if (past_pause == nullptr && outdated.size() < most) return std::nullopt;
+  const std::int64_t first_pause = had_plan && !is_step ? 64 : 1024;
   entry.service = Pause{
       had_plan ? Fallback::untraceable("its attributes or the shapes of its weights change between calls")
                : *entry.fallback(),

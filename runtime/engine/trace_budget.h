@@ -24,6 +24,9 @@ class TraceBudget {
   void note_trace() { ++traces_; }
   void forgive();
 
+  /// A training step's trace has served a call.
+  void note_step_reused() { unused_steps_ = 0; }
+
   /// Whether a call that has no entry is worth tracing.
   bool admits(Call& call, const Relatives& relatives);
   /// These say whether a planned entry is worth its plan yet.
@@ -59,7 +62,10 @@ class TraceBudget {
     std::array<std::atomic<std::uint32_t>, 4096> places_{};
   };
 
+  bool admits_by_cost(Call& call, const Relatives& relatives);
+
   Account* account_;
+  std::atomic<std::int64_t> unused_steps_ = 0;
   std::atomic<std::int64_t> traces_ = 0;
   std::atomic<std::int64_t> first_plans_ = 0;
   std::atomic<std::uint64_t> retries_asked_ = 0;

@@ -32,7 +32,7 @@ def test_a_file_generates_eagers_tokens_for_any_prompt(kind):
     report = kiln.explain(bare)
     assert report.compiled_calls > 8 * 9
     assert report.fallback_calls == 0
-    assert report.compilations <= 4, "\n".join(report.signatures)
+    assert report.compilations <= 4, report
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,9 @@ def program(tmp_path_factory):
 @pytest.mark.usefixtures("no_grad")
 def test_a_bound_call_streams_in_real_time_and_an_ordinary_one_does_not(program, tmp_path):
     model = Denoiser().eval()
-    kiln.save(kiln.compile(model, example_inputs=(torch.zeros(1, 1, 64),)), tmp_path / "model.pt")
+    fast = kiln.compile(model)
+    fast(torch.randn(1, 1, 64))
+    kiln.save(fast, tmp_path / "model.pt")
 
     def run(kind):
         return subprocess.run([program, tmp_path / "model.pt", kind], capture_output=True, text=True, check=False)

@@ -149,8 +149,7 @@ def with_schedule(model):
 NEVER_COMPILED = {
     "replaced_child": lambda model: ReplacingChild(model).eval(),
     "schedule": with_schedule,
-    "sgd": lambda model: train_step(model, torch.optim.SGD),
-    "adam": lambda model: train_step(model, torch.optim.Adam),
+    "nadam": lambda model: train_step(model, torch.optim.NAdam),
     "rebound_buffer": lambda model: Rebinding(model).eval(),
     "rebound_buffer_in_training": Rebinding,
     "history": with_history,
@@ -175,6 +174,19 @@ def test_what_keeps_falling_back_is_soon_traced_no_more(kind, sizes):
         early = traces_after(30)
         assert early <= (6 if sizes == 1 else 18)
         assert traces_after(100) == early
+
+
+@pytest.mark.parametrize("sizes", [1, 20])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+def test_a_training_step_is_traced_about_once_for_each_size(optimizer, sizes):
+    model = models.mlp()
+    twin, fast = train_step(copy.deepcopy(model), optimizer), kiln.compile(train_step(model, optimizer))
+    for call in range(130):
+        x = torch.randn(2 + call % sizes, 4)
+        assert_close(fast(x), twin(x))
+    report = kiln.explain(fast)
+    assert report.traces <= sizes + 2, report
+    assert report.compiled_backward_passes > 0, report
 
 
 @pytest.mark.usefixtures("no_grad")

@@ -203,7 +203,8 @@ def test_gradients_reach_the_weights():
     for f in (0.1, 0.2, 0.3):
         x = image()
         assert_close(*(torch.autograd.grad(one(x, f).square().sum(), model.weight) for one in (fast, model)))
-    assert kiln.explain(fast).compilations == 2
+    report = kiln.explain(fast)
+    assert (report.traces, report.compilations, report.compiled_backward_passes) == (2, 3, 1)
 
 
 def test_a_saved_trace_takes_any_float_and_constant_ones_still_run():

@@ -42,8 +42,12 @@ def add_generation(adapter: Adapter, state: _C.State) -> str:
         return str(refusal)
     for name, host in hosts.items():
         recorded = host.snapshot()
-        for trace in _C.traces_of(recorded):
-            _C.adopt_trace(state, recorded, trace, name)
+        traces = _C.traces_of(recorded)
+        for trace in traces:
+            if trace.symbols or not any(
+                other.symbols and other.takes_shapes(trace.seen_shapes()[0]) for other in traces
+            ):
+                _C.adopt_trace(state, recorded, trace, name)
     generation.cache_tensors = len(adapter.step.layout.dtypes)
     state.methods, state.generation = [*state.methods, *hosts], generation
     return ""
@@ -121,7 +125,9 @@ def _calls_of(adapter: Adapter, function: Callable[..., Any]) -> Rehearsed:
 
 
 def _rehearse_all(calls: Rehearsed, call: Callable[..., Arguments], sizes: Iterable[tuple[int, ...]]) -> None:
-    for one in sizes:
+    every = list(sizes)
+    # The first run may fill a cache somewhere. It then has a guard of its own, and the fitted trace leaves it out.
+    for one in every + every[:1]:
         calls.rehearse(call(*one))
 
 

@@ -140,17 +140,21 @@ def test_ranges_under_autocast_are_refused_with_the_cause():
         kiln.save(fast, io.BytesIO(), any_size=True)
 
 
-def test_gradients_under_autocast_are_eagers():
+def test_gradients_under_autocast_are_compiled_and_as_close_to_float64_as_eagers():
     model = nn.Sequential(nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 4))
-    twin = copy.deepcopy(model)
+    twin, exact = copy.deepcopy(model), copy.deepcopy(model).double()
     fast = kiln.compile(model)
-    for _ in range(4):
+    for _ in range(8):
         x = torch.randn(5, 20)
+        exact(x.double()).square().sum().backward()
         for one in (fast, twin):
             with torch.autocast("cpu"):
                 loss = one(x).float().square().sum()
             loss.backward()
-    assert_close([one.grad for one in model.parameters()], [one.grad for one in twin.parameters()])
+    ours, eagers, right = (torch.cat([w.grad.flatten() for w in one.parameters()]) for one in (model, twin, exact))
+    assert ours.dtype == eagers.dtype
+    assert error_of(ours, right) <= error_of(eagers, right)
+    assert kiln.explain(fast).compiled_backward_passes == 7
 
 
 @pytest.mark.parametrize("dtype", HALVES)
