@@ -18,6 +18,7 @@ constexpr auto kCopiesIfNeeded =
 constexpr auto kKeepsOrder = std::to_array<std::string_view>({"view",
                                                               "view_as",
                                                               "_unsafe_view",
+                                                              "_reshape_alias",
                                                               "unflatten",
                                                               "squeeze",
                                                               "unsqueeze",

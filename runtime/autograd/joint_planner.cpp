@@ -96,10 +96,11 @@ JointPlanner::Found JointPlanner::plan_for(Differentiable& subject, std::span<co
   const std::vector<bool> seeded = *subject.habits->seeded();
   Found found{confirmed(*family, subject, sources, seeded)};
   if (!found.plan) {
-    const bool is_new_size = subject.unplanned_calls++ == 0 && !subject.joint.load() && !family->lineages.empty();
-    const bool must_pay = leave == Leave::IfItPays && plans_built_ >= kPromisedPlans;
+    const bool is_new_size = subject.unplanned_calls++ == 0 && !subject.joint.load() &&
+                             (leave == Leave::ForAllSizes || !family->lineages.empty());
+    const bool must_pay = leave != Leave::AtAnyCost && plans_built_ >= kPromisedPlans;
     if (must_pay && !account_->allows(is_new_size ? Account::Stake::AllSizes : Account::Stake::Recurring)) return {};
-    found = record_and_build(*family, subject, sources, seeded, is_new_size && leave == Leave::IfItPays);
+    found = record_and_build(*family, subject, sources, seeded, is_new_size && leave != Leave::AtAnyCost);
   }
   if (found.plan) subject.joint.replace(subject.joint.load(), found.plan);
   return found;

@@ -26,7 +26,8 @@ class JointPlanner {
     /// Why there will never be one, as a clause. Without either, there may be one later.
     std::string refusal;
   };
-  enum class Leave : std::uint8_t { None, IfItPays, AtAnyCost };
+  /// `ForAllSizes` is as `IfItPays`, for a caller that knows that its sizes vary.
+  enum class Leave : std::uint8_t { None, ForAllSizes, IfItPays, AtAnyCost };
 
   JointPlanner(const Options& options, std::shared_ptr<PlanMemory> memory, Account& account, Counters counters);
 

@@ -95,9 +95,11 @@ bool Segment::run_joint_plan(std::span<const std::int32_t> wanted) {
   const auto subject = subject_for(wanted, tapped);
   if (subject->habits->keeps_replaying()) return false;
   runtime::JointPlanner::Found found{runtime::JointPlanner::ready_plan(*subject)};
-  if (!found.plan && occasion_->may_compile)
-    found = planner.plan_for(*subject, sources,
-                             occasion_->is_warm_up ? runtime::JointPlanner::Leave::AtAnyCost : planner.usual_leave());
+  if (!found.plan && occasion_->may_compile) {
+    using enum runtime::JointPlanner::Leave;
+    const auto leave = occasion_->is_warm_up ? AtAnyCost : planner.usual_leave();
+    found = planner.plan_for(*subject, sources, leave == IfItPays && occasion_->sizes_vary ? ForAllSizes : leave);
+  }
   if (!found.plan) return false;
 
   const runtime::Account::Saving saving(occasion_->planner->account(), *found.plan->loan, last->depth);

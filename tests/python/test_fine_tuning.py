@@ -64,7 +64,7 @@ def test_the_trainer_trains_compiled_on_batches_of_varying_length(tmp_path):
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     expected = losses_of(copy.deepcopy(model), tmp_path / "eager")
-    fast = kiln.compile(model)
+    fast = kiln.compile(model, strict=True)
     assert_close(losses_of(fast, tmp_path / "compiled"), expected, rtol=1e-4, atol=0)
     assert kiln.explain(fast).compiled_backward_passes >= len(expected) // 2, kiln.explain(fast)
     [checkpoint] = (tmp_path / "compiled").glob("checkpoint-*")

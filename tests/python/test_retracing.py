@@ -181,9 +181,10 @@ def test_what_keeps_falling_back_is_soon_traced_no_more(kind, sizes):
 def test_a_training_step_is_traced_about_once_for_each_size(optimizer, sizes):
     model = models.mlp()
     twin, fast = train_step(copy.deepcopy(model), optimizer), kiln.compile(train_step(model, optimizer))
-    for call in range(130):
-        x = torch.randn(2 + call % sizes, 4)
-        assert_close(fast(x), twin(x))
+    with ignoring(kiln.FallbackWarning):
+        for call in range(130):
+            x = torch.randn(2 + call % sizes, 4)
+            assert_close(fast(x), twin(x))
     report = kiln.explain(fast)
     assert report.traces <= sizes + 2, report
     assert report.compiled_backward_passes > 0, report

@@ -30,6 +30,10 @@ class Attention(nn.Module):
         return self.head(F.gelu(x))
 
 
+def encoder():
+    return nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -52,6 +56,7 @@ MODELS = {
     "batch_norm_and_dropout": (models.Cnn, models.images),
     "convolutions": (convolutions, lambda size: torch.randn(size, 3, 12, 12)),
     "attention": (Attention, lambda size: torch.randint(20, (3, size))),
+    "encoder": (encoder, lambda size: torch.randn(3, size, 16)),
     "lstm": (lambda: Recurrent(nn.LSTM), lambda size: torch.randn(size, 5, 4)),
     "gru": (lambda: Recurrent(nn.GRU), lambda size: torch.randn(size, 5, 4)),
 }
