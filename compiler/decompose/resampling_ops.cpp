@@ -92,6 +92,7 @@ Results grid_sample(OpCall& call) {
 
   const std::int64_t rank = image.rank() - 2;
   std::vector<Value> positions;
+  positions.reserve(rank);
   for (std::int64_t d = 0; d < rank; ++d)
     positions.push_back(unsqueeze(pixel_position(select(grid, -1, rank - 1 - d), image.size(d + 2), call), 1));
   Dims kept(image.rank(), -1);

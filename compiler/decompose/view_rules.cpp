@@ -15,26 +15,16 @@ using Views = std::optional<std::vector<Placement>>;
 
 constexpr auto kCopiesIfNeeded =
     std::to_array<std::string_view>({"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"});
-constexpr auto kKeepsOrder = std::to_array<std::string_view>({"view",
-                                                              "view_as",
-                                                              "_unsafe_view",
-                                                              "_reshape_alias",
-                                                              "unflatten",
-                                                              "squeeze",
-                                                              "unsqueeze",
-                                                              "alias",
-                                                              "detach",
-                                                              "type_as",
-                                                              "dropout",
-                                                              "feature_dropout",
-                                                              "alpha_dropout",
-                                                              "feature_alpha_dropout",
-                                                              "lift_fresh",
-                                                              "resolve_conj",
-                                                              "resolve_neg",
-                                                              "atleast_1d",
-                                                              "atleast_2d",
-                                                              "atleast_3d",
+constexpr auto kKeepsOrder = std::to_array<std::string_view>({"view",          "view_as",
+                                                              "_unsafe_view",  "_reshape_alias",
+                                                              "unflatten",     "squeeze",
+                                                              "unsqueeze",     "alias",
+                                                              "detach",        "type_as",
+                                                              "dropout",       "feature_dropout",
+                                                              "alpha_dropout", "feature_alpha_dropout",
+                                                              "lift_fresh",    "resolve_conj",
+                                                              "resolve_neg",   "atleast_1d",
+                                                              "atleast_2d",    "atleast_3d",
                                                               "positive"});
 
 std::int64_t wrapped(const ViewCall& call, Size dim) {

@@ -98,6 +98,7 @@ bool save_for_backward(Program& program) {
   for (Step& step : std::span(handover, program.steps.end())) for_each_buffer(step, save);
 
   std::vector<Step> copying;
+  copying.reserve(copies.size());
   for (const auto [from, to] : copies) copying.emplace_back(copy_step(program, to, from));
   program.steps.insert(handover, copying.begin(), copying.end());
   return true;

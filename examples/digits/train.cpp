@@ -76,8 +76,12 @@ void train_and_save(const digits::Dataset& data, const std::filesystem::path& fo
   Classifier net = untrained();
   kiln::Compiled fast = kiln::compile(net);
   const double compiled_seconds = seconds_to_train("through kiln", fast, data);
-  std::printf("training ran %.2f times as fast, compiling included, with %ld compiled backward passes\n",
-              eager_seconds / compiled_seconds, kiln::explain(fast).compiled_backward_passes);
+  const kiln::Report report = kiln::explain(fast);
+  double compiling_seconds = 0;
+  for (const auto& [phase, seconds] : report.compile_seconds) compiling_seconds += seconds;
+  std::printf("speed-up of %ld compiled steps: %.2fx, or %.2fx with the %.2f s of compiling\n",
+              report.compiled_backward_passes, eager_seconds / (compiled_seconds - compiling_seconds),
+              eager_seconds / compiled_seconds, compiling_seconds);
 
   const torch::NoGradGuard no_grad;
   const torch::Tensor all_digits = data.held_out.images;

@@ -17,8 +17,8 @@ namespace kiln::runtime {
 namespace {
 
 /// The first plans are built whatever that costs.
-constexpr std::int64_t kPromisedPlans = 4;
-constexpr std::size_t kRunsToFit = 3;
+constexpr std::int64_t kPromisedJointPlans = 4;
+constexpr std::size_t kJointRunsToFit = 3;
 constexpr std::size_t kMostKept = 16;
 
 std::shared_ptr<JointPlan> plan_like(const Joint& joint, const std::vector<bool>& seeded, ir::Shape symbols) {
@@ -98,7 +98,7 @@ JointPlanner::Found JointPlanner::plan_for(Differentiable& subject, std::span<co
   if (!found.plan) {
     const bool is_new_size = subject.unplanned_calls++ == 0 && !subject.joint.load() &&
                              (leave == Leave::ForAllSizes || !family->lineages.empty());
-    const bool must_pay = leave != Leave::AtAnyCost && plans_built_ >= kPromisedPlans;
+    const bool must_pay = leave != Leave::AtAnyCost && plans_built_ >= kPromisedJointPlans;
     if (must_pay && !account_->allows(is_new_size ? Account::Stake::AllSizes : Account::Stake::Recurring)) return {};
     found = record_and_build(*family, subject, sources, seeded, is_new_size && leave != Leave::AtAnyCost);
   }
@@ -145,7 +145,7 @@ JointPlanner::Found JointPlanner::record_and_build(Family& family, const Differe
     joint = record_joint(subject.trace, *subject.derivation, sources, seeded);
   } catch (const c10::Error& error) {
     // It may be these values that eager rejects, and the source is about to say so.
-    if (subject.unplanned_calls < kPromisedPlans) return {};
+    if (subject.unplanned_calls < kPromisedJointPlans) return {};
     joint.refusal = std::string("its backward pass fails: ") + error.what_without_backtrace();
   }
   if (!joint.refusal.empty()) return {nullptr, family.refusal = joint.refusal};
@@ -161,7 +161,7 @@ JointPlanner::Found JointPlanner::record_and_build(Family& family, const Differe
   std::erase(lineage->runs, run);
   lineage->runs.insert(lineage->runs.begin(), run);
   lineage->runs.resize(std::min(lineage->runs.size(), kMostKept));
-  const auto formulas = lineage->runs.size() >= kRunsToFit && joint.captures.empty()
+  const auto formulas = lineage->runs.size() >= kJointRunsToFit && joint.captures.empty()
                             ? Formulas::fit(lineage->open, lineage->runs, Formulas::Symbols::InputSizes)
                             : std::nullopt;
   if (!formulas && only_if_fitted) return {};

@@ -25,7 +25,7 @@ std::uint32_t twisted(std::uint32_t word, std::uint32_t next, std::uint32_t lagg
   return lagging ^ (mixed >> 1) ^ (-(next & 1) & at::MATRIX_A);
 }
 
-void twist(std::uint32_t* state) {
+[[gnu::always_inline]] inline void twist(std::uint32_t* state) {
 #pragma omp simd safelen(16)
   for (int i = 0; i < kWords - kLag; ++i) state[i] = twisted(state[i], state[i + 1], state[i + kLag]);
 #pragma omp simd safelen(16)
@@ -41,7 +41,7 @@ std::uint32_t tempered(std::uint32_t word) {
 }
 
 /// What as many calls of the Mersenne Twister would give, a run of its state at a time.
-void draw_words(at::mt19937_data_pod& engine, std::span<std::uint32_t> words) {
+[[gnu::always_inline]] inline void draw_words(at::mt19937_data_pod& engine, std::span<std::uint32_t> words) {
   while (!words.empty()) {
     if (engine.left_ == 1) {
       twist(engine.state_.data());
@@ -59,9 +59,8 @@ void draw_words(at::mt19937_data_pod& engine, std::span<std::uint32_t> words) {
 }
 
 /// ATen makes a fraction of 53 bits from two words, and compares it with the probability.
-[[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "avx2", "default")]] void draw_mask(at::Generator generator,
-                                                                                         double probability,
-                                                                                         std::span<float> mask) {
+[[gnu::target_clones("avx512f", "avx2", "default")]] void draw_mask(at::Generator generator, double probability,
+                                                                    std::span<float> mask) {
   const auto limit = static_cast<std::uint64_t>(std::ceil(std::ldexp(probability, 53)));
   const auto high_limit = static_cast<std::uint32_t>(limit >> 32);
   const auto low_limit = static_cast<std::uint32_t>(limit);
