@@ -20,9 +20,8 @@ class Differentiated(torch.nn.Module):
             ends = [output for output in outputs if output.requires_grad]
             sources = [x for x in (*leaves, *self.parameters()) if x.requires_grad]
             gradients = torch.autograd.grad(ends, sources, list(map(_seed, ends)), allow_unused=True) if ends else ()
-        # The layout of a gradient is autograd's own affair, and so is the memory that it shares with others.
-        packed = [None if gradient is None else _packed(gradient) for gradient in gradients]
-        return [output.requires_grad for output in outputs], list(map(_packed, outputs)), packed
+        forms = [None if gradient is None else (gradient.dtype, tuple(gradient.shape)) for gradient in gradients]
+        return [output.requires_grad for output in outputs], list(map(_packed, outputs)), forms, _joined(gradients)
 
 
 class _Copy(torch.autograd.Function):
@@ -39,6 +38,12 @@ def _seed(output):
     """Small whole numbers, which are the same in any dtype and differ from call to call with the random state."""
     values = torch.randint(-2, 3, output.shape).to(output.dtype)
     return values if output.layout == torch.strided else torch.ones_like(output)
+
+
+def _joined(gradients):
+    """One gradient can be what is left of terms as large as the others, so their rounding is judged together."""
+    flat = [_packed(gradient).flatten() for gradient in gradients if gradient is not None]
+    return torch.cat(flat) if flat else None
 
 
 def _packed(tensor):
