@@ -59,6 +59,7 @@ std::shared_ptr<Gradients> gradients_of(const record::Findings& found, std::span
   for (const at::Tensor& capture : found.captures)
     sources.push_back({.needs_gradient = capture.requires_grad(), .is_capture = true});
   std::vector<Derivation::Output> outputs;
+  outputs.reserve(results.size());
   const std::vector<std::size_t> firsts = first_positions(found.recording.trace.outputs);
   for (std::size_t i = 0; i < results.size(); ++i)
     outputs.push_back({.has_history = firsts[i] == i && wants_gradient(results[i])});
