@@ -167,3 +167,28 @@ def free_port():
 def test_lightning_fits_a_module_compiled_whole_or_in_part(tmp_path, runs):
     printed = run_script(LIGHTNING, *runs, cwd=tmp_path, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
     assert printed.splitlines() == [f"fitted under {run.partition(',')[0]}" for run in runs]
+
+
+def test_ddp_leaves_the_weights_of_an_unused_output_as_eager_does(tmp_path):
+    script = """
+        import copy, torch, kiln
+        from test_training import Towers
+
+        torch.distributed.init_process_group("gloo", init_method="file://" + __file__ + ".store", rank=0, world_size=1)
+        plain = Towers()
+        fast = kiln.compile(copy.deepcopy(plain))
+        results = []
+        for model in (fast, plain):
+            torch.manual_seed(0)
+            parallel = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1)
+            for _ in range(6):
+                optimizer.zero_grad()
+                parallel(torch.randn(6, 4))[0].square().mean().backward()
+                optimizer.step()
+            results.append([(weight, weight.grad) for weight in model.parameters()])
+        torch.testing.assert_close(*results)
+        assert kiln.explain(fast).compiled_backward_passes >= 4, kiln.explain(fast)
+        torch.distributed.destroy_process_group()
+    """
+    run_script(script, cwd=tmp_path)
