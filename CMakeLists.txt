@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
 project(kiln VERSION 0.1.0 LANGUAGES C CXX)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|aarch64)$")
+  message(FATAL_ERROR "kiln runs on Linux for x86_64 and aarch64, and this is ${CMAKE_SYSTEM_NAME} for ${CMAKE_SYSTEM_PROCESSOR}.")
+endif()
+
 option(KILN_BUILD_TESTS "Build the tests" OFF)
 option(KILN_BUILD_EXAMPLES "Build the examples and benchmarks" OFF)
 option(KILN_BUILD_TOOLS "Build the kiln command" ${PROJECT_IS_TOP_LEVEL})
@@ -40,6 +44,7 @@ function(kiln_add_layer name)
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 endfunction()
 
+kiln_add_layer(kiln_platform platform)
 kiln_add_layer(kiln_compiler compiler/ir compiler/decompose compiler/passes compiler/lower)
 target_sources(kiln_compiler PRIVATE compiler/compile.cpp)
 kiln_add_layer(kiln_codegen compiler/codegen)
@@ -51,8 +56,12 @@ target_compile_definitions(kiln_serialize PRIVATE KILN_VERSION="${PROJECT_VERSIO
 target_link_libraries(kiln_runtime PRIVATE kiln::torch kiln_openmp kiln_xxhash)
 # A small model's call is bound by the instruction cache, in which each stub for a library call takes a line.
 target_compile_options(kiln_runtime PRIVATE -fno-plt)
-set_source_files_properties(runtime/support/checksum_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
-set(kiln_layers kiln_compiler kiln_codegen kiln_serialize kiln_runtime)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set_source_files_properties(runtime/support/checksum_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+else()
+  set_source_files_properties(runtime/support/checksum_avx2.cpp PROPERTIES HEADER_FILE_ONLY ON)
+endif()
+set(kiln_layers kiln_platform kiln_compiler kiln_codegen kiln_serialize kiln_runtime)
 
 # The same objects with their internal names visible, for the tests, the command and the Python module.
 add_library(kiln_internal STATIC EXCLUDE_FROM_ALL)

@@ -42,8 +42,10 @@ Compilation run_pipeline(const ir::Recording& recording, decompose::Geometry geo
     result.output_storages = std::move(functional.output_storages);
     result.generated = std::move(functional.generated);
     passes::FoldedGraph optimized = optimize(std::move(functional.graph), settings.tuning, settings.without_pass);
+    ir::Target for_folds = target;
+    for_folds.runs_seldom = true;
     for (ir::Graph& fold : optimized.folds) {
-      Code code{lower::lower(fold, target)};
+      Code code{lower::lower(fold, for_folds)};
       result.folds.emplace_back(std::move(fold), std::move(code));
     }
     result.main.program = lower::lower(optimized.main, target, result.output_storages);

@@ -166,7 +166,7 @@ State read_state(const Source& source, const LoadOptions& options) {
   Contents contents = read_contents(file);
   file.forget_pickle();
   State state = from_contents(std::move(contents), options.unlisted_ops);
-  file.read_storages(options.map);
+  file.read_storages(options.backing);
   return state;
 }
 
@@ -220,7 +220,7 @@ NamedTensors load_state_dict(const std::filesystem::path& path) {
     if (is_safetensors(source.read(0, std::min<std::uint64_t>(source.size(), 16)))) return read_safetensors(source);
     TorchFileReader file(source);
     NamedTensors tensors = read_named_tensors(file, find_state_dict(file), OtherValues::Skip);
-    file.read_storages(/*map=*/false);
+    file.read_storages(Backing::Memory);
     return tensors;
   });
 }

@@ -4,15 +4,22 @@
 #include <iosfwd>
 
 #include "serialize/contents.h"
+#include "serialize/io/mapped_storage.h"
 #include "serialize/program/state.h"
 
 namespace kiln::serialize {
 
 struct LoadOptions {
-  /// Maps the file copy-on-write instead of reading it, and skips the weights' checksums. A stream is always read.
-  bool map = false;
+  /// A stream is always read into memory.
+  Backing backing = Backing::Memory;
   UnlistedOps unlisted_ops = UnlistedOps::Refuse;
 };
+
+/// An original runs on its weights as they are, but without one they are mostly read once, to be packed.
+inline Backing backing_for(bool map, bool has_original) {
+  if (map) return Backing::File;
+  return has_original ? Backing::Memory : Backing::Snapshot;
+}
 
 /// Writes a `torch.save` zip of the dict that `Contents` describes. Equal states give equal bytes. It is as safe as
 /// `write_atomically`. Throws `FileError` where the system refuses, and `kiln::Error` for a state that cannot be saved.

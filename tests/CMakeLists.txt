@@ -24,6 +24,18 @@ foreach(tests serialize_tests runtime_tests)
   target_compile_definitions(${tests} PRIVATE KILN_KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/serialize/files")
 endforeach()
 target_link_libraries(serialize_tests PRIVATE ZLIB::ZLIB)
+target_sources(runtime_tests PRIVATE ${PROJECT_SOURCE_DIR}/tools/npy.cpp)
+target_link_libraries(runtime_tests PRIVATE nlohmann_json::nlohmann_json)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  target_sources(runtime_tests PRIVATE support/emulated/clock.cpp)
+  target_link_options(runtime_tests PRIVATE LINKER:--wrap=clock_gettime)
+endif()
+
+# kiln links only this CPU's back end, and compiler/instructions_test.cpp looks at the code for both families.
+llvm_map_components_to_libnames(back_ends X86 AArch64)
+find_program(LLVM_MCA NAMES llvm-mca-22 llvm-mca REQUIRED)
+target_link_libraries(compiler_tests PRIVATE kiln_llvm ${back_ends})
+target_compile_definitions(compiler_tests PRIVATE KILN_LLVM_MCA="${LLVM_MCA}")
 
 # The README's program, which tools/test_readme.py runs.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)

@@ -115,7 +115,8 @@ void print_summary(const State& state) {
 void inspect(const InspectOptions& options) {
   using Form = InspectOptions::Form;
   // Mapped, so that the weights of a large file are never read. No op runs, so any may be named.
-  const State state = serialize::load(options.file, {.map = true, .unlisted_ops = serialize::UnlistedOps::Accept});
+  const State state = serialize::load(
+      options.file, {.backing = serialize::Backing::File, .unlisted_ops = serialize::UnlistedOps::Accept});
   if (options.form == Form::Summary) {
     print_summary(state);
   } else if (options.form == Form::Json) {

@@ -121,7 +121,7 @@ std::vector<std::size_t> traces_to_consider(const State& state, std::optional<st
 
 State load_to_run(const CallOptions& options) {
   for (const std::string& op : options.allowed_ops) serialize::allow_op(op);
-  State state = serialize::load(options.file, {.map = options.map});
+  State state = serialize::load(options.file, {serialize::backing_for(options.map, /*has_original=*/false)});
   const Options saved = state.options;
   state.options.compile_on_call = true;
   state.options.precision = options.precision.value_or(state.options.precision);

@@ -25,3 +25,13 @@ jobs:
         with:
           persist-credentials: false
       - run: .ci/run
+
+  arm:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: ./dev test
+      - run: ./dev demo

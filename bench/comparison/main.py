@@ -5,12 +5,12 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from ..support import machine
+from ..support import chart, machine
 from ..support.arguments import Parser, at_least
 from ..support.machine import BUILD
 from ..support.process import EngineFailure
 from ..support.settings import Settings
-from . import chart, report, runner
+from . import report, runner
 from .engines import ENGINES
 from .results import Run
 
@@ -38,15 +38,18 @@ def _measure(settings: Settings, arguments: argparse.Namespace) -> int:
         print("No shares of the machine's limits: `./dev build machine_limits` is needed for them", file=sys.stderr)
     if settings.precision == "bfloat16" and "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
         print("This CPU has no bfloat16 instructions, so the engines emulate them", file=sys.stderr)
+    section = chart.Section(f"One call in {settings.precision or 'float32'}", run.conditions())
     for workload in arguments.models:
         run.workloads.append(runner.measure(settings, workload, arguments.engines))
+        medians = run.workloads[-1].medians()
+        section.panels[workload] = {ENGINES[engine].title: medians.get(engine) for engine in arguments.engines}
         if machine.LIMITS_PROGRAM.exists():
             limits = machine.measure_limits(settings.threads, settings.cpu)
             run.limits = limits.best(run.limits or limits)
         # After each workload, so that an interrupted run leaves what it has.
-        for path, text in ((arguments.json, run.to_json()), (arguments.chart, chart.svg(run))):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        arguments.json.write_text(run.to_json())
+        section.draw_into(arguments.chart)
 
     kiln_results = [measured.engines["kiln"] for measured in run.workloads if "kiln" in measured.engines]
     for measured in run.workloads:
@@ -77,7 +80,7 @@ def _parse_arguments(parser: Parser) -> argparse.Namespace:
     add("--round-seconds", type=at_least(0.0), metavar="S", help="how long a turn is timed (%(default)s)")
     add("--profile", action="store_true", help="also print kiln's time in each step")
     add("--json", type=_path, default=BUILD / "bench.json", metavar="FILE", help="the results (build/bench.json)")
-    add("--chart", type=_path, default=BUILD / "bench.svg", metavar="FILE", help="the chart (build/bench.svg)")
+    parser.add_chart()
     add("--cache", type=_path, metavar="DIR", help="for the peers and what they compile (build/bench-cache)")
     add("--fresh", action="store_true", help="have the peers compile again, which measures their cold times")
     add("--prepare", action="store_true", help="only fill the cache, timing nothing, as on a busy machine")

@@ -12,6 +12,23 @@
 
 namespace {
 
+#ifdef __aarch64__
+/// Gives the floating-point operations that it did. Sixteen chains cover a latency of four cycles on four units.
+double multiply_add(std::string_view /*instructions*/, std::int64_t rounds) {
+  const auto vectors = static_cast<double>(rounds * 16);
+  asm volatile(
+      ".irp i,0,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\nmovi v\\i\\().4s, 0\n.endr\n1:\n"
+      ".irp i,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\nfmla v\\i\\().4s, v0.4s, v0.4s\n.endr\n"
+      "subs %0, %0, 1\nb.ne 1b\n"
+      : "+r"(rounds)
+      :
+      : "cc", "v0", "v16", "v17", "v18", "v19", "v20", "v21", "v22", "v23", "v24", "v25", "v26", "v27", "v28", "v29",
+        "v30", "v31");
+  return vectors * 2 * 4;
+}
+
+std::string_view instruction_set() { return "NEON"; }
+#else
 // Twelve independent chains cover a latency of up to six cycles on two ports. They hold zeros, never denormals.
 constexpr int kChains = 12;
 #define KILN_EACH_CHAIN(instruction) ".irp i,0,1,2,3,4,5,6,7,8,9,10,11\n" instruction "\n.endr\n"
@@ -39,6 +56,15 @@ double multiply_add(std::string_view instructions, std::int64_t rounds) {
   return vectors * 2 * 4;
 }
 
+/// The widest that the CPU has and `KILN_CPU` allows.
+std::string_view instruction_set() {
+  const char* variable = std::getenv("KILN_CPU");
+  const std::string_view cap = variable == nullptr ? "" : variable;
+  if (cap == "baseline" || !__builtin_cpu_supports("x86-64-v3")) return "baseline";
+  return cap == "avx2" || !__builtin_cpu_supports("x86-64-v4") ? "avx2" : "avx512";
+}
+#endif
+
 /// Loads a word of each cache line, which brings in the whole line. Several streams keep more loads in flight than one.
 double read_lines(const std::vector<std::uint64_t>& words, std::size_t part, std::size_t parts) {
   constexpr std::size_t kStreams = 4;
@@ -65,14 +91,6 @@ double best_rate(int threads, int trials, const Work& work) {
     best = std::max(best, done / (omp_get_wtime() - start) / 1e9);
   }
   return best;
-}
-
-/// The widest that the CPU has and `KILN_CPU` allows.
-std::string_view instruction_set() {
-  const char* variable = std::getenv("KILN_CPU");
-  const std::string_view cap = variable == nullptr ? "" : variable;
-  if (cap == "baseline" || !__builtin_cpu_supports("x86-64-v3")) return "baseline";
-  return cap == "avx2" || !__builtin_cpu_supports("x86-64-v4") ? "avx2" : "avx512";
 }
 
 double measure_fma_peak(int threads) {

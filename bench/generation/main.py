@@ -8,7 +8,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from ..support import machine, peers, table
+from ..support import chart, machine, peers, table
 from ..support.arguments import Parser
 from ..support.process import EngineFailure, Process
 from ..support.settings import Settings
@@ -44,9 +44,14 @@ def main(parser: Parser) -> bool:
     parser.add_threads()
     parser.add_precision("bfloat16", "int8", "int4")
     parser.add_count("--prompts", 2, "how many of a model's prompt lengths to time")
+    parser.add_chart()
     options = parser.parse_args()
     _CACHE.mkdir(parents=True, exist_ok=True)
-    print(f"{machine.cpu_name()}, {options.threads} threads, {options.precision or 'float32'}, {NEW_TOKENS} new tokens")
+    section = chart.Section(
+        f"Generating {NEW_TOKENS} tokens in {options.precision or 'float32'}",
+        f"{machine.cpu_name()}, {options.threads} threads",
+    )
+    print(f"{section.title}: {section.conditions}")
     has_failed = False
     for name in options.models or MODELS:
         wanted = {"eager", "kiln", *options.engines.split(",")} if options.engines else MODELS[name].engines
@@ -58,6 +63,9 @@ def main(parser: Parser) -> bool:
         results, step_bytes, bandwidth = _measure(name, engines, options)
         print(f"\n{name}: a token has {step_bytes / 1e6:.0f} MB of float32; memory gives {bandwidth / 1e9:.1f} GB/s\n")
         print(table.markdown(_rows(name, results, step_bytes / bandwidth)), flush=True)
+        prompt = MODELS[name].prompts[0]
+        section.panels[name] = {one: results[one].median(prompt) * 1e3 if one in results else None for one in engines}
+        section.draw_into(options.chart)
         own = [engine for engine in engines if engine.startswith("kiln")]
         has_failed |= any(
             one not in results or not (options.precision or results[one].tokens == results["eager"].tokens)

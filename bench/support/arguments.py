@@ -3,8 +3,9 @@
 import argparse
 import os
 from collections.abc import Callable
+from pathlib import Path
 
-from .machine import CPU_CAPS
+from .machine import BUILD, CPU_CAPS
 from .settings import Settings
 
 
@@ -21,6 +22,10 @@ def at_least[Number: (int, float)](least: Number) -> Callable[[str], Number]:
 class Parser(argparse.ArgumentParser):
     def add_count(self, option: str, default: int, meaning: str, least: int = 1) -> None:
         self.add_argument(option, type=at_least(least), default=default, metavar="N", help=f"{meaning} (%(default)s)")
+
+    def add_chart(self) -> None:
+        text = "the chart in which to draw this benchmark's section (build/bench.svg)"
+        self.add_argument("--chart", type=Path, default=BUILD / "bench.svg", metavar="FILE", help=text)
 
     def add_threads(self) -> None:
         self.add_count("--threads", Settings.threads, "for every engine")

@@ -36,6 +36,8 @@ class Limits:
 def cpu_name() -> str:
     first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+    if "CPU part" in fields:
+        return f"Arm (implementer {fields['CPU implementer']}, part {fields['CPU part']})"
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 

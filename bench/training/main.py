@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..support import table
+from ..support import chart, machine, table
 from ..support.arguments import Parser
 from ..support.process import Process
 from .jobs import JOBS
@@ -19,6 +19,12 @@ from .jobs import JOBS
 # The lead over the faster peer, with the model compiled and with the whole step compiled.
 _GOALS = {"policy": (1.2, 6), "autoencoder": (1.2, 3), "small_cnn": (1.8, 2), "gpt": (1.7, 2), "resnet18": (1.4, 1.6)}
 _OURS = ("kiln_model", "kiln_step")
+_TITLES = {
+    "eager": "eager",
+    "inductor": "torch.compile",
+    "kiln_model": "kiln, the model",
+    "kiln_step": "kiln, the whole step",
+}
 _LONGEST_FIRST_STEP = 3
 _ROUND_SECONDS = 0.4
 
@@ -47,7 +53,9 @@ def main(parser: Parser) -> bool:
     parser.add_argument("--without-inductor", action="store_true", help="spare the minutes that it takes to compile")
     parser.add_threads()
     parser.add_count("--rounds", 7, "turns for each engine")
+    parser.add_chart()
     arguments = parser.parse_args()
+    section = chart.Section("A training step", f"{machine.cpu_name()}, {arguments.threads} threads, float32")
     peers = ["eager"] if arguments.without_inductor else ["eager", "inductor"]
     logs = Path(tempfile.mkdtemp(prefix="kiln-train-"))
 
@@ -55,6 +63,8 @@ def main(parser: Parser) -> bool:
     has_failed = False
     for job in arguments.jobs or JOBS:
         results = _measure(job, [*peers, *_OURS], arguments.threads, arguments.rounds, logs)
+        section.panels[job] = {_TITLES[engine]: result["step"] * 1e3 for engine, result in results.items()}
+        section.draw_into(arguments.chart)
         leads = [min(results[peer]["step"] for peer in peers) / results[ours]["step"] for ours in _OURS]
         first, peak = (max(results[ours][key] for ours in _OURS) for key in ("first", "peak"))
         has_failed |= any(lead < goal for lead, goal in zip(leads, _GOALS[job], strict=True))

@@ -14,7 +14,7 @@ using ir::DType;
 using ir::ScalarOp;
 using llvm::Value;
 
-Value* emit_cast(Builder& b, DType from, DType to, Value* x) {
+Value* emit_cast(Builder& b, const ir::Target& target, DType from, DType to, Value* x) {
   llvm::Type* type = type_of(b, to, width_of(x));
   Value* zero = llvm::Constant::getNullValue(x->getType());
   if (to == DType::Bool) return is_float(from) ? b.CreateFCmpUNE(x, zero) : b.CreateICmpNE(x, zero);
@@ -24,7 +24,13 @@ Value* emit_cast(Builder& b, DType from, DType to, Value* x) {
   }
   if (is_float(to)) return b.CreateFPCast(x, type);
 
-  // As x86 and so ATen do: convert to 32 or 64 bits, where what does not fit becomes the lowest integer, and truncate.
+  // As the CPU and so ATen do: convert to 32 or 64 bits, and truncate. What does not fit becomes the nearest integer on
+  // Arm, and the lowest on x86.
+  if (target.family == ir::Family::Arm) {
+    llvm::Type* through =
+        type_of(b, to == DType::Int64 || to == DType::UInt8 ? DType::Int64 : DType::Int32, width_of(x));
+    return b.CreateTrunc(b.CreateIntrinsic(llvm::Intrinsic::fptosi_sat, {through, x->getType()}, {x}), type);
+  }
   const bool wide = to == DType::Int64 || (to == DType::UInt8 && from == DType::Float64);
   const DType through = wide ? DType::Int64 : DType::Int32;
   Value* size = b.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, x);
@@ -202,7 +208,7 @@ Value* emit_scalar_op(Builder& builder, const ir::Target& target, ScalarOp op, D
                       std::span<Value* const> operands) {
   if (is_half(from)) return widen_half(builder, target, from, operands[0]);
   if (is_half(to)) return round_to_half(builder, target, to, operands[0]);
-  if (op == ScalarOp::Cast) return emit_cast(builder, from, to, operands[0]);
+  if (op == ScalarOp::Cast) return emit_cast(builder, target, from, to, operands[0]);
   if (op == ScalarOp::Bits) return builder.CreateBitCast(operands[0], type_of(builder, to, width_of(operands[0])));
   if (ir::traits(op).products > 0) {
     Value* sum = llvm::Constant::getNullValue(type_of(builder, to, width_of(operands[0])));
@@ -212,6 +218,10 @@ Value* emit_scalar_op(Builder& builder, const ir::Target& target, ScalarOp op, D
   }
   if (op == ScalarOp::Select) return builder.CreateSelect(operands[0], operands[1], operands[2]);
   if (ir::traits(op).library) return emit_math(builder, target, op, operands);
+  // Arm has one instruction that keeps a NaN. Like ATen's kernels there, it puts -0 below 0.
+  if (target.family == ir::Family::Arm && is_float(from) && (op == ScalarOp::Min || op == ScalarOp::Max))
+    return op == ScalarOp::Min ? builder.CreateMinimum(operands[0], operands[1])
+                               : builder.CreateMaximum(operands[0], operands[1]);
   return is_float(from) ? emit_float_op(builder, op, operands) : emit_integer_op(builder, op, from, operands);
 }
 

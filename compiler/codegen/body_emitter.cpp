@@ -90,11 +90,61 @@ void BodyEmitter::start_running() {
 }
 
 void BodyEmitter::store() {
-  if (row_loops_ != 0) prefetch_epilogue();
-  // Reductions come first, so that nothing else holds a register while their loops run.
-  for (InstrId id = 0; id < std::ssize(kernel_.body); ++id) {
-    if (kernel_.body[id].kind == Kind::Reduce && (kernel_.body[id].loops & ~bound_) == 0) value(id, {});
+  const bool loops_over_rows = row_loops_ != 0 && kernel_.loops[std::countr_zero(row_loops_)].has_rolled_epilogue;
+  if (loops_over_rows) {
+    for_each_row([&](Value* /*row*/) { prefetch_epilogue(); }, /*hoists=*/false);
+  } else if (row_loops_ != 0) {
+    prefetch_epilogue();
   }
+  // Reductions come first, so that nothing else holds a register while their loops run.
+  std::vector<std::pair<InstrId, Value*>> parked;
+  for (InstrId id = 0; id < std::ssize(kernel_.body); ++id) {
+    const Instr& instr = kernel_.body[id];
+    if (instr.kind != Kind::Reduce || (instr.loops & ~bound_) != 0) continue;
+    value(id, {});
+    if (!loops_over_rows || (instr.loops & row_loops_) == 0) continue;
+    Carried sums;
+    for (const Slot slot : slots(instr.loops)) sums.push_back(value(id, slot));
+    parked.emplace_back(id, park(b_, sums));
+  }
+  if (!loops_over_rows) return store_tile();
+
+  const auto store_row = [&](Value* row) {
+    for (const auto& [id, memory] : parked) {
+      const Instr& instr = kernel_.body[id];
+      llvm::Type* type = type_of(b_, instr.dtype, width(instr.loops));
+      const auto vectors = std::ssize(slots(instr.loops));
+      Value* first = b_.CreateGEP(type, memory, b_.CreateNSWMul(row, b_.getInt64(vectors)));
+      for (std::int64_t i = 0; i < vectors; ++i)
+        scopes_.back()[{id, 0, i}] = b_.CreateLoad(type, b_.CreateConstGEP1_64(type, first, i));
+    }
+    store_tile();
+  };
+  for_each_row(store_row, /*hoists=*/true);
+}
+
+void BodyEmitter::for_each_row(llvm::function_ref<void(Value*)> body, bool hoists) {
+  const LoopId loop = std::countr_zero(row_loops_);
+  const Tile whole = tiles_[loop];
+  const auto before = std::tuple(scopes_, depths_, bound_);
+  for (auto& scope : scopes_)
+    std::erase_if(scope,
+                  [&](const auto& entry) { return (kernel_.body[std::get<0>(entry.first)].loops & row_loops_) != 0; });
+  bound_ &= ~row_loops_;
+  if (hoists) hoist();
+
+  Value* first = position(whole, 0, /*is_row=*/true);
+  Value* count = b_.getInt64(whole.count);
+  if (whole.end != nullptr)
+    count = b_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, count, b_.CreateNSWSub(whole.end, first));
+  Carried none;
+  emit_loop(b_, b_.getInt64(0), count, none,
+            [&](Value* row) { bind(loop, {b_.CreateNSWAdd(first, row)}, [&] { body(row); }); });
+  tiles_[loop] = whole;
+  std::tie(scopes_, depths_, bound_) = before;
+}
+
+void BodyEmitter::store_tile() {
   for (const Slot slot : slots(bound_)) {
     Value* result = wide_value(kernel_.value, slot, width(bound_));
     const ir::DType dtype = kernel_.body[kernel_.value].dtype;
@@ -209,6 +259,15 @@ Value* BodyEmitter::compute(const Instr& instr, Slot slot) {
     }
     case Kind::Load: {
       Access source = access(instr.number, instr.dtype, instr.index, slot);
+      if (const LoopSet run = instr.loops & loops_by_lane_;
+          run != 0 && source.width == 1 && kernel_.stride(instr.index, std::countr_zero(run)) == 1) {
+        // Equal loads become one, so four turns share a register.
+        const std::int64_t lane = tiles_[std::countr_zero(run)].offset % lower::kTurnsInARegister;
+        source.pointer = element_pointer(b_, instr.dtype, source.pointer, b_.getInt64(-lane));
+        source.width = source.active = lower::kTurnsInARegister;
+        source.stride = 1;
+        return b_.CreateExtractElement(emit_load(b_, source), lane);
+      }
       if (instr.may_overread && source.offsets == nullptr && source.stride == 1) {
         source.active = source.width;
         source.mask = nullptr;
@@ -299,6 +358,7 @@ Access BodyEmitter::access(std::int64_t parameter, ir::DType dtype, const Affine
   const LoopSet loops = kernel_.loops_of(index);
   Access result{dtype, parameters_.buffer(parameter), width(loops), active_lanes(loops, slot)};
   result.mask = lane_mask(loops, slot);
+  result.can_mask = target_.masks_memory();
   const auto stride = kernel_.stride(index, lane_loop(loops));
   if (!stride) {
     result.offsets = index_value(index, slot);

@@ -82,6 +82,10 @@ class BodyEmitter {
   llvm::Value* first_lane(const lower::Affine& index, std::int64_t row, std::int64_t& constant);
   Access access(std::int64_t parameter, ir::DType dtype, const lower::Affine& index, Slot slot);
 
+  /// Emits a loop over the tile's rows, in which the tile has one. With `hoists`, what the store needs for all comes
+  /// first.
+  void for_each_row(llvm::function_ref<void(llvm::Value*)> body, bool hoists);
+  void store_tile();
   void write_journal(Access overwritten, Slot slot);
 
   void reduce(lower::InstrId id);
@@ -102,6 +106,8 @@ class BodyEmitter {
   lower::LoopSet lane_loops_ = 0;
   lower::LoopSet row_loops_ = 0;
   lower::LoopSet bound_ = 0;
+  /// A loop that `loads_by_lane`, while a whole round of its turns is emitted.
+  lower::LoopSet loops_by_lane_ = 0;
   std::vector<Tile> tiles_;
   /// How deep each bound loop is nested, or 0 where its tile is a constant.
   std::vector<std::size_t> depths_;

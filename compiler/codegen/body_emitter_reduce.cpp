@@ -22,15 +22,6 @@ llvm::Value* total_at(Builder& b, llvm::Value* totals, const Carried& sums, std:
   return b.CreateConstGEP1_64(sums[i]->getType(), totals, i);
 }
 
-/// Memory for a total beside each of `sums`, and with its value. A tile leaves no registers for them.
-llvm::Value* start_totals(Builder& b, const Carried& sums) {
-  llvm::BasicBlock& entry = b.GetInsertBlock()->getParent()->getEntryBlock();
-  llvm::Value* totals =
-      llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(sums[0]->getType(), b.getInt32(sums.size()));
-  for (std::size_t i = 0; i < sums.size(); ++i) b.CreateStore(sums[i], total_at(b, totals, sums, i));
-  return totals;
-}
-
 /// With `keeps_rest`, each sum keeps what rounding left out of its total, as in Kahan's summation, so that any number
 /// of blocks is as exact.
 void move_into_totals(Builder& b, Carried& sums, llvm::Value* totals, bool keeps_rest) {
@@ -58,7 +49,8 @@ void BodyEmitter::reduce(lower::InstrId id) {
   Carried sums(count * chains, widen(b_, identity_of(b_, instr.op, instr.dtype), lanes));
   const bool has_blocks =
       std::ranges::any_of(instr.over, [&](lower::LoopId loop) { return kernel_.loops[loop].block > 0; });
-  llvm::Value* totals = has_blocks ? start_totals(b_, sums) : nullptr;
+  // A tile leaves no registers for them.
+  llvm::Value* totals = has_blocks ? park(b_, sums) : nullptr;
   reduce_over(instr, 0, sums, totals);
   for (std::size_t i = 0; has_blocks && i < sums.size(); ++i)
     sums[i] = combine(instr, sums[i], b_.CreateLoad(sums[i]->getType(), total_at(b_, totals, sums, i)));
@@ -95,7 +87,9 @@ void BodyEmitter::reduce_over(const lower::Instr& instr, std::size_t depth, Carr
   const std::int64_t step = loop.lanes * loop.unroll;
   const auto round = [&](llvm::Value* number) {
     llvm::Value* base = b_.CreateNSWMul(number, b_.getInt64(step));
+    loops_by_lane_ = loop.loads_by_lane ? lower::loop_bit(id) : 0;
     for (std::int64_t offset = 0; offset < step; offset += loop.lanes) turn({base, offset, loop.lanes});
+    loops_by_lane_ = 0;
   };
 
   if (loop.extent.is_constant()) {

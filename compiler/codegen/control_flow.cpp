@@ -26,6 +26,15 @@ void hoist_addresses(llvm::BasicBlock& loop, llvm::BasicBlock& before) {
 
 }  // namespace
 
+llvm::Value* park(Builder& builder, const Carried& values) {
+  llvm::BasicBlock& entry = builder.GetInsertBlock()->getParent()->getEntryBlock();
+  llvm::Type* type = values.front()->getType();
+  llvm::Value* memory = llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(type, builder.getInt32(values.size()));
+  for (std::size_t i = 0; i < values.size(); ++i)
+    builder.CreateStore(values[i], builder.CreateConstGEP1_64(type, memory, i));
+  return memory;
+}
+
 void emit_loop(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& carried,
                llvm::function_ref<void(llvm::Value*)> body) {
   llvm::BasicBlock* before = builder.GetInsertBlock();

@@ -10,6 +10,9 @@ namespace kiln::codegen {
 
 using Carried = std::vector<llvm::Value*>;
 
+/// An array on the stack that holds `values`, which have one type.
+llvm::Value* park(Builder& builder, const Carried& values);
+
 /// Runs `body` for each index from `begin` up to `end`, which is above it. `body` updates the carried values.
 void emit_loop(Builder& builder, llvm::Value* begin, llvm::Value* end, Carried& carried,
                llvm::function_ref<void(llvm::Value*)> body);

@@ -16,4 +16,13 @@ struct DotPart {
 /// Gives `sum` with the part added, in the best instructions that the target has for it.
 llvm::Value* emit_dot(Builder& builder, const ir::Target& target, const DotPart& dot);
 
+// The rest is for `emit_dot` itself. These two take vectors that the family has an instruction for.
+llvm::Value* emit_x86_dot(Builder& b, const ir::Target& target, const DotPart& dot);
+llvm::Value* emit_arm_dot(Builder& b, const ir::Target& target, const DotPart& dot);
+
+/// The part's weights, a byte each. They are signed, but for `DotBytes`.
+llvm::Value* bytes_of_weights(Builder& b, const DotPart& dot);
+/// Field number `index` of each lane of `x`, whose fields are bytes.
+llvm::Value* byte_of(Builder& b, llvm::Value* x, unsigned index, bool is_signed);
+
 }  // namespace kiln::codegen

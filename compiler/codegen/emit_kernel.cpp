@@ -217,6 +217,10 @@ void emit_kernel(llvm::Module& module, const std::string& name, const lower::Ker
   function->addFnAttr("target-cpu", target.architecture);
   function->addFnAttr("target-features", target.features);
   function->addFnAttr("tune-cpu", target.tune_for);
+  if (kernel.is_cold) {
+    function->addFnAttr(llvm::Attribute::OptimizeNone);
+    function->addFnAttr(llvm::Attribute::NoInline);
+  }
   // Without these, LLVM splits 512-bit vectors in two for the CPUs that it thinks prefer that.
   function->addFnAttr("prefer-vector-width", "512");
   function->addFnAttr("min-legal-vector-width", "512");

@@ -5,8 +5,8 @@ namespace {
 
 using llvm::Value;
 
-/// On the baseline, LLVM would call a library for each lane.
-bool converts_float16(const ir::Target& target) { return target.architecture != ir::Target().architecture; }
+/// Otherwise LLVM would call a library for each lane.
+bool converts_float16(const ir::Target& target) { return !target.is_bare_sse2(); }
 
 llvm::Type* lanes_of(llvm::Type* element, Value* like) { return like->getType()->getWithNewType(element); }
 Value* number(Value* like, std::uint64_t value) { return llvm::ConstantInt::get(like->getType(), value); }

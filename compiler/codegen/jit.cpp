@@ -85,13 +85,13 @@ class KernelTable {
     return entry == loaded_.end() ? nullptr : entry->second.lock();
   }
 
-  std::unique_ptr<ObjectCompiler> take_compiler() {
+  std::unique_ptr<ObjectCompiler> take_compiler(const ir::Target& target) {
     if (const std::scoped_lock lock(table_mutex); !idle_.empty()) {
       std::unique_ptr<ObjectCompiler> compiler = std::move(idle_.back());
       idle_.pop_back();
       return compiler;
     }
-    return std::make_unique<ObjectCompiler>();
+    return std::make_unique<ObjectCompiler>(target.family);
   }
 
   void keep_compiler(std::unique_ptr<ObjectCompiler> compiler) {
@@ -166,7 +166,7 @@ void while_llvm_starts(const ir::Target& target, int threads, const std::functio
     // Most of what a first kernel costs is paging LLVM in, and building its tables for this CPU.
     const lower::Kernel trivial{.body = {lower::Instr{}}};
     KernelTable& table = KernelTable::instance();
-    std::array compilers{table.take_compiler(), table.take_compiler()};
+    std::array compilers{table.take_compiler(target), table.take_compiler(target)};
     for (std::unique_ptr<ObjectCompiler>& compiler : compilers) {
       compiler->compile(trivial, target, "trivial");
       table.keep_compiler(std::move(compiler));
@@ -175,7 +175,7 @@ void while_llvm_starts(const ir::Target& target, int threads, const std::functio
 }
 
 std::string assembly_of(const lower::Kernel& kernel, const ir::Target& target, const std::string& name) {
-  return ObjectCompiler(/*as_text=*/true).compile(kernel, target, name)->getBuffer().str();
+  return ObjectCompiler(target.family, /*as_text=*/true).compile(kernel, target, name)->getBuffer().str();
 }
 
 std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> kernels, const ir::Target& target,
@@ -198,7 +198,7 @@ std::vector<MachineCode> compile_kernels(std::span<const lower::Kernel* const> k
   std::ranges::stable_sort(missing, std::greater(), [](const auto& job) { return emitted_size(*job.first); });
   std::atomic<std::size_t> next = 0;
   on_threads(static_cast<int>(std::min<std::int64_t>(threads, std::ssize(missing))), [&](bool /*is_caller*/) {
-    std::unique_ptr<ObjectCompiler> compiler = table.take_compiler();
+    std::unique_ptr<ObjectCompiler> compiler = table.take_compiler(target);
     for (std::size_t i = next++; i < missing.size(); i = next++) {
       const auto& [kernel, entry] = missing[i];
       const std::string name = table.new_name();

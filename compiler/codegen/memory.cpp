@@ -6,6 +6,8 @@
 #include <bit>
 #include <cstdlib>
 
+#include "compiler/codegen/control_flow.h"
+
 namespace kiln::codegen {
 namespace {
 
@@ -72,9 +74,24 @@ Value* lane_pointers(Builder& b, const Access& access) {
   return element_pointer(b, access.dtype, access.pointer, offsets);
 }
 
+/// Without instructions for masks, LLVM would branch around each lane. A lane that is off goes to the stack instead.
+llvm::SmallVector<Value*> diverted_pointers(Builder& b, const Access& access) {
+  Value* spare = park(b, {b.getInt64(0)});
+  llvm::SmallVector<Value*> pointers;
+  for (std::int64_t lane = 0; lane < access.width; ++lane)
+    pointers.push_back(b.CreateSelect(b.CreateExtractElement(access.mask, lane), lane_pointer(b, access, lane), spare));
+  return pointers;
+}
+
 Value* load_masked(Builder& b, const Access& access) {
   llvm::Type* type = type_of(b, in_memory(access.dtype), access.width);
   Value* zero = llvm::Constant::getNullValue(type);
+  if (!access.can_mask) {
+    Value* result = zero;
+    for (const auto [lane, pointer] : llvm::enumerate(diverted_pointers(b, access)))
+      result = b.CreateInsertElement(result, b.CreateAlignedLoad(type->getScalarType(), pointer, llvm::Align(1)), lane);
+    return result;
+  }
   return is_run(access) ? b.CreateMaskedLoad(type, access.pointer, llvm::Align(1), access.mask, zero)
                         : b.CreateMaskedGather(type, lane_pointers(b, access), llvm::Align(1), access.mask, zero);
 }
@@ -104,7 +121,10 @@ void emit_store(Builder& builder, const Access& access, Value* value) {
   if (access.dtype == ir::DType::Bool)
     value = builder.CreateZExt(value, type_of(builder, ir::DType::UInt8, access.width));
   if (access.mask != nullptr) {
-    if (is_run(access)) {
+    if (!access.can_mask) {
+      for (const auto [lane, pointer] : llvm::enumerate(diverted_pointers(builder, access)))
+        builder.CreateAlignedStore(builder.CreateExtractElement(value, lane), pointer, llvm::Align(1));
+    } else if (is_run(access)) {
       builder.CreateMaskedStore(value, access.pointer, llvm::Align(1), access.mask);
     } else {
       builder.CreateMaskedScatter(value, lane_pointers(builder, access), llvm::Align(1), access.mask);

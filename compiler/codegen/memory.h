@@ -16,6 +16,8 @@ struct Access {
   llvm::Value* offsets = nullptr;
   /// Where only the running kernel knows which lanes lie past the end: true for the others.
   llvm::Value* mask = nullptr;
+  /// Whether the CPU has instructions that take one.
+  bool can_mask = true;
 };
 
 llvm::Value* element_pointer(Builder& builder, ir::DType dtype, llvm::Value* base, llvm::Value* index);

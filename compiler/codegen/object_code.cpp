@@ -7,6 +7,7 @@
 #include <llvm/Pass.h>
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/TargetSelect.h>
+#include <llvm/TargetParser/Host.h>
 #include <llvm/Transforms/Scalar.h>
 
 #include "compiler/codegen/emit_kernel.h"
@@ -16,24 +17,29 @@ namespace kiln::codegen {
 
 void initialize_llvm() {
   static const bool failed = [] {
-    // A tile's accesses differ by displacements from one pointer. In a deep nest, loop strength reduction gives each a
-    // pointer of its own on the stack, and takes long to do so. This LLVM is kiln's alone, so its options are too.
-    llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup("disable-lsr");
-    if (option != nullptr) option->addOccurrence(0, option->ArgStr, "true");
+    // This LLVM is kiln's alone, so its options are too. A tile's accesses differ by displacements from one pointer. In
+    // a deep nest, loop strength reduction gives each a pointer of its own on the stack, and takes long to do so. A
+    // second scheduling of the instructions takes a tenth of the time, and gains nothing on a CPU that reorders them
+    // itself.
+    for (const char* name : {"disable-lsr", "disable-post-ra"}) {
+      llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup(name);
+      if (option != nullptr) option->addOccurrence(0, option->ArgStr, "true");
+    }
     return llvm::InitializeNativeTarget() || llvm::InitializeNativeTargetAsmPrinter();
   }();
   ir::check(!failed, "LLVM has no back end for this CPU");
 }
 
-ObjectCompiler::ObjectCompiler(bool as_text) {
+ObjectCompiler::ObjectCompiler(ir::Family family, bool as_text) {
   initialize_llvm();
-  const llvm::Triple triple("x86_64-unknown-linux-gnu");
+  llvm::Triple triple(llvm::sys::getProcessTriple());
+  triple.setArch(family == ir::Family::Arm ? llvm::Triple::aarch64 : llvm::Triple::x86_64);
   std::string problem;
   const llvm::Target* back_end = llvm::TargetRegistry::lookupTarget(triple, problem);
   if (back_end == nullptr) throw ir::InternalError(problem);
   // Each function names its own CPU.
-  machine_.reset(back_end->createTargetMachine(triple, ir::Target().architecture, "", {}, llvm::Reloc::PIC_,
-                                               llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
+  machine_.reset(back_end->createTargetMachine(triple, "", "", {}, llvm::Reloc::PIC_, llvm::CodeModel::Small,
+                                               llvm::CodeGenOptLevel::Default));
   // The IR is vectorised, unrolled and hoisted already. Only its repeated addresses and splats are worth a pass.
   passes_.add(llvm::createEarlyCSEPass());
   const auto format = as_text ? llvm::CodeGenFileType::AssemblyFile : llvm::CodeGenFileType::ObjectFile;

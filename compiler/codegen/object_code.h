@@ -16,7 +16,8 @@ namespace kiln::codegen {
 /// setting up LLVM's passes takes as long as running them on a small kernel.
 class ObjectCompiler {
  public:
-  explicit ObjectCompiler(bool as_text = false);
+  /// LLVM must have the family's back end. `initialize_llvm` registers only this CPU's.
+  explicit ObjectCompiler(ir::Family family, bool as_text = false);
 
   std::unique_ptr<llvm::MemoryBuffer> compile(const lower::Kernel& kernel, const ir::Target& target,
                                               const std::string& name);
@@ -28,7 +29,7 @@ class ObjectCompiler {
   llvm::legacy::PassManager passes_;
 };
 
-/// Registers LLVM's x86 back end, once.
+/// Registers LLVM's back end for this CPU, once.
 void initialize_llvm();
 
 }  // namespace kiln::codegen

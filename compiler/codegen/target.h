@@ -10,9 +10,6 @@ namespace kiln::codegen {
 ir::Target host_target();
 
 /// One of `KILN_CPU`'s instruction sets, whether or not this CPU has it.
-ir::Target target_named(std::string_view name);
-
-/// The size of the vector registers that the target's instructions really have.
-std::int64_t register_bytes(const ir::Target& target);
+ir::Target target_named(ir::Family family, std::string_view name);
 
 }  // namespace kiln::codegen

@@ -9,7 +9,6 @@
 #include <numbers>
 #include <string>
 
-#include "compiler/codegen/target.h"
 #include "compiler/ir/internal_error.h"
 
 namespace kiln::codegen {
@@ -144,7 +143,7 @@ Value* call_library(Builder& b, const ir::Target& target, const ir::ScalarOpTrai
   llvm::Type* type = operands.front()->getType();
   const bool single = type->getScalarType()->isFloatTy();
   const auto width = static_cast<unsigned>(width_of(operands.front()));
-  const auto lanes = static_cast<unsigned>(register_bytes(target) / (single ? 4 : 8));
+  const auto lanes = static_cast<unsigned>(target.register_bytes / (single ? 4 : 8));
   const auto map_operands = [&](const auto& transform) {
     llvm::SmallVector<Value*> arguments;
     for (Value* operand : operands) arguments.push_back(transform(operand));

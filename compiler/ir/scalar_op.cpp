@@ -80,6 +80,7 @@ constexpr auto kScalarOps = std::to_array<ScalarOpTraits>({
     library(NextAfter, "nextafter", 2, 40, ""),
     dot(DotBytes, "dot_bytes", 2, DType::Int32, 4),
     dot(DotCentredBytes, "dot_centred_bytes", 2, DType::Int32, 4),
+    dot(DotSignedBytes, "dot_signed_bytes", 2, DType::Int32, 4),
     dot(DotNibbles, "dot_nibbles", 3, DType::Int32, 8),
     dot(DotPairs, "dot_pairs", 2, DType::Float32, 2),
     dot(DotWidePairs, "dot_wide_pairs", 3, DType::Float32, 2),

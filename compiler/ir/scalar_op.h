@@ -75,6 +75,7 @@ enum class ScalarOp : std::uint8_t {
   // operands is signed and not -128. Sums of integers are exact.
   DotBytes,         ///< Four bytes by the word's, which are unsigned.
   DotCentredBytes,  ///< The same, with 128 taken from each of the word's.
+  DotSignedBytes,   ///< The same, where the word's are signed.
   DotNibbles,       ///< Four bytes by the low halves of the word's, and four more by their high halves.
   DotPairs,         ///< Two bfloat16s by the word's two. It may take denormal numbers for 0.
   DotWidePairs,     ///< The word's two bfloat16s, the low one first, each by a float32.

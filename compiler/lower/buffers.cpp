@@ -99,7 +99,7 @@ bool save_for_backward(Program& program) {
 
   std::vector<Step> copying;
   copying.reserve(copies.size());
-  for (const auto [from, to] : copies) copying.emplace_back(copy_step(program, to, from));
+  for (const auto& [from, to] : copies) copying.emplace_back(copy_step(program, to, from));
   program.steps.insert(handover, copying.begin(), copying.end());
   return true;
 }

@@ -5,7 +5,7 @@
 namespace kiln::lower {
 namespace {
 
-/// An epilogue is written out for every register of a tile.
+/// An epilogue is written out for every register of a row, at least.
 constexpr std::size_t kLongestEpilogue = 32;
 
 }  // namespace

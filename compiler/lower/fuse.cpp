@@ -41,7 +41,11 @@ bool is_computed(const ir::Node& node) {
 class Fuser {
  public:
   Fuser(const ir::Graph& graph, const ir::Target& target)
-      : graph_(graph), target_(target), uses_(graph.size()), in_tile_(find_tile_nodes(graph)) {
+      : graph_(graph),
+        target_(target),
+        uses_(graph.size()),
+        in_tile_(find_tile_nodes(graph)),
+        conditions_(find_conditions(graph)) {
     fusion_.stored.resize(graph.size());
     fusion_.kernels.resize(graph.size());
   }
@@ -309,9 +313,11 @@ class Fuser {
         if (is_reduction(graph_[id]) && instr != reduce && !in_tile_[id]) return id == owner ? contraction : id;
       }
       if (graph_[owner].is<ir::Stack>()) return contraction;
-      if (schedule_within_task(draft,
-                               [&](const ir::Target& target) { return schedule_tiles(draft.kernel, reduce, target); }))
-        return costly_repeat(draft, owner);
+      const auto as_tiles = [&, sum = reduce](ir::Target target) {
+        target.runs_seldom |= conditions_[owner] >= 0;
+        return schedule_tiles(draft.kernel, sum, target);
+      };
+      if (schedule_within_task(draft, as_tiles)) return costly_repeat(draft, owner);
       const NodeId end = epilogue_ends_[contraction];
       if (end < owner && !fusion_.stored[end]) return end;
       if (contraction != owner) return contraction;
@@ -373,6 +379,7 @@ class Fuser {
   /// How many operands of other nodes each node is, through any views.
   std::vector<int> uses_;
   std::vector<bool> in_tile_;
+  std::vector<NodeId> conditions_;
   std::vector<NodeId> epilogue_ends_;
   /// For a node that is copied to be written over, the first node that does so.
   std::map<NodeId, NodeId> overwriters_;

@@ -73,6 +73,8 @@ struct Instr {
   [[nodiscard]] LoopSet own_loops() const;
 };
 
+constexpr std::int64_t kTurnsInARegister = 4;
+
 /// A loop handles a tile of its range at a time: `lanes` in vectors, or up to `rows` side by side in registers.
 struct Loop {
   Size extent = 1;
@@ -87,6 +89,10 @@ struct Loop {
   std::int64_t chains = 1;
   /// For one loop of a long sum: after at most this many turns the sums move into totals, and start small again.
   std::int64_t block = 0;
+  /// For a contraction's innermost loop: one load gets a row's factors for `kTurnsInARegister` turns.
+  bool loads_by_lane = false;
+  /// For the rows of a tile: their sums go to the stack, and a loop does the epilogue for one row at a time.
+  bool has_rolled_epilogue = false;
   /// Its range is data, and `extent` is only a guess at its length.
   bool is_ragged = false;
 
@@ -145,6 +151,8 @@ struct Kernel {
   std::optional<ir::ScalarOp> combine;
   std::optional<IndexTasks> index_tasks;
   Journal journal;
+  /// It runs so seldom and briefly that LLVM would spend more on optimising it than that could save.
+  bool is_cold = false;
 
   [[nodiscard]] Size tasks() const;
   /// The product of the loops' typical extents.

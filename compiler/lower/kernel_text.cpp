@@ -22,7 +22,8 @@ class KernelPrinter {
       write("L", i, ": ", loop.extent, " lanes ", loop.lanes, " by ", loop.vector_width, " rows ", loop.rows,
             " unroll ", loop.unroll, " chains ", loop.chains);
       if (loop.block > 0) write(" block ", loop.block);
-      write("\n");
+      if (loop.loads_by_lane) write(" by lane");
+      write(loop.has_rolled_epilogue ? " rolled\n" : "\n");
     }
     for (std::int32_t i = 0; i < std::ssize(kernel.nest); ++i) {
       const Level& level = kernel.nest[i];
@@ -36,6 +37,7 @@ class KernelPrinter {
       for (const InstrId operand : instr.operands) write(" %", operand);
       write("\n");
     }
+    if (kernel.is_cold) write("  cold\n");
     if (const auto& prefetch = kernel.prefetch)
       write("  prefetch %", prefetch->load, " + ", prefetch->elements, " from level ", prefetch->level, "\n");
     if (const auto& tasks = kernel.index_tasks) write("  ", tasks->count, " tasks by %", tasks->clamp, "\n");

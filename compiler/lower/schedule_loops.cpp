@@ -282,8 +282,11 @@ bool can_write_out(const Kernel& kernel, InstrId pick) {
 }
 
 void schedule_loops(Kernel& kernel, const ir::Target& target) {
+  // Optimising a kernel takes LLVM about as long as this many turns of plain code take to run a dozen times.
+  constexpr double kMostColdTurns = 1 << 16;
+  kernel.is_cold = target.runs_seldom && kernel.iterations(~LoopSet{0}) <= kMostColdTurns;
   write_out_picks(kernel);
-  vectorise(kernel, target);
+  if (!kernel.is_cold) vectorise(kernel, target);
   order_reduction_loops(kernel);
   order_nest(kernel);
   sink_short_loop(kernel);

@@ -66,20 +66,44 @@ LoopId choose_lanes(Kernel& kernel, const Instr& reduce, const Factors& factors,
   return -1;
 }
 
+bool can_load_by_lane(const Kernel& kernel, const Factors& factors, LoopId lanes, const ir::Target& target) {
+  const LoopId innermost = factors.depth.back();
+  const Size turns = kernel.loops[innermost].extent;
+  return target.multiplies_by_lane() && ir::size_of(factors.a.dtype) * kTurnsInARegister == target.vector_bytes &&
+         (factors.a.loops & loop_bit(lanes)) == 0 && kernel.stride(factors.a.index, innermost) == 1 &&
+         turns.typical() >= 2 * kTurnsInARegister;
+}
+
+std::int64_t most_rows(const Kernel& kernel, const Factors& factors, LoopId lanes, const ir::Target& target) {
+  const std::int64_t vectors = kernel.loops[lanes].lanes / kernel.loops[lanes].vector_width;
+  const bool by_lane = kernel.loops[factors.depth.back()].loads_by_lane;
+  // Beside the rows' own, registers hold one row of b and one element of a; without FMA, a product too.
+  const std::int64_t spare = target.vector_registers - vectors - (by_lane ? 0 : 1) - (target.is_bare_sse2() ? 1 : 0);
+  // A sum may need a second register: for its group's sum, or for a vector of a that a sliding window uses again.
+  // Where a group is a loop, the sums over groups wait on the stack meanwhile.
+  const bool needs_two = (factors.group != nullptr && !by_lane) || (factors.a.loops & loop_bit(lanes)) != 0;
+  return std::clamp<std::int64_t>(spare / (vectors * (needs_two ? 2 : 1) + (by_lane ? factors.a_count : 0)), 1,
+                                  kMostRows);
+}
+
+std::int64_t rows_for(std::int64_t extent, std::int64_t most, const ir::Target& target) {
+  // Tiles of one height are half the code.
+  for (std::int64_t rows = most; target.runs_seldom && 3 * rows >= most; --rows) {
+    if (extent % rows == 0) return rows;
+  }
+  return ir::ceil_div(extent, ir::ceil_div(extent, most));
+}
+
 /// The loop that fills tiles best among those that `b` does not depend on, with its rows set; or -1.
 LoopId choose_rows(Kernel& kernel, const Factors& factors, LoopId lanes, const ir::Target& target) {
   const std::int64_t vectors = kernel.loops[lanes].lanes / kernel.loops[lanes].vector_width;
-  // Beside the sums, registers hold one row of b and one element of a; without FMA, a product too.
-  const std::int64_t spare = target.vector_registers - vectors - (target.vector_bytes == 16 ? 2 : 1);
-  const std::int64_t most =
-      std::clamp<std::int64_t>(spare / vectors / (factors.group != nullptr ? 2 : 1), 1, kMostRows);
-
+  const std::int64_t most = most_rows(kernel, factors, lanes, target);
   LoopId best = -1;
   std::int64_t best_rows = 1;
   for (const Level& level : kernel.nest) {
     if ((factors.b.loops & loop_bit(level.loop)) != 0) continue;
     const Size extent = kernel.loops[level.loop].extent;
-    const std::int64_t rows = extent.is_constant() ? ceil_div(extent, ceil_div(extent, most)).fixed() : most;
+    const std::int64_t rows = extent.is_constant() ? rows_for(extent.fixed(), most, target) : most;
     // An inner loop's rows are neighbours in memory, so it wins unless its tiles are too small.
     if (rows >= best_rows || rows * vectors >= kSumsInFlight) {
       best = level.loop;
@@ -93,13 +117,23 @@ LoopId choose_rows(Kernel& kernel, const Factors& factors, LoopId lanes, const i
 void unroll_depth(Kernel& kernel, const Factors& factors, std::int64_t sums) {
   Loop& innermost = kernel.loops[factors.depth.back()];
   if (factors.group != nullptr) {
-    innermost.unroll = std::min(innermost.extent.fixed(), kLongestWrittenGroup);
+    innermost.unroll =
+        innermost.loads_by_lane ? kTurnsInARegister : std::min(innermost.extent.fixed(), kLongestWrittenGroup);
   } else if (innermost.extent.is_constant() && innermost.extent <= 7) {
     innermost.unroll = innermost.extent.fixed();
   } else {
     innermost.chains = std::max<std::int64_t>(kSumsInFlight / sums, 1);
-    innermost.unroll = std::max<std::int64_t>(innermost.chains, 2);
+    const std::int64_t turns = sums < 2 * kSumsInFlight ? 2 : 1;
+    innermost.unroll = std::max(innermost.chains, innermost.loads_by_lane ? kTurnsInARegister : turns);
   }
+}
+
+/// Written out for each register, an epilogue of more than a bias is most of what LLVM has to compile.
+bool has_long_epilogue(const Kernel& kernel, InstrId reduce, LoopId lanes) {
+  int cost = 0;
+  for (const Instr& instr : kernel.body | std::views::drop(reduce + 1))
+    cost += instr.kind == Instr::Kind::Scalar ? ir::traits(instr.op).cost : 0;
+  return cost > 1 || kernel.stride(kernel.destination, lanes) != 1;
 }
 
 /// Into how many groups the rows had better fall, one for each thread. A thread that keeps to its rows from layer to
@@ -194,10 +228,13 @@ bool schedule_tiles(Kernel& kernel, InstrId reduce_id, const ir::Target& target)
 
   const LoopId lanes = choose_lanes(kernel, reduce, factors, target);
   if (lanes < 0) return false;
+  kernel.loops[factors.depth.back()].loads_by_lane = can_load_by_lane(kernel, factors, lanes, target);
   const LoopId rows = choose_rows(kernel, factors, lanes, target);
   unroll_depth(kernel, factors,
                (rows < 0 ? 1 : kernel.loops[rows].rows) * kernel.loops[lanes].lanes / kernel.loops[lanes].vector_width);
   block_for_cache(kernel, reduce, factors, rows, target);
+  if (rows >= 0 && kernel.loops[rows].rows > 2)
+    kernel.loops[rows].has_rolled_epilogue = has_long_epilogue(kernel, reduce_id, lanes);
 
   // A tile is long enough to pay for the divisions that find it, so tasks may go all the way in.
   kernel.task_levels = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "compiler/passes/rewrite.h"
 
@@ -112,6 +113,18 @@ Value sum_of_bytes(Value words) {
   return reduce(ScalarOp::Add, pointwise(ScalarOp::DotCentredBytes, {words, kCentredOnes}), {-1});
 }
 
+/// The panels with 128 taken from each weight. That folds, and so costs a tile nothing.
+Value with_signed_bytes(const EncodedMatrix& weights) {
+  ir::Graph& graph = weights.panels.graph();
+  const ir::Strip strip = std::exchange(graph.strip, {});
+  const Value groups = split_dim(weights.panels, 2, weights.panels.size(2) / words_in_group(weights.format));
+  const Value is_scale = equal(index_along(graph, groups.shape(), 3), 0);
+  const Value flipped = pointwise(ScalarOp::Xor, {groups, std::int64_t{static_cast<std::int32_t>(0x80808080)}});
+  const Value panels = reshape(stored(where(is_scale, groups, flipped)), weights.panels.shape());
+  graph.strip = strip;
+  return panels;
+}
+
 Value product_of_pairs(Value a, const Tile& tile, bool rounds_rows) {
   if (!rounds_rows) {
     const Value even = pad_to_multiple(a, 2);
@@ -129,9 +142,11 @@ Value product_of_bytes(Value a, const Tile& tile, std::int64_t group, const ir::
   const Groups groups(a, group);
   const auto [words, scales] = scaled_bytes(groups.elements());
   const auto left = [&](Value x) { return tile.left(groups.by_row(x)); };
-  const ScalarOp op = target.dots_bytes ? ScalarOp::DotBytes : ScalarOp::DotCentredBytes;
+  const ScalarOp op = target.byte_dot == ir::ByteDot::Unsigned ? ScalarOp::DotBytes
+                      : target.byte_dot == ir::ByteDot::Signed ? ScalarOp::DotSignedBytes
+                                                               : ScalarOp::DotCentredBytes;
   Value sums = Tile::sum_in_groups(Tile::dot(op, {left(words), tile.right(1, group / 4)}));
-  if (target.dots_bytes) sums = in_tile(ScalarOp::Sub, DType::Int32, {sums, left(sum_of_bytes(words) * 128)});
+  if (op == ScalarOp::DotBytes) sums = in_tile(ScalarOp::Sub, DType::Int32, {sums, left(sum_of_bytes(words) * 128)});
   return tile.sum_of_groups(times(times(left(scales), from_bits(tile.right(0, 1))), as_float(sums)));
 }
 
@@ -154,12 +169,16 @@ Value product_of_nibbles(Value a, const Tile& tile, std::int64_t group) {
 
 std::int64_t widest_tile(const ir::WordFormat& format, const ir::Target& target) {
   // With scales, a tile holds each sum twice: within a group, and over the groups.
-  return (has_scales(format) ? 2 : target.vector_registers / 8) * target.lanes(DType::Float32);
+  // Narrow tiles of 16-byte vectors would load too much for each product.
+  return (has_scales(format) && !target.multiplies_by_lane() ? 2 : target.vector_registers / 8) *
+         target.lanes(DType::Float32);
 }
 
-Value encoded_product(Value a, const EncodedMatrix& weights, bool is_in_loop, const ir::Target& target) {
-  const Tile tile(a, weights, target);
+Value encoded_product(Value a, EncodedMatrix weights, bool is_in_loop, const ir::Target& target) {
   const auto [encoding, group] = weights.format;
+  if (encoding == ir::Encoding::Int8 && target.byte_dot == ir::ByteDot::Signed)
+    weights.panels = with_signed_bytes(weights);
+  const Tile tile(a, weights, target);
   if (encoding == ir::Encoding::Int8) return product_of_bytes(a, tile, group, target);
   if (encoding == ir::Encoding::Int4) return product_of_nibbles(a, tile, group);
   // Neither a loop nor a strip can hold a `Reinterpret`.

@@ -16,6 +16,6 @@ struct EncodedMatrix {
 std::int64_t widest_tile(const ir::WordFormat& format, const ir::Target& target);
 
 /// The contraction of `a`, [batch, m, k], with the weights.
-ir::Value encoded_product(ir::Value a, const EncodedMatrix& weights, bool is_in_loop, const ir::Target& target);
+ir::Value encoded_product(ir::Value a, EncodedMatrix weights, bool is_in_loop, const ir::Target& target);
 
 }  // namespace kiln::passes

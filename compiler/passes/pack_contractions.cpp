@@ -154,7 +154,7 @@ ir::Graph pack_contractions(const ir::Graph& graph, const ir::Target& target) {
     const auto as_given = given.find(decoded_under(graph, old_b));
     const auto weights = as_given != given.end() ? as_given->second : encoded(b, *op, encodings[old_b], target);
     if (weights) return encoded_product(a, *weights, repeated[id], target).id();
-    if (encodings[old_b] == ir::Encoding::LosslessFloat16 && op->may_encode && target.vector_bytes > 16) {
+    if (encodings[old_b] == ir::Encoding::LosslessFloat16 && op->may_encode && !target.is_bare_sse2()) {
       const auto narrowed = [&] { return cast(cast(b, ir::DType::Float16), b.dtype()); };
       return in_parts(a, outside_strip(result, narrowed), /*b_is_weight=*/true, target).id();
     }

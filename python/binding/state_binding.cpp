@@ -103,7 +103,8 @@ void save_state(const State& state, py::handle file) {
 }
 
 State load_state(py::handle file, bool trusted, bool has_original, bool map) {
-  serialize::LoadOptions options{.map = map, .unlisted_ops = unlisted_ops(trusted)};
+  serialize::LoadOptions options{.backing = serialize::backing_for(map, has_original || trusted),
+                                 .unlisted_ops = unlisted_ops(trusted)};
   if (has_original && !trusted) options.unlisted_ops = UnlistedOps::Drop;
   if (!py::isinstance<py::bytes>(file)) {
     State state;

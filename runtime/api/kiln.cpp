@@ -43,7 +43,8 @@ Options overridden(const Options& saved, const LoadOptions& given) {
 template <typename Source>
 Compiled load_from(Source& source, std::optional<detail::Original> original, const LoadOptions& options) {
   serialize::State state =
-      serialize::load(source, {options.map, original ? serialize::UnlistedOps::Drop : serialize::UnlistedOps::Refuse});
+      serialize::load(source, {serialize::backing_for(options.map, original.has_value()),
+                               original ? serialize::UnlistedOps::Drop : serialize::UnlistedOps::Refuse});
   const Options saved = std::exchange(state.options, overridden(state.options, options));
   runtime::check_new_options(state, saved);
   if (original) {

@@ -7,10 +7,10 @@
 #include <memory>
 
 #include "compiler/ir/layout.h"
+#include "compiler/ir/target.h"
+#include "platform/system.h"
 #include "runtime/plan/tensors.h"
 #include "runtime/support/fork_safety.h"
-
-#include "compiler/ir/target.h"
 
 namespace kiln::runtime {
 namespace {
@@ -38,8 +38,7 @@ Slab map_slab(std::int64_t bytes) {
   void* first = mapped;
   std::align(kHugePage, bytes, first, room);
   if (first != mapped) munmap(mapped, static_cast<char*>(first) - static_cast<char*>(mapped));
-  // Only advice: where the kernel declines, the pages are ordinary ones.
-  madvise(first, room, MADV_HUGEPAGE);
+  platform::prefer_huge_pages(first, room);
   return {static_cast<char*>(first), static_cast<std::int64_t>(room)};
 }
 

@@ -3,9 +3,7 @@
 #include <kiln/error.h>
 #include <sys/stat.h>
 
-#include <fstream>
-#include <sstream>
-
+#include "platform/system.h"
 #include "runtime/support/memory.h"
 
 namespace kiln::runtime {
@@ -47,33 +45,20 @@ void MappedFile::require_in_file(std::span<const std::byte> bytes) const {
 MappedFile::Stamp MappedFile::stamp_of(const std::string& path) {
   struct stat status{};
   if (::stat(path.c_str(), &status) != 0) return {};
-  // Unlike the time of modification, this one cannot be set back, as `cp -p` would.
-  return {status.st_ino, static_cast<std::uint64_t>(status.st_size),
-          std::chrono::seconds(status.st_ctim.tv_sec) + std::chrono::nanoseconds(status.st_ctim.tv_nsec)};
+  return {status.st_ino, static_cast<std::uint64_t>(status.st_size), platform::change_time(status)};
 }
 
 std::optional<MappedFile> MappedFile::find(const void* address) {
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) {
+  for (platform::Mapping& mapping : platform::file_mappings()) {
     MappedFile file;
-    std::size_t dash = 0;
-    file.begin_ = std::stoull(line, &dash, 16);
-    file.end_ = std::stoull(line.substr(dash + 1), nullptr, 16);
-    if (!file.contains(address)) continue;
-
-    std::istringstream fields(line);
-    std::string skipped;
-    std::string permissions;
-    std::uint64_t inode = 0;
-    std::string path;
-    fields >> skipped >> permissions >> std::hex >> file.file_offset_ >> skipped >> std::dec >> inode >> std::ws;
-    std::getline(fields, path);
-    if (!permissions.ends_with('p') || inode == 0) break;
-    if (path.ends_with(" (deleted)")) return file;
-    file.stamp_ = stamp_of(path);
-    file.path_ = std::move(path);
-    if (file.stamp_.inode == inode) return file;
-    break;
+    file.begin_ = mapping.begin;
+    file.end_ = mapping.end;
+    if (!file.contains(address) || !mapping.is_private) continue;
+    file.file_offset_ = mapping.file_offset;
+    if (mapping.path.empty()) return file;
+    file.stamp_ = stamp_of(mapping.path);
+    file.path_ = std::move(mapping.path);
+    if (file.stamp_.inode == mapping.inode) return file;
   }
   return std::nullopt;
 }

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <immintrin.h>
-
 #include <atomic>
 #include <cstdint>
 #include <optional>
 #include <thread>
+
+#include "platform/cpu.h"
 
 // How the threads of a region keep in step. They wait for work to be finished, never for one another to arrive, so a
 // thread that is slow, or that the system has put aside, holds up no more than the chunk that it has begun.
@@ -22,7 +22,7 @@ class alignas(64) Progress {
   [[nodiscard]] bool soon_reaches(std::int64_t chunks) const {
     for (int spins = 0; spins < kSpins; ++spins) {
       if (finished_.load(std::memory_order_acquire) >= chunks) return true;
-      _mm_pause();
+      platform::pause();
     }
     return false;
   }

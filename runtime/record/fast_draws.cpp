@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <span>
 
+#include "platform/cpu.h"
 #include "runtime/record/eligibility.h"
 
 namespace kiln::record {
@@ -59,8 +60,7 @@ std::uint32_t tempered(std::uint32_t word) {
 }
 
 /// ATen makes a fraction of 53 bits from two words, and compares it with the probability.
-[[gnu::target_clones("avx512f", "avx2", "default")]] void draw_mask(at::Generator generator, double probability,
-                                                                    std::span<float> mask) {
+KILN_FOR_EACH_VECTOR_WIDTH void draw_mask(at::Generator generator, double probability, std::span<float> mask) {
   const auto limit = static_cast<std::uint64_t>(std::ceil(std::ldexp(probability, 53)));
   const auto high_limit = static_cast<std::uint32_t>(limit >> 32);
   const auto low_limit = static_cast<std::uint32_t>(limit);

@@ -42,6 +42,7 @@ void Tripwire::set_hook(c10::StorageImpl& storage, Shared* shared) {
     // The epoch moves first, so that no reader sees the new hook beside the old epoch.
     ++shared->epoch;
     ++rearmings;
+    std::atomic_thread_fence(std::memory_order_release);
     const std::thread::id tripped_by = std::exchange(shared->tripped_by, {});
     if (tripped_by != std::thread::id() && tripped_by != std::this_thread::get_id()) {
       shared->raced_at = std::chrono::steady_clock::now();
@@ -67,7 +68,11 @@ bool Tripwire::is_copy_on_write(c10::StorageImpl& storage) {
   return c10::impl::cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks());
 }
 
-std::uint64_t Tripwire::epoch_of_all() { return rearmings; }
+std::uint64_t Tripwire::epoch_of_all() {
+  // As in `is_intact`, for the hooks that the caller has just read.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return rearmings;
+}
 
 void Tripwire::listen(Listener* listener) { thread_listener = listener; }
 

@@ -47,8 +47,10 @@ class Tripwire {
 
   /// Whether `storage` is the constructor's and has not tripped. It takes no lock.
   [[nodiscard]] bool is_intact(const c10::StorageImpl& storage) const {
-    return shared_ != nullptr && &storage == storage_._unsafe_get_target() && storage.has_materializer() &&
-           shared_->epoch.load(std::memory_order_acquire) == epoch_;
+    if (shared_ == nullptr || &storage != storage_._unsafe_get_target() || !storage.has_materializer()) return false;
+    // The hook is no atomic, and Arm could otherwise read it after the epoch.
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return shared_->epoch == epoch_;
   }
 
   /// When the hook was last set anew after a trip by another thread, which may then have been in the middle of its

@@ -6,10 +6,9 @@
 
 #include <array>
 #include <cstdint>
-#include <fstream>
-#include <sstream>
-#include <string>
 #include <utility>
+
+#include "platform/system.h"
 
 namespace kiln::support {
 namespace {
@@ -64,16 +63,6 @@ void leave_parents_pool() {
   if (forked && std::exchange(has_parents_pool, false)) at::set_num_threads(1);
 }
 
-bool came_from_any_fork() {
-  constexpr unsigned kForkedWithoutExec = 0x40;
-  constexpr int kFieldsBetweenNameAndFlags = 6;
-  std::string status;
-  std::getline(std::ifstream("/proc/self/stat"), status, '\0');
-  std::istringstream fields(status.substr(status.rfind(')') + 1));
-  for (int field = 0; field < kFieldsBetweenNameAndFlags; ++field) fields >> status;
-  unsigned flags = 0;
-  fields >> flags;
-  return forked || (flags & kForkedWithoutExec) != 0;
-}
+bool came_from_any_fork() { return forked || platform::was_forked(); }
 
 }  // namespace kiln::support

@@ -5,6 +5,8 @@
 
 #include <functional>
 
+#include "serialize/io/mapped_storage.h"
+
 namespace kiln::support {
 
 std::span<const std::byte> bytes_of(const at::TensorBase& tensor) {
@@ -37,7 +39,7 @@ bool is_foreign(const c10::StorageImpl& storage) {
   // Only the deleter tells: a storage that was moved to shared memory keeps its allocator and stays resizable.
   const c10::DeleterFnPtr deleter = storage.data_ptr().get_deleter();
   return storage.data() != nullptr && deleter != c10::GetCPUAllocator()->raw_deleter() &&
-         deleter != c10::GetDefaultCPUAllocator()->raw_deleter();
+         deleter != c10::GetDefaultCPUAllocator()->raw_deleter() && !serialize::lies_in_snapshot(storage);
 }
 
 bool is_borrowed(const c10::StorageImpl& storage) {

@@ -1,21 +1,17 @@
 #include "serialize/io/atomic_file.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/sysmacros.h>
-#include <sys/vfs.h>
 
+#include <algorithm>
 #include <cstdio>
-#include <fstream>
 #include <optional>
 #include <random>
-#include <sstream>
 #include <string>
 
+#include "platform/system.h"
 #include "serialize/io/descriptor.h"
-#include "serialize/io/file_attributes.h"
 
 namespace kiln::serialize {
 namespace {
@@ -32,8 +28,7 @@ fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.
 std::optional<fs::path> name_behind_links(fs::path path) {
   std::error_code not_a_link;
   for (fs::path target = fs::read_symlink(path, not_a_link); !not_a_link; target = fs::read_symlink(path, not_a_link)) {
-    struct statfs system{};
-    if (::statfs(folder_of(path).c_str(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC) return std::nullopt;
+    if (platform::has_links_to_open_files(folder_of(path))) return std::nullopt;
     path = path.parent_path() / target;
   }
   return path;
@@ -65,9 +60,9 @@ class Draft {
   Draft(fs::path destination, mode_t mode)
       : destination_(std::move(destination)),
         folder_(folder_of(destination_)),
-        // A file without a name leaves nothing behind when its writer is killed. /proc gives it one at the end.
-        file_(::open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, mode)) {
-    if (file_.is_open() && ::access(path_in_proc().c_str(), F_OK) == 0) return;
+        // A file without a name leaves nothing behind when its writer is killed. It gets one at the end.
+        file_(platform::open_nameless_file(folder_, mode)) {
+    if (file_.is_open() && platform::can_be_named(file_.number())) return;
     const fs::path name = unused_name();
     const int number = ::open(name.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
     if (number < 0) fail_with_errno("creating a file in its folder");
@@ -87,9 +82,7 @@ class Draft {
     sync_to_disk(file_);
     if (name_.empty()) {
       const fs::path name = unused_name();
-      if (::linkat(AT_FDCWD, path_in_proc().c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) != 0) {
-        fail_with_errno("creating a file in its folder");
-      }
+      if (!platform::give_name(file_.number(), name)) fail_with_errno("creating a file in its folder");
       name_ = name;
     }
     if (::rename(name_.c_str(), destination_.c_str()) != 0) fail_with_errno("putting the new file in place");
@@ -99,8 +92,6 @@ class Draft {
   }
 
  private:
-  [[nodiscard]] std::string path_in_proc() const { return "/proc/self/fd/" + std::to_string(file_.number()); }
-
   [[nodiscard]] fs::path unused_name() const {
     std::random_device random;
     return folder_ / (".kiln-" + std::to_string(random()) + "-" + std::to_string(random()) + ".tmp");
@@ -111,6 +102,18 @@ class Draft {
   Descriptor file_;
   fs::path name_;
 };
+
+/// Gives `file` the owner, group, mode and extended attributes of `model`, or returns false where this process may not.
+/// What is equal already is not set, since some file systems refuse every change of owner or mode.
+bool copy_attributes(const fs::path& model, const Descriptor& file) {
+  struct stat wanted{};
+  struct stat present{};
+  if (::stat(model.c_str(), &wanted) != 0 || ::fstat(file.number(), &present) != 0) return false;
+  const bool same_owners = present.st_uid == wanted.st_uid && present.st_gid == wanted.st_gid;
+  if (!same_owners && ::fchown(file.number(), wanted.st_uid, wanted.st_gid) != 0) return false;
+  if (!platform::copy_extended_attributes(model, file.number()) || ::fstat(file.number(), &present) != 0) return false;
+  return present.st_mode == wanted.st_mode || ::fchmod(file.number(), wanted.st_mode & ALLPERMS) == 0;
+}
 
 /// Returns false, having changed nothing, where no new file can stand in for the old one.
 bool try_to_replace(const fs::path& name, const Producer& produce) {
@@ -128,22 +131,12 @@ bool try_to_replace(const fs::path& name, const Producer& produce) {
 }
 
 bool is_mapped_by_this_process(const fs::path& path, const struct stat& status) {
-  std::ifstream mappings("/proc/self/maps");
-  for (std::string line; std::getline(mappings, line);) {
-    std::istringstream fields(line);
-    std::string skipped;
-    std::string name;
-    unsigned major = 0;
-    unsigned minor = 0;
-    char colon = 0;
-    ino_t inode = 0;
-    fields >> skipped >> skipped >> skipped >> std::hex >> major >> colon >> minor >> std::dec >> inode >> std::ws;
-    if (inode != status.st_ino || !std::getline(fields, name)) continue;
-    // Btrfs and overlayfs give another device here than to `stat`.
+  return std::ranges::any_of(platform::file_mappings(), [&](const platform::Mapping& mapping) {
+    // Btrfs and overlayfs give a mapping another device than they give `stat`.
     std::error_code deleted;
-    if (makedev(major, minor) == status.st_dev || fs::equivalent(name, path, deleted)) return true;
-  }
-  return false;
+    return mapping.inode == status.st_ino &&
+           (mapping.device == status.st_dev || fs::equivalent(mapping.path, path, deleted));
+  });
 }
 
 /// Takes the room first, so that a full disk or a limit on sizes leaves the old contents.
@@ -164,7 +157,7 @@ void overwrite(const fs::path& path, const struct stat& old, const Producer& pro
   const auto resize = [&](off_t length) {
     if (::ftruncate(file.number(), length) != 0) fail_with_errno("writing it");
   };
-  if (::fallocate(file.number(), 0, 0, size) != 0 && errno != EOPNOTSUPP) {
+  if (!platform::reserve_room(file.number(), size)) {
     const int cause = errno;
     resize(old.st_size);
     fail_with_errno("making room for it", cause);

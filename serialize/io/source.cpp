@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <istream>
 
+#include "platform/system.h"
 #include "serialize/support/errors.h"
 
 namespace kiln::serialize {
@@ -46,6 +48,12 @@ Source read_to_end(const ReadSome& read_some) {
           }};
 }
 
+std::shared_ptr<char> map_file(const Descriptor& file, std::uint64_t size) {
+  void* address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.number(), 0);
+  if (address == MAP_FAILED) return nullptr;
+  return {static_cast<char*>(address), [size](char* start) { ::munmap(start, size); }};
+}
+
 }  // namespace
 
 void Source::check_range(std::uint64_t offset, std::uint64_t count) const {
@@ -64,10 +72,22 @@ std::string Source::read(std::uint64_t offset, std::uint64_t count) const {
   return bytes;
 }
 
-std::shared_ptr<char> Source::map() const {
-  void* address = ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file_.number(), 0);
-  if (address == MAP_FAILED) return nullptr;
-  return {static_cast<char*>(address), [length = size_](char* start) { ::munmap(start, length); }};
+std::shared_ptr<char> Source::map() const { return map_file(file_, size_); }
+
+std::shared_ptr<char> Source::map_snapshot() const {
+  constexpr std::uint64_t kSpareCopies = 8;
+  std::error_code failure;
+  const std::filesystem::path folder = std::filesystem::canonical(path_, failure).parent_path();
+  if (failure) return nullptr;
+  const std::uint64_t room = std::filesystem::space(folder, failure).available;
+  // Writing past the process's limit on a file's size would end it.
+  rlimit limit{};
+  if (failure || room / kSpareCopies < size_ || ::getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < size_)
+    return nullptr;
+
+  const Descriptor snapshot(platform::open_nameless_file(folder, S_IRUSR | S_IWUSR));
+  const bool is_copied = platform::copy_contents(file_.number(), snapshot.number(), static_cast<off_t>(size_));
+  return is_copied ? map_file(snapshot, size_) : nullptr;
 }
 
 Source open_source(const std::filesystem::path& path) {
@@ -88,7 +108,7 @@ Source open_source(const std::filesystem::path& path) {
     });
     if (count != destination.size()) fail_damaged("it shrank while it was being read");
   };
-  return {static_cast<std::uint64_t>(status.st_size), copy, std::move(file)};
+  return {static_cast<std::uint64_t>(status.st_size), copy, std::move(file), path};
 }
 
 Source open_source(std::istream& stream) {

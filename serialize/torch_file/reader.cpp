@@ -2,12 +2,12 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <optional>
 
 #include "compiler/ir/dtype.h"
+#include "platform/system.h"
 #include "serialize/support/errors.h"
 #include "serialize/support/layout.h"
 #include "serialize/support/limits.h"
@@ -77,17 +77,11 @@ void apply_lazy_flags(const Object& flags, const at::Tensor& tensor) {
   if (is_set(flags.find("neg"))) tensor._set_neg(true);
 }
 
-c10::DataPtr share_mapping(const std::shared_ptr<char>& mapping, std::uint64_t offset) {
-  using Owner = std::shared_ptr<char>;
-  const auto release = [](void* owner) { delete static_cast<Owner*>(owner); };
-  return {mapping.get() + offset, new Owner(mapping), release, at::kCPU};
-}
-
 /// For memory that is about to be filled whole, so that none is wasted. It spares most page faults.
 void prefer_huge_pages(void* start, std::size_t size) {
   constexpr std::size_t kPageBytes = std::size_t{2} << 20;
   if (std::align(kPageBytes, kPageBytes, start, size) == nullptr) return;
-  ::madvise(start, size - (size % kPageBytes), MADV_HUGEPAGE);
+  platform::prefer_huge_pages(start, size - (size % kPageBytes));
 }
 
 }  // namespace
@@ -202,13 +196,18 @@ void TorchFileReader::forget_pickle() {
   document_.reset();
 }
 
-void TorchFileReader::read_storages(bool map) {
-  const std::shared_ptr<char> mapping = map ? source_->map() : nullptr;
+void TorchFileReader::read_storages(Backing backing) {
+  // A smaller model's second copy is not worth a file.
+  constexpr std::uint64_t kSmallestSnapshot = 128 << 20;
+  std::shared_ptr<char> mapping;
+  if (backing == Backing::File) mapping = source_->map();
+  if (backing == Backing::Snapshot && source_->size() >= kSmallestSnapshot) mapping = source_->map_snapshot();
   for (const auto& [place, storage] : storages_) {
     const ZipEntry& entry = *place.second;
     if (mapping && !entry.deflated && entry.size > 0) {
       if (const std::uint64_t offset = zip_.data_offset(entry); offset % zip::kAlignment == 0) {
-        storage.set_data_ptr_noswap(share_mapping(mapping, offset));
+        if (backing == Backing::Snapshot) ZipReader::verify(entry, {mapping.get() + offset, entry.size});
+        storage.set_data_ptr_noswap(share_mapping(mapping, offset, backing));
         continue;
       }
     }

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "serialize/io/mapped_storage.h"
 #include "serialize/io/source.h"
 #include "serialize/pickle/reader.h"
 #include "serialize/zip/reader.h"
@@ -29,8 +30,8 @@ class TorchFileReader {
   at::Tensor tensor(const pickle::Object& object);
   /// Frees the pickle. Only `read_storages` may follow.
   void forget_pickle();
-  /// With `map`, what is stored plainly and aligned is mapped, and its checksum is not verified.
-  void read_storages(bool map);
+  /// Only what is stored plainly and aligned can be mapped. The rest is read into memory.
+  void read_storages(Backing backing);
 
  private:
   [[nodiscard]] const ZipEntry* find_entry(std::string_view name) const;

@@ -118,6 +118,15 @@ std::uint32_t copy_deflated(const Source& source, std::uint64_t offset, const Zi
   return libdeflate_crc32(0, destination.data(), destination.size());
 }
 
+void check_sum(const ZipEntry& entry, std::uint32_t checksum) {
+  if (checksum == entry.checksum) return;
+  if (entry.checksum == 0) {
+    throw FormatError(
+        "it was saved without checksums. Save it again after torch.serialization.set_crc32_options(True)");
+  }
+  fail_damaged(in_quotes(entry.name) + " does not match its checksum. Copy or download the file again");
+}
+
 }  // namespace
 
 ZipReader::ZipReader(const Source& source) : source_(&source) {
@@ -156,14 +165,12 @@ std::uint64_t ZipReader::data_offset(const ZipEntry& entry) const {
 
 void ZipReader::read_into(const ZipEntry& entry, std::span<char> destination) const {
   const std::uint64_t offset = data_offset(entry);
-  const std::uint32_t checksum =
-      entry.deflated ? copy_deflated(*source_, offset, entry, destination) : copy_stored(*source_, offset, destination);
-  if (checksum == entry.checksum) return;
-  if (entry.checksum == 0) {
-    throw FormatError(
-        "it was saved without checksums. Save it again after torch.serialization.set_crc32_options(True)");
-  }
-  fail_damaged(in_quotes(entry.name) + " does not match its checksum. Copy or download the file again");
+  check_sum(entry, entry.deflated ? copy_deflated(*source_, offset, entry, destination)
+                                  : copy_stored(*source_, offset, destination));
+}
+
+void ZipReader::verify(const ZipEntry& entry, std::span<const char> bytes) {
+  check_sum(entry, libdeflate_crc32(0, bytes.data(), bytes.size()));
 }
 
 std::string ZipReader::read(const ZipEntry& entry) const {

@@ -38,6 +38,8 @@ class ZipReader {
   /// Both verify the checksum. `destination` has the entry's size.
   void read_into(const ZipEntry& entry, std::span<char> destination) const;
   [[nodiscard]] std::string read(const ZipEntry& entry) const;
+  /// Verifies the checksum of bytes that were got in another way.
+  static void verify(const ZipEntry& entry, std::span<const char> bytes);
 
  private:
   const Source* source_;

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "platform/cpu.h"
 #include "tests/support/scoped_environment.h"
 
 // Compares generated kernels with ATen.
@@ -18,7 +19,13 @@ namespace kiln::testing {
 using Tensors = std::vector<at::Tensor>;
 using Function = std::function<Tensors(const Tensors&)>;
 
-/// Runs a test once under each `KILN_CPU`.
+/// A `KILN_CPU` for each. Arm's instruction sets differ only in low precision.
+inline std::vector<std::string> vector_widths() {
+  if (platform::kIsArm) return {"baseline"};
+  return {"avx512", "avx2", "baseline", "avx512-emulated"};
+}
+
+/// Runs a test once under each of those.
 class OnEachCpu : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
@@ -34,9 +41,9 @@ class OnEachCpu : public ::testing::TestWithParam<std::string> {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
-#define KILN_TEST_ON_EACH_CPU(Suite)                                                                       \
-  class Suite : public kiln::testing::OnEachCpu {};                                                        \
-  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, ::testing::Values("avx512", "avx2", "baseline", "avx512-emulated"), \
+#define KILN_TEST_ON_EACH_CPU(Suite)                                                        \
+  class Suite : public kiln::testing::OnEachCpu {};                                         \
+  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, ::testing::ValuesIn(kiln::testing::vector_widths()), \
                            [](const auto& info) { return info.param == "avx512-emulated" ? "emulated" : info.param; })
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -19,7 +19,7 @@ class FencedMemory {
     mapped_ = {static_cast<char*>(mmap(nullptr, usable + 2 * fence, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
                usable + 2 * fence};
     char* first = mapped_.data() + fence;
-    EXPECT_EQ(mprotect(first, usable, PROT_READ | PROT_WRITE), 0);
+    EXPECT_TRUE(usable == 0 || mprotect(first, usable, PROT_READ | PROT_WRITE) == 0);
     std::memset(first, 0xff, usable);
     data_ = against_the_end ? first + usable - bytes : first;
   }

@@ -225,9 +225,9 @@ TEST(Environment, AKilnDumpThatCannotBeWrittenIsNamedAsTheCause) {
 TEST(Environment, AnUnknownKilnCpuIsAnErrorThatListsTheChoicesAndTheWrapperStillWorks) {
   Compiled fast = compile_chain();
   {
-    const ScopedEnvironment cpu("KILN_CPU", "neon");
-    EXPECT_NE(first_call_error(fast).find("\"neon\"; set it to one of avx512-bf16, avx512-vnni, avx512, "),
-              std::string::npos);
+    const ScopedEnvironment cpu("KILN_CPU", "altivec");
+    const std::string choices = platform::kIsArm ? "bf16, i8mm, dotprod, " : "avx512-bf16, avx512-vnni, avx512, ";
+    EXPECT_NE(first_call_error(fast).find("\"altivec\"; set it to one of " + choices), std::string::npos);
   }
   EXPECT_EQ(first_call_error(fast), "");
   EXPECT_EQ(explain(fast).compiled_calls, 1);
@@ -235,6 +235,7 @@ TEST(Environment, AnUnknownKilnCpuIsAnErrorThatListsTheChoicesAndTheWrapperStill
 
 TEST(Environment, KilnCpuCapsTheVectorWidth) {
   for (const auto& [name, most_bytes] : {std::pair{"baseline", 16}, {"avx2", 32}, {"avx512", 64}}) {
+    if (platform::kIsArm && most_bytes > 16) continue;
     const ScopedEnvironment cpu("KILN_CPU", name);
     EXPECT_LE(codegen::host_target().vector_bytes, most_bytes);
   }

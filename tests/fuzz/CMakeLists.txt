@@ -4,7 +4,7 @@ if(KILN_BUILD_FUZZERS)
   # The parsers need only the IR, and the rest of kiln would multiply the time of an instrumented build.
   file(GLOB ir_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/compiler/ir/*.cpp)
   target_sources(kiln_fuzz_targets PRIVATE ${ir_sources} ${PROJECT_SOURCE_DIR}/runtime/generate/language_model.cpp)
-  target_link_libraries(kiln_fuzz_targets PUBLIC kiln_serialize kiln::torch)
+  target_link_libraries(kiln_fuzz_targets PUBLIC kiln_serialize kiln_platform kiln::torch)
 else()
   target_link_libraries(kiln_fuzz_targets PUBLIC kiln_internal)
 endif()

@@ -13,7 +13,7 @@ PYTHON = os.environ.get("KILN_PYTHON", sys.executable)
 SYSTEM_PATH = "/usr/bin:/bin"
 
 # What the library, the module and the command may ask of the loader: PyTorch's own, and what any Debian has.
-RUNTIME_LIBRARIES = re.compile(r"ld-linux-x86-64|lib(c|m|gcc_s|stdc\+\+|z|zstd|gomp|c10|torch_cpu)")
+RUNTIME_LIBRARIES = re.compile(r"ld-linux-(x86-64|aarch64)|lib(c|m|gcc_s|stdc\+\+|z|zstd|gomp|c10|torch_cpu)")
 
 
 def run(*command, cwd=None, code=0, env=None):

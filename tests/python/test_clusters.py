@@ -42,7 +42,7 @@ def test_dask_workers_that_lack_the_class_run_a_scattered_model(tmp_path, monkey
     settings = local | {"nthreads": 1, "local_directory": str(tmp_path)}
     workers = {
         "native": {"cls": Nanny, "options": settings},
-        "capped": {"cls": Nanny, "options": settings | {"env": {"KILN_CPU": "avx2"}}},
+        "capped": {"cls": Nanny, "options": settings | {"env": {"KILN_CPU": "baseline"}}},
     }
     scheduler = {"cls": Scheduler, "options": local | {"dashboard": False}}
     with SpecCluster(workers, scheduler) as cluster, Client(cluster) as client:
@@ -52,7 +52,7 @@ def test_dask_workers_that_lack_the_class_run_a_scattered_model(tmp_path, monkey
         model = importlib.import_module("only_on_the_client").Net().eval()
         batches = torch.randn(4, 9, 24)
         [fast] = client.scatter([kiln.compile(model, example_inputs=(batches[0],))], broadcast=True)
-        for worker, cap in (("native", None), ("capped", "avx2")):
+        for worker, cap in (("native", None), ("capped", "baseline")):
             futures = [client.submit(predict, fast, batch.clone(), workers=worker, pure=False) for batch in batches]
             outputs, states, caps = zip(*client.gather(futures), strict=True)
             assert_close(torch.stack(outputs), model(batches))

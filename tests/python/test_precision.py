@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import platform
 
 import pytest
 import torch
@@ -187,7 +188,7 @@ def test_a_compact_file_is_small_and_gives_its_wrappers_results(build, shape, pr
         # The wrapper merges a batch norm into its convolution, and without an instruction for bfloat16 it keeps its
         # filters in float32.
         assert error_of(result, fast(x)) <= (0 if build is mlp else 0.006 if precision == "bfloat16" else 1e-5)
-    for cpu in ("avx2", "baseline"):
+    for cpu in ("dotprod" if platform.machine() == "aarch64" else "avx2", "baseline"):
         monkeypatch.setenv("KILN_CPU", cpu)
         assert error_of(kiln.load(saved(loaded))(x), result) < 0.006
 

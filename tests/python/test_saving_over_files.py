@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
 import kiln
 
@@ -182,3 +183,50 @@ def test_a_failed_save_is_an_os_error_and_a_kiln_error(fast, path, name, kind, n
         assert isinstance(error, kind)
         assert isinstance(error, kiln.Error)
         assert (error.errno, error.filename) == (number, str(path.parent / name))
+
+
+@pytest.fixture
+def large_file(tmp_path):
+    """It is past the size from which a load without the original keeps the weights in a file of its own."""
+    model = nn.Sequential(nn.Linear(4096, 8400), nn.ReLU(), nn.Linear(8400, 4)).eval()
+    with torch.no_grad():
+        kiln.save(kiln.compile(model, example_inputs=(torch.randn(2, 4096),)), tmp_path / "large.pt")
+    return model, tmp_path / "large.pt"
+
+
+def mapping_of(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        begin, end = (int(address, 16) for address in line.split()[0].split("-"))
+        if begin <= tensor.data_ptr() < end:
+            return line
+    return ""
+
+
+@torch.no_grad()
+def test_a_large_models_weights_lie_in_a_file_that_outlasts_its_own_being_overwritten(large_file):
+    model, path = large_file
+    loaded, x = kiln.load(path), torch.randn(2, 4096)
+    assert str(path.parent) in mapping_of(loaded.get_parameter("0.weight"))
+    assert list(path.parent.iterdir()) == [path]
+    assert_close(loaded(x), model(x))
+
+    torch.save({"other": torch.zeros(3)}, path)
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    kiln.save(loaded, path)
+    assert_close(kiln.load(path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    for one in (loaded, model):
+        one.get_parameter("0.weight").data[5] += 1
+    assert_close(loaded(x), model(x))
+    assert (kiln.explain(loaded).compiled_calls, kiln.explain(loaded).fallback_calls) == (2, 0)
+
+
+def test_a_large_file_with_a_flipped_bit_is_refused(large_file):
+    _, path = large_file
+    with path.open("r+b") as file:
+        file.seek(100 << 20)
+        byte = file.read(1)[0]
+        file.seek(100 << 20)
+        file.write(bytes([byte ^ 1]))
+    with pytest.raises(kiln.FormatError, match="does not match its checksum"):
+        kiln.load(path)

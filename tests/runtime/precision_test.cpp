@@ -4,10 +4,8 @@
 
 #include <sstream>
 
-#include "compiler/codegen/jit.h"
-#include "compiler/codegen/target.h"
-#include "compiler/compile.h"
-#include "compiler/ir/value.h"
+#include "platform/cpu.h"
+#include "tests/support/scoped_environment.h"
 
 namespace kiln::testing {
 namespace {
@@ -51,37 +49,29 @@ TEST(Precisions, AnUnknownLayerIsAnError) {
   EXPECT_THROW(compile(wide_mlp(), {.precision = Precision::Int4, .full_precision = {"head"}}), Error);
 }
 
-std::string assembly_of_product(ir::Encoding encoding, const ir::Target& target) {
-  ir::Graph graph;
-  const ir::Value rows = make(graph, {ir::Source{0}, ir::DType::Float32, {1, 24, 128}, {}});
-  const ir::Value weights = make(graph, {ir::Source{1, true, encoding}, ir::DType::Float32, {1, 128, 64}, {}});
-  graph.outputs = {matmul(rows, weights).id()};
-  std::string text;
-  for (const lower::Kernel& kernel : lower::lower(compiler::optimize(graph, {target}).main, target).kernels)
-    text += codegen::assembly_of(kernel, target, "kernel");
-  return text;
-}
-
-TEST(Precisions, EachInstructionSetUsesItsOwnInstructionsWhetherOrNotThisCpuHasThem) {
-  struct Row {
-    const char* name;
-    const char* for_integers;
-    const char* for_bfloat16;
-  };
-  for (const Row& row : {Row{"baseline", "\tpmaddwd", "\tmulps"},
-                         {"avx2", "vpmaddubsw", "vfmadd"},
-                         {"avx2-vnni", "{vex}\tvpdpbusd", "vfmadd"},
-                         {"avx512", "vpmaddubsw", "vfmadd"},
-                         {"avx512-vnni", "vpdpbusd", "vfmadd"},
-                         {"avx512-bf16", "vpdpbusd", "vdpbf16ps"}}) {
-    SCOPED_TRACE(row.name);
-    const ir::Target target = codegen::target_named(row.name);
-    for (const ir::Encoding encoding : {ir::Encoding::BFloat16, ir::Encoding::Int8, ir::Encoding::Int4}) {
-      const std::string text = assembly_of_product(encoding, target);
-      EXPECT_NE(text.find(encoding == ir::Encoding::BFloat16 ? row.for_bfloat16 : row.for_integers), std::string::npos);
-      EXPECT_EQ(text.find("%zmm") != std::string::npos, target.vector_bytes == 64);
-      EXPECT_TRUE(target.dots_bytes || text.find("vpdpbusd") == std::string::npos);
-      EXPECT_TRUE(target.dots_pairs || text.find("vdpbf16ps") == std::string::npos);
+TEST(Precisions, EachInstructionSetGivesTheSameProducts) {
+  const torch::NoGradGuard no_grad;
+  const std::vector<const char*> sets = platform::kIsArm ? std::vector{"dotprod", "i8mm", "bf16"}
+                                                         : std::vector{"avx2", "avx2-vnni", "avx512", "avx512-bf16"};
+  for (const auto& [precision, most_error] :
+       {std::pair{Precision::BFloat16, 0.004}, {Precision::Int8, 0.012}, {Precision::Int4, 0.1}}) {
+    for (const auto& [rows, depth, columns] : {std::tuple{1, 256, 64}, {23, 100, 37}, {12, 44, 8}}) {
+      torch::nn::Linear layer(depth, columns);
+      const at::Tensor x = torch::randn({rows, depth});
+      const auto result_with = [&, chosen = precision](const char* set) {
+        const ScopedEnvironment cpu("KILN_CPU", set);
+        Compiled fast = compile(layer, {.assume_pure = true, .precision = chosen});
+        fast(torch::randn_like(x));
+        at::Tensor result = fast(x);
+        EXPECT_EQ(explain(fast).compiled_calls, 2);
+        return result;
+      };
+      const at::Tensor plain = result_with("baseline");
+      EXPECT_GT(error_of(plain, layer(x)), 1e-4);
+      EXPECT_LT(error_of(plain, layer(x)), most_error);
+      // Only a dot of pairs rounds the rows to bfloat16.
+      for (const char* set : sets)
+        EXPECT_LT(error_of(result_with(set), plain), precision == Precision::BFloat16 ? most_error : 1e-5) << set;
     }
   }
 }

@@ -160,7 +160,7 @@ TEST(RoundTrip, AMappedFileIsNotChangedByWritesAndOutlivesItsPath) {
     return testing::read_file("/proc/self/maps").find(folder.path().filename()) != std::string::npos;
   };
   save(sample_state(), folder / "net.pt");
-  State mapped = load(folder / "net.pt", {.map = true});
+  State mapped = load(folder / "net.pt", {Backing::File});
   EXPECT_TRUE(is_mapped());
   mapped.tensors[1].tensor.zero_();
   expect_same_state(load(folder / "net.pt"), sample_state());

@@ -187,7 +187,7 @@ TEST(Saving, SizesAndOffsetsPastFourGigabytesSurvive) {
   SparseFile file;
   std::ostream stream(file.open(folder / "huge.pt", std::ios::out | std::ios::binary));
   save(state_of({{"huge", huge}, {"after", torch::arange(5)}}), stream);
-  const State loaded = load(folder / "huge.pt", {.map = true});
+  const State loaded = load(folder / "huge.pt", {Backing::File});
   EXPECT_EQ(loaded.tensors[0].tensor.numel(), kBytes);
   EXPECT_EQ(loaded.tensors[0].tensor[kBytes - 1].item<int>(), 7);
   EXPECT_TRUE(loaded.tensors[1].tensor.equal(torch::arange(5)));

@@ -1,10 +1,13 @@
+import platform
 from pathlib import Path
 
 import pytest
 import torch
 
+IS_ARM = platform.machine() == "aarch64"
 
-@pytest.fixture(params=["avx512", "avx2", "baseline", "avx512-emulated"])
+
+@pytest.fixture(params=["baseline"] if IS_ARM else ["avx512", "avx2", "baseline", "avx512-emulated"])
 def cpu(request, monkeypatch):
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     if request.param == ("avx512-emulated" if has_avx512 else "avx512"):
@@ -24,7 +27,8 @@ def show(capsys):
     return show
 
 
-ROWS = {
+ARM_ROWS = {"baseline": set(), "dotprod": {"asimddp"}, "i8mm": {"i8mm"}, "bf16": {"i8mm", "bf16"}}
+X86_ROWS = {
     "baseline": set(),
     "avx2": {"avx2"},
     "avx2-vnni": {"avx2", "avx_vnni"},
@@ -32,6 +36,7 @@ ROWS = {
     "avx512-vnni": {"avx512_vnni"},
     "avx512-bf16": {"avx512_bf16"},
 }
+ROWS = ARM_ROWS if IS_ARM else X86_ROWS
 
 
 @pytest.fixture(params=ROWS)
