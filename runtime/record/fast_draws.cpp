@@ -60,17 +60,12 @@ std::uint32_t tempered(std::uint32_t word) {
 }
 
 /// ATen makes a fraction of 53 bits from two words, and compares it with the probability.
-KILN_FOR_EACH_VECTOR_WIDTH void draw_mask(at::Generator generator, double probability, std::span<float> mask) {
+[[gnu::always_inline]] inline void fill_mask(at::mt19937_data_pod& state, double probability, std::span<float> mask) {
   const auto limit = static_cast<std::uint64_t>(std::ceil(std::ldexp(probability, 53)));
   const auto high_limit = static_cast<std::uint32_t>(limit >> 32);
   const auto low_limit = static_cast<std::uint32_t>(limit);
   constexpr std::uint32_t kHighBits = (1U << 21) - 1;
   std::array<std::uint32_t, 2048> words{};
-
-  const std::lock_guard lock(generator.mutex());
-  auto& source = *generator.get<at::CPUGeneratorImpl>();
-  at::mt19937 engine = source.engine();
-  at::mt19937_data_pod state = engine.data();
   while (!mask.empty()) {
     const std::size_t count = std::min(words.size() / 2, mask.size());
     draw_words(state, std::span(words).first(2 * count));
@@ -82,6 +77,14 @@ KILN_FOR_EACH_VECTOR_WIDTH void draw_mask(at::Generator generator, double probab
     }
     mask = mask.subspan(count);
   }
+}
+
+void draw_mask(at::Generator generator, double probability, std::span<float> mask) {
+  const std::lock_guard lock(generator.mutex());
+  auto& source = *generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = source.engine();
+  at::mt19937_data_pod state = engine.data();
+  platform::with_widest_vectors([&] { fill_mask(state, probability, mask); });
   engine.set_data(state);
   source.set_engine(engine);
 }
