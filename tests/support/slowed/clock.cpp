@@ -1,5 +1,5 @@
-// kiln stops compiling when that takes too long, and under emulation all of it does. The linker sends kiln's readings
-// of a thread's time here, so that it decides as it would on the hardware.
+// kiln stops compiling when that takes too long, and under an emulator or a sanitizer all of it does. The linker sends
+// kiln's readings of a thread's time here, so that it decides as it would at full speed.
 
 #include <cstdint>
 #include <ctime>
