@@ -48,14 +48,20 @@ c10::ScalarType dtype_named(const std::string& name) {
 at::Tensor read_safetensor(const Source& source, std::uint64_t start, std::uint64_t& unclaimed, const std::string& name,
                            const nlohmann::json& entry) {
   const c10::ScalarType dtype = dtype_named(entry.at("dtype"));
+  const auto refuse = [&] { fail_damaged("the shape of " + in_quotes(name) + " does not fit its bytes"); };
+  for (const char* key : {"shape", "data_offsets"}) {
+    if (!std::ranges::all_of(entry.at(key), &nlohmann::json::is_number_unsigned)) refuse();
+  }
   const auto sizes = entry.at("shape").get<std::vector<std::int64_t>>();
   const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
-  std::uint64_t bytes = c10::elementSize(dtype);
+  // Even a tensor without elements needs strides that fit.
+  auto span = static_cast<std::int64_t>(c10::elementSize(dtype));
   const auto is_impossible = [&](std::int64_t size) {
-    return size < 0 || c10::mul_overflows(bytes, static_cast<std::uint64_t>(size), &bytes);
+    return size < 0 || c10::mul_overflows(span, std::max<std::int64_t>(size, 1), &span);
   };
-  if (std::ranges::any_of(sizes, is_impossible) || begin > end || end - begin != bytes)
-    fail_damaged("the shape of " + in_quotes(name) + " does not fit its bytes");
+  if (std::ranges::any_of(sizes, is_impossible)) refuse();
+  const std::uint64_t bytes = std::ranges::count(sizes, 0) > 0 ? 0 : span;
+  if (begin > end || end - begin != bytes) refuse();
   if (end > source.size() - start || bytes > unclaimed) fail_damaged("it lacks the bytes of " + in_quotes(name));
   unclaimed -= bytes;
   at::Tensor tensor = at::empty(sizes, dtype);

@@ -30,12 +30,14 @@ void keep_journal(Program& program, KernelCall& call) {
   call.keeps_journal = true;
 }
 
-/// Whether each element of `buffer` that the call loads is the one that it then stores in its own buffer.
+/// Whether each element of `buffer` that the call loads is the one that it then stores in its own buffer, and only
+/// once.
 bool reads_only_what_it_replaces(const Program& program, const KernelCall& call, BufferId buffer) {
   const Kernel& kernel = program.kernels[call.kernel];
   const auto is_harmless = [&](const Instr& instr) {
     if (instr.kind != Instr::Kind::Load || call.arguments[instr.number].buffer != buffer) return true;
-    return instr.index == kernel.destination && instr.dtype == kernel.body[kernel.value].dtype &&
+    return std::ranges::none_of(kernel.loops, &Loop::may_repeat_rows) && instr.index == kernel.destination &&
+           instr.dtype == kernel.body[kernel.value].dtype &&
            call.arguments[instr.number].byte_offset == call.arguments.front().byte_offset;
   };
   return kernel.ordered == 0 && std::ranges::all_of(kernel.body, is_harmless);

@@ -97,6 +97,8 @@ struct Loop {
   bool is_ragged = false;
 
   [[nodiscard]] Size tiles() const;
+  /// Where the extent varies, tiles overlap or repeat their last row, and so store some rows twice.
+  [[nodiscard]] bool may_repeat_rows() const { return rows > 1 && !extent.is_constant(); }
   /// Where the extent varies, tiles have `rows` rows or this many.
   [[nodiscard]] std::int64_t fewer_rows() const { return (2 * rows + 2) / 3; }
 };

@@ -465,3 +465,26 @@ def test_a_declaration_that_does_not_fit_the_example_is_refused(shapes, words):
         kiln.compile(models.mlp(), example_inputs=torch.randn(3, 4), dynamic_shapes=shapes)
     with pytest.raises(kiln.Error, match="needs example_inputs"):
         kiln.compile(models.mlp(), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, torch.tanh], ids=["short epilogue", "long epilogue"])
+@pytest.mark.parametrize("transposed", [False, True])
+@torch.no_grad()
+def test_a_product_is_added_to_each_row_of_an_argument_once_at_every_size(finish, transposed):
+    class Accumulate(nn.Linear):
+        def forward(self, x, total):
+            (total.t() if transposed else total).add_(finish(super().forward(x)))
+
+    def arguments(rows):
+        return torch.randn(rows, 48), torch.randn((48, rows) if transposed else (rows, 48))
+
+    model, rows = Accumulate(48, 48, bias=False).eval(), Dim("rows", min=3, max=200)
+    fast = kiln.compile(model, example_inputs=arguments(20), dynamic_shapes=({0: rows}, {int(transposed): rows}))
+    for count in range(3, 70):
+        fast(*arguments(count))  # A call that writes, and for which a plan is made, is served by its recorded run.
+        x, total = arguments(count)
+        expected = total.clone()
+        model(x, expected)
+        with compiled_calls(fast):
+            fast(x, total)
+        assert_close(total, expected)

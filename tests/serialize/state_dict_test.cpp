@@ -84,6 +84,9 @@ TEST_F(StateDict, ADamagedSafetensorsFileIsRefused) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {R"({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}})", "lacks the bytes of 'a'"},
       {R"({"a": {"dtype": "F32", "shape": [-2, -1], "data_offsets": [0, 8]}})", "does not fit its bytes"},
+      {R"({"a": {"dtype": "F32", "shape": [2.5], "data_offsets": [0, 8]}})", "does not fit its bytes"},
+      {R"({"a": {"dtype": "F32", "shape": [0, 4294967296, 4294967296], "data_offsets": [0, 0]}})",
+       "does not fit its bytes"},
       {R"({"a": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}})", "unknown dtype 'F4'"},
       {R"({"a": {"dtype": "F32"}})", "does not describe tensors"},
       {R"({"a": )", "is not JSON"},
