@@ -22,8 +22,8 @@ _OURS = ("kiln_model", "kiln_step")
 _TITLES = {
     "eager": "eager",
     "inductor": "torch.compile",
-    "kiln_model": "kiln, the model",
-    "kiln_step": "kiln, the whole step",
+    "kiln_model": "kiln, model",
+    "kiln_step": "kiln, whole step",
 }
 _LONGEST_FIRST_STEP = 3
 _ROUND_SECONDS = 0.4
